@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.24)
+project(octavo VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Paged attention for LLM serving")
+
+option(OCTAVO_BUILD_PYTHON "Build the Python extension" OFF)
+option(OCTAVO_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(OCTAVO_BUILD_EXAMPLES "Build the C++ examples" ${PROJECT_IS_TOP_LEVEL})
+option(OCTAVO_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+# What every one of Octavo's own targets is compiled with. Each FMA is written out, so that two
+# copies of one expression cannot round differently.
+function(octavo_configure target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(${target} PRIVATE
+    -ffp-contract=off -Wall -Wextra -Wshadow $<$<BOOL:${OCTAVO_WERROR}>:-Werror>)
+endfunction()
+
+add_library(octavo STATIC
+  src/attention.cpp
+  src/plan.cpp
+  src/testing.cpp
+  src/cache/block_pool.cpp
+  src/cache/cache_layout.cpp
+  src/core/check.cpp
+  src/core/overlap.cpp
+  src/core/schedule.cpp
+  src/core/step.cpp
+  src/core/tensor.cpp
+  src/core/validate.cpp
+  src/cpu/dispatch.cpp
+  src/cpu/driver.cpp
+  src/cpu/operations.cpp
+  src/cpu/pages.cpp
+  src/cpu/parallel.cpp
+  src/cpu/tiling.cpp)
+add_library(octavo::octavo ALIAS octavo)
+octavo_configure(octavo)
+target_compile_features(octavo PUBLIC cxx_std_20)
+target_include_directories(octavo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
+
+include(cmake/InstructionSets.cmake)
+
+if(OCTAVO_BUILD_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(OCTAVO_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(OCTAVO_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,18 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  arguments.cpp
+  attention.cpp
+  batch.cpp
+  block_pool.cpp
+  module.cpp
+  plan.cpp
+  runtime.cpp
+  spec.cpp)
+octavo_configure(_core)
+target_compile_definitions(_core PRIVATE
+  OCTAVO_VERSION="${PROJECT_VERSION}"
+  OCTAVO_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}, $<CONFIG>")
+target_link_libraries(_core PRIVATE octavo)
+install(TARGETS _core LIBRARY DESTINATION octavo COMPONENT python)

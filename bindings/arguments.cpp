@@ -1,0 +1,180 @@
+#include "arguments.h"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "core/access.h"
+
+namespace octavo::python {
+namespace {
+
+// The torch module, if `object` is one of its tensors. Octavo itself never imports torch.
+nb::object torch_of(nb::handle object) {
+  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  const bool is_tensor =
+      torch.is_valid() && !torch.is_none() && nb::isinstance(object, torch.attr("Tensor"));
+  return is_tensor ? nb::borrow(torch) : nb::object();
+}
+
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+// Tensor.__dlpack__ is Python code, and takes ten times as long as to_dlpack.
+nb::object exportable(const Check& check, Name name, nb::handle object) {
+  const nb::object torch = torch_of(object);
+  if (!torch.is_valid()) return nb::borrow(object);
+  if (!nb::cast<bool>(object.attr("is_cpu"))) {
+    check.fail(name, " is on ", text_of(object.attr("device")), ", but must be on the CPU");
+  }
+  if (nb::cast<bool>(object.attr("requires_grad")) && nb::cast<bool>(torch.attr("is_grad_enabled")())) {
+    check.fail(name, " requires grad, but Octavo has no backward pass; use torch.no_grad()");
+  }
+  try {
+    return torch.attr("to_dlpack")(object);
+  } catch (const nb::python_error& error) {
+    check.fail<TypeError>(name, " must be a dense tensor: ", text_of(error.value()));
+  }
+}
+
+template <class NdArray>
+bool import_array(const nb::object& object, NdArray& array) {
+  return !object.is_none() && nb::try_cast(object, array, /*convert=*/false);
+}
+
+[[noreturn]] void refuse_array(const Check& check, Name name, nb::handle object) {
+  if (nb::hasattr(object, "dtype") && nb::hasattr(object, "strides")) {
+    check.fail<TypeError>(name, " has dtype ", text_of(object.attr("dtype")), " and strides ",
+                          text_of(object.attr("strides")),
+                          ", but must hold plain numbers in this machine's byte order");
+  }
+  check.fail<TypeError>(name, " is a ", type_of(object), ", but must be a NumPy or torch array");
+}
+
+std::string name_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(dtype.code);
+  if (code == Code::Bool) return "bool";
+  const char* kind = "float";
+  if (code == Code::Int) kind = "int";
+  if (code == Code::UInt) kind = "uint";
+  if (code == Code::Bfloat) kind = "bfloat";
+  if (code == Code::Complex) kind = "complex";
+  return kind + std::to_string(dtype.bits);
+}
+
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kInt32,
+                            DType::kInt64, DType::kUInt8, DType::kBool}) {
+    if (name == dtype_name(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+bool is_list(nb::handle object) {
+  return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object) ||
+         PyRange_Check(object.ptr());
+}
+
+std::int64_t integer_of(const Check& check, Name name, nb::handle item) {
+  if (PyIndex_Check(item.ptr()) == 0) {
+    check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold integers");
+  }
+  // Past 64 bits this saturates, and so stays out of every range.
+  const Py_ssize_t value = PyNumber_AsSsize_t(item.ptr(), nullptr);
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return value;
+}
+
+}  // namespace
+
+Array Array::input(const Check& check, Name name, nb::handle object, std::optional<DType> dtype) {
+  Array array;
+  if (!import_array(exportable(check, name, object), array.array_)) refuse_array(check, name, object);
+  array.adopt(check, name, dtype);
+  return array;
+}
+
+Array Array::output(const Check& check, Name name, nb::handle object, std::optional<DType> dtype) {
+  nb::ndarray<> writable;
+  if (!import_array(exportable(check, name, object), writable)) {
+    input(check, name, object, dtype);
+    check.fail(name, " is read-only, but must be writable");
+  }
+  Array array;
+  array.array_ = nb::ndarray<nb::ro>(writable);
+  array.adopt(check, name, dtype);
+  return array;
+}
+
+void Array::adopt(const Check& check, Name name, std::optional<DType> dtype) {
+  if (array_.device_type() != nb::device::cpu::value) {
+    check.fail(name, " is on DLPack device type ", array_.device_type(), ", but must be on the CPU");
+  }
+  const std::string stored = name_of(array_.dtype());
+  const auto known = stored == "uint16" && dtype == DType::kBFloat16 ? dtype : dtype_named(stored);
+  if (!known) {
+    check.fail<TypeError>(name, " is ", stored,
+                          ", but data must be float32, bfloat16 or float16, and indices int32 or int64",
+                          stored == "uint16" ? "; for the bits of bfloat16, pass dtype='bfloat16'" : "");
+  }
+  view_.rank = static_cast<int>(array_.ndim());
+  if (view_.rank > kMaxRank) {
+    check.fail(name, " has ", view_.rank, " dimensions, but no argument has more than ", kMaxRank);
+  }
+  view_.data = const_cast<void*>(array_.data());
+  view_.dtype = *known;
+  std::copy_n(array_.shape_ptr(), view_.rank, view_.shape.begin());
+  std::copy_n(array_.stride_ptr(), view_.rank, view_.strides.begin());
+}
+
+Array Array::integers(const Check& check, Name name, nb::handle object, int rank) {
+  if (!is_list(object)) return input(check, name, object);
+  Array array;
+  if (rank == 1) {
+    for (const nb::handle item : object) array.list_.push_back(integer_of(check, name, item));
+    array.view_ = {array.list_.data(), DType::kInt64, {std::ssize(array.list_)}};
+    return array;
+  }
+  std::vector<std::vector<std::int64_t>> rows;
+  std::int64_t columns = 0;
+  for (const nb::handle row : object) {
+    rows.push_back(integer_list(check, {name.text, std::ssize(rows)}, row));
+    columns = std::max<std::int64_t>(columns, std::ssize(rows.back()));
+  }
+  for (auto& row : rows) {
+    row.resize(columns, -1);
+    array.list_.insert(array.list_.end(), row.begin(), row.end());
+  }
+  array.view_ = {array.list_.data(), DType::kInt64, {std::ssize(rows), columns}};
+  return array;
+}
+
+std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object) {
+  const Array array = Array::integers(check, name, object);
+  check.integers(name, array.view(), {{"items"}});
+  std::vector<std::int64_t> list(array.size(0));
+  for (std::int64_t i = 0; i < array.size(0); ++i) list[i] = integer_at(array.view(), i);
+  return list;
+}
+
+DType dtype_of(const Check& check, nb::handle dtype) {
+  const std::string name = text_of(nb::getattr(dtype, "__name__", dtype));
+  const auto known = dtype_named(std::string_view(name).substr(name.rfind('.') + 1));
+  if (!known) check.fail<TypeError>("dtype is ", name, ", but must be float32 or bfloat16 or float16");
+  check.dtype("dtype", *known, kFloatDTypes);
+  return *known;
+}
+
+ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape, bool float32) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  const nb::object torch = torch_of(like);
+  const nb::object library = torch.is_valid() ? torch : nb::module_::import_("numpy");
+  const nb::object dtype = float32 ? library.attr("float32") : like.attr("dtype");
+  return nb::borrow<ArrayObject>(library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = "cpu"));
+}
+
+}  // namespace octavo::python

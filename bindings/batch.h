@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "arguments.h"
+#include "octavo/batch.h"
+
+namespace octavo::python {
+
+struct FlagsObject : nb::object {
+  NB_OBJECT_DEFAULT(FlagsObject, object, "bool | octavo._types.Integers", accept_any)
+};
+
+/// A Batch that keeps its arrays alive.
+class OwnedBatch {
+ public:
+  OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_lens, nb::handle block_table,
+             std::optional<std::int64_t> num_seqs, nb::handle causal);
+
+  OwnedBatch(const OwnedBatch&) = delete;
+  OwnedBatch& operator=(const OwnedBatch&) = delete;
+  ~OwnedBatch() = default;
+
+  [[nodiscard]] const Batch& batch() const { return batch_; }
+
+ private:
+  /// Keeps an array, and returns its view.
+  View hold(Array array);
+
+  std::vector<Array> arrays_;
+  Batch batch_;
+};
+
+}  // namespace octavo::python

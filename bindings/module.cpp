@@ -1,0 +1,21 @@
+#include "module.h"
+
+#include "octavo/tensor.h"
+
+NB_MODULE(_core, module) {
+  using namespace octavo::python;
+  nb::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const octavo::TypeError& wrong_type) {
+      PyErr_SetString(PyExc_TypeError, wrong_type.what());
+    }
+  });
+  module.attr("__version__") = OCTAVO_VERSION;
+  bind_spec(module);
+  bind_batch(module);
+  bind_plan(module);
+  bind_attention(module);
+  bind_block_pool(module);
+  bind_runtime(module);
+}

@@ -1,0 +1,18 @@
+// The parts of the extension, one for each header of the C++ API.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace octavo::python {
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+void bind_spec(nb::module_& module);
+void bind_batch(nb::module_& module);
+void bind_plan(nb::module_& module);
+void bind_attention(nb::module_& module);
+void bind_block_pool(nb::module_& module);
+void bind_runtime(nb::module_& module);
+
+}  // namespace octavo::python

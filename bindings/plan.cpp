@@ -1,0 +1,128 @@
+#include "octavo/plan.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <utility>
+
+#include "batch.h"
+#include "run_arguments.h"
+#include "testing.h"
+
+namespace octavo::python {
+namespace {
+
+// A Binding with the memory that it borrows.
+struct OwnedBinding {
+  Binding binding;
+  DType dtype;
+  Array scratch;
+  nb::object batch;
+};
+
+OwnedBinding bind(const Plan& plan, const ArrayObject& scratch_object, const OwnedBatch& batch) {
+  const Check check("bind");
+  Array scratch = Array::output(check, "scratch", scratch_object);
+  check.rows("scratch", scratch.view(), {DType::kUInt8}, {{"bytes"}});
+  const std::span bytes(static_cast<std::byte*>(scratch.view().data), scratch.size(0));
+  return {.binding = plan.bind(bytes, batch.batch()),
+          .dtype = plan.spec().dtype,
+          .scratch = std::move(scratch),
+          .batch = nb::find(batch)};
+}
+
+void append(const OwnedBinding& self, const ArrayObject& k, const ArrayObject& v,
+            const ArrayObject& k_cache, const ArrayObject& v_cache) {
+  const Check check("append");
+  const Array keys = Array::input(check, "k", k, self.dtype);
+  const Array values = Array::input(check, "v", v, self.dtype);
+  const Array key_pages = Array::output(check, "k_cache", k_cache, self.dtype);
+  const Array value_pages = Array::output(check, "v_cache", v_cache, self.dtype);
+  const nb::gil_scoped_release release;
+  self.binding.append(keys.view(), values.view(), key_pages.view(), value_pages.view());
+}
+
+ArrayObject run(const OwnedBinding& self, const ArrayObject& q, const ArrayObject& k_cache,
+                const ArrayObject& v_cache, const std::optional<ArrayObject>& out,
+                const std::optional<ArrayObject>& lse, std::optional<float> scale) {
+  const Check check("run");
+  RunArguments args(check, q, k_cache, v_cache, out, self.dtype);
+  if (lse) args.set_lse(check, *lse);
+  args.options.scale = scale;
+  {
+    const nb::gil_scoped_release release;
+    self.binding.run(args.q.view(), args.k_cache.view(), args.v_cache.view(), args.out.view(),
+                     args.options);
+  }
+  return args.result;
+}
+
+nb::typed<nb::dict, nb::str, nb::any> describe(const OwnedBinding& self) {
+  const Description description = self.binding.describe();
+  const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
+  nb::list sequences;
+  for (const SequenceDescription& s : description.sequences) {
+    sequences.append(dict("index"_a = s.index, "query_len"_a = s.query_len, "kv_len"_a = s.kv_len,
+                          "segments"_a = s.segments, "tile_rows"_a = s.tile_rows,
+                          "tile_keys"_a = s.tile_keys, "full_tiles"_a = s.full_tiles,
+                          "masked_tiles"_a = s.masked_tiles, "skipped_tiles"_a = s.skipped_tiles,
+                          "padded_heads"_a = s.padded_heads, "tasks"_a = s.tasks, "split"_a = s.split));
+  }
+  return nb::borrow<nb::dict>(dict("tokens"_a = description.tokens, "threads"_a = description.threads,
+                                   "tasks"_a = description.tasks, "sequences"_a = sequences));
+}
+
+void bind_binding(nb::module_& module) {
+  nb::class_<OwnedBinding>(module, "Binding", R"(One step, ready to run for each layer.
+
+It is a view of its scratch. After another ``bind`` there with the same plan and table array it
+runs the new step; after any other write there it raises. Both calls release the GIL.)")
+      .def("append", append, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a,
+           R"(Store the step's keys and values at the end of each sequence.
+
+``k`` and ``v`` are ``[tokens, kv_heads, dim]``; rows past ``sum(query_lens)`` are not read.
+Two tokens that the table sends to one slot are refused.)")
+      .def("run", run, "q"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(), "out"_a = nb::none(),
+           "lse"_a = nb::none(), "scale"_a = nb::none(),
+           R"(Attend, and return ``out``. The arguments are those of ``attention``.
+
+``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no
+array is allocated.)")
+      .def("describe", describe,
+           "Report each live sequence's segments, tiles, padded heads and tasks.");
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  bind_binding(module);
+  nb::class_<Plan>(module, "Plan", R"(A spec, and the largest step that it will run.
+
+Page ids are below ``num_blocks``. ``max_threads`` is by default the current number of threads.
+The limits fix ``scratch_bytes``, and never change a result's bits. Threads may share a plan,
+each with its own scratch.)")
+      .def(
+          "__init__",
+          [](Plan* self, const AttentionSpec& spec, std::int64_t num_blocks, std::int64_t max_tokens,
+             std::int64_t max_seqs, std::int64_t max_kv_len, std::optional<std::int64_t> max_threads) {
+            new (self) Plan(spec, {.num_blocks = num_blocks,
+                                   .max_tokens = max_tokens,
+                                   .max_seqs = max_seqs,
+                                   .max_kv_len = max_kv_len,
+                                   .max_threads = max_threads});
+          },
+          "spec"_a, nb::kw_only(), "num_blocks"_a, "max_tokens"_a, "max_seqs"_a, "max_kv_len"_a,
+          "max_threads"_a = nb::none())
+      .def_prop_ro("spec", &Plan::spec)
+      .def_prop_ro("scratch_bytes", &Plan::scratch_bytes, "The size of scratch that ``bind`` needs.")
+      .def("bind", bind, "scratch"_a, "batch"_a,
+           R"(Check a step, and write its schedule into ``scratch``.
+
+``scratch`` is a uint8 array with any content. The lengths are copied; the table is borrowed.)")
+      .def("_unsplit", [](Plan plan) {
+        detail::PlanAccess::disable_split(plan);
+        return plan;
+      });
+}
+
+}  // namespace octavo::python

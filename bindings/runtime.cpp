@@ -1,0 +1,30 @@
+#include "octavo/runtime.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
+
+#include "module.h"
+#include "testing.h"
+
+namespace octavo::python {
+
+void bind_runtime(nb::module_& module) {
+  module.def("set_num_threads", set_num_threads, "n"_a,
+             "Set how many threads later calls use. torch's own setting is left alone.");
+  module.def("num_threads", num_threads,
+             "Return the value last set, or else OpenMP's default, which torch shares.");
+  module.def("cpu_isa", cpu_isa,
+             "Return the instruction set in use. The environment variable OCTAVO_ISA caps it.");
+
+  module.def("_compiler", [] { return std::string_view(OCTAVO_COMPILER); });
+  module.def(
+      "_read_memory",
+      [](const nb::ndarray<const std::uint8_t, nb::c_contig, nb::device::cpu>& data, int streams) {
+        detail::read_memory({reinterpret_cast<const float*>(data.data()), data.size() / sizeof(float)},
+                            streams);
+      },
+      "data"_a.noconvert(), "streams"_a);
+  module.def("_multiply_registers", detail::multiply_registers, "flops"_a);
+}
+
+}  // namespace octavo::python

@@ -1,0 +1,32 @@
+// The largest step that a plan serves, and the bounds that Octavo puts on every size.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace octavo {
+
+inline constexpr std::int64_t kHeadDimStep = 8;
+inline constexpr std::int64_t kMaxHeadDim = 576;
+inline constexpr std::int64_t kMaxHeads = 1024;
+inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
+inline constexpr std::int64_t kMaxSeqs = std::int64_t{1} << 20;
+inline constexpr std::int64_t kMaxKvLen = std::int64_t{1} << 30;
+inline constexpr std::int64_t kMaxBlocks = (std::int64_t{1} << 31) - 1;
+inline constexpr std::int64_t kMaxThreads = 1024;
+
+/// Limits fix the size of the scratch. They never change a result's bits.
+struct Limits {
+  /// Page ids run from 0 to num_blocks - 1. A cache may have more pages; those are never touched.
+  std::int64_t num_blocks = 0;
+  /// The most live query tokens in a step.
+  std::int64_t max_tokens = 0;
+  /// The most sequences in a step.
+  std::int64_t max_seqs = 0;
+  /// The longest sequence, with the step's own tokens.
+  std::int64_t max_kv_len = 0;
+  /// The most threads that a step uses; by default, num_threads() when the plan is made.
+  std::optional<std::int64_t> max_threads = std::nullopt;
+};
+
+}  // namespace octavo

@@ -1,0 +1,88 @@
+// The planned path: plan once, bind once per step, append and run once per layer.
+//
+// bind, append and run allocate nothing. Each checks all of its arguments before it writes, and
+// throws std::invalid_argument (or TypeError) with the caller's memory unchanged.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "octavo/batch.h"
+#include "octavo/description.h"
+#include "octavo/limits.h"
+#include "octavo/spec.h"
+#include "octavo/tensor.h"
+
+namespace octavo {
+
+class Binding;
+
+namespace detail {
+struct PlanAccess;
+}
+
+struct RunOptions {
+  /// Multiplies q . k; by default `head_dim ** -0.5`.
+  std::optional<float> scale = std::nullopt;
+  /// [tokens, q_heads] float32, to receive the natural log of each row's softmax denominator.
+  std::optional<MutableView> lse = std::nullopt;
+};
+
+/// A spec and its limits. It is immutable, so threads may share it, each with its own scratch.
+class Plan {
+ public:
+  Plan(const AttentionSpec& spec, const Limits& limits);
+
+  [[nodiscard]] const AttentionSpec& spec() const { return spec_; }
+  [[nodiscard]] const Limits& limits() const { return limits_; }
+
+  /// The scratch that bind needs, at any alignment and with any content.
+  [[nodiscard]] std::size_t scratch_bytes() const;
+
+  /// Checks a step and writes its schedule into `scratch`.
+  ///
+  /// The lengths are copied. The table and the scratch are borrowed, and must outlive the binding.
+  Binding bind(std::span<std::byte> scratch, const Batch& batch) const;
+
+ private:
+  friend struct detail::PlanAccess;
+
+  AttentionSpec spec_;
+  Limits limits_;
+  bool split_ = true;
+};
+
+/// One step, ready to run. It is a view of its scratch: after another bind on that scratch with
+/// the same plan and table it runs the new step, and after any other write there it throws.
+class Binding {
+ public:
+  /// Stores the step's keys and values at the last query_len positions of each sequence.
+  /// Two tokens that the table sends to one slot are refused.
+  ///
+  /// @param k, v  [tokens, kv_heads, dim]. Rows past sum(query_lens) are not read.
+  /// @param k_cache, v_cache  [blocks, block_size, kv_heads, dim], any strides with the last 1.
+  void append(const View& k, const View& v, const MutableView& k_cache,
+              const MutableView& v_cache) const;
+
+  /// Computes `softmax(scale * q K^T) V` over the keys that each query sees.
+  /// A row that is padding, or that sees no key, gets out 0 and lse -inf.
+  ///
+  /// @param q    [tokens, q_heads, head_dim]. Rows past sum(query_lens) are not read.
+  /// @param out  [tokens, q_heads, v_dim], in the spec's dtype or float32. It overlaps no input.
+  void run(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
+           const RunOptions& options = {}) const;
+
+  [[nodiscard]] Description describe() const;
+
+ private:
+  friend class Plan;
+  Binding(const Plan& plan, std::span<std::byte> scratch, const View& table)
+      : plan_(plan), scratch_(scratch), table_(table) {}
+
+  Plan plan_;
+  std::span<std::byte> scratch_;
+  View table_;
+};
+
+}  // namespace octavo

@@ -1,0 +1,22 @@
+// The process-wide settings of the CPU back end.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace octavo {
+
+/// Sets how many threads later calls use. OpenMP's own setting, and so torch's, is left alone.
+void set_num_threads(std::int64_t n);
+
+/// The value last set, or else OpenMP's default (OMP_NUM_THREADS, or one per processor).
+int num_threads();
+
+/// The instruction set in use: "portable", "avx2", "avx512", "neon" and so on.
+///
+/// It is chosen once, as the best that the processor has. The environment variable OCTAVO_ISA caps
+/// it, and is the only way to an opt-in path.
+/// @throws std::invalid_argument if OCTAVO_ISA names no path of this build.
+std::string_view cpu_isa();
+
+}  // namespace octavo

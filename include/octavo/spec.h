@@ -1,0 +1,28 @@
+// What stays the same for every step of a model.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "octavo/tensor.h"
+
+namespace octavo {
+
+struct AttentionSpec {
+  /// Any multiple of kv_heads. Query head h reads KV head `h / (q_heads / kv_heads)`.
+  std::int64_t q_heads = 0;
+  std::int64_t kv_heads = 0;
+  /// Channels of a query and a key: a multiple of kHeadDimStep up to kMaxHeadDim.
+  std::int64_t head_dim = 0;
+  /// Channels of a value, if not head_dim.
+  std::optional<std::int64_t> v_head_dim = std::nullopt;
+  /// Tokens per page of the cache, from 1.
+  std::int64_t block_size = 0;
+  /// Of the queries and both caches: float32, bfloat16 or float16. All sums are in float32.
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] constexpr std::int64_t group() const { return q_heads / kv_heads; }
+  [[nodiscard]] constexpr std::int64_t v_dim() const { return v_head_dim.value_or(head_dim); }
+};
+
+}  // namespace octavo

@@ -1,0 +1,40 @@
+// Element access on views that have been checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "octavo/tensor.h"
+
+namespace octavo {
+
+/// The address of `view[i, j, k]`, with 0 for each index left out.
+template <class Void>
+auto* address(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0, std::int64_t k = 0) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  const std::int64_t element =
+      (i * view.strides[0]) + (j * view.strides[1]) + (k * view.strides[2]);
+  return static_cast<Byte*>(view.data) + (element * dtype_size(view.dtype));
+}
+
+inline std::int64_t stride_bytes(const View& view, int axis) {
+  return view.strides[axis] * dtype_size(view.dtype);
+}
+
+/// `view[i, j]` of an integer or bool array.
+inline std::int64_t integer_at(const View& view, std::int64_t i, std::int64_t j = 0) {
+  const void* at = address(view, i, j);
+  if (view.dtype == DType::kInt32) return *static_cast<const std::int32_t*>(at);
+  if (view.dtype == DType::kInt64) return *static_cast<const std::int64_t*>(at);
+  return *static_cast<const std::uint8_t*>(at);
+}
+
+/// `view[i, j]` of a float32 array.
+template <class Void>
+auto& float_at(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0) {
+  using Float = std::conditional_t<std::is_const_v<Void>, const float, float>;
+  return *reinterpret_cast<Float*>(address(view, i, j));
+}
+
+}  // namespace octavo

@@ -1,0 +1,74 @@
+// Argument checks. A message names the call, the argument, its value and the rule.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <ostream>
+#include <sstream>
+#include <stdexcept>
+#include <string_view>
+
+#include "octavo/tensor.h"
+
+namespace octavo {
+
+/// An argument's name, such as `q` or `outs[2]`.
+struct Name {
+  Name(const char* name, std::int64_t item = -1) : text(name), index(item) {}
+  const char* text;
+  std::int64_t index;
+};
+
+struct NamedView {
+  Name name;
+  View view;
+};
+
+/// What one dimension must be.
+struct Dim {
+  static constexpr std::int64_t kAny = -1;
+  const char* name = "";
+  std::int64_t size = kAny;
+  bool or_more = false;
+};
+
+std::ostream& operator<<(std::ostream& stream, Name name);
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+
+/// The checks of one call. None allocates unless it fails.
+class Check {
+ public:
+  explicit Check(std::string_view call) : call_(call) {}
+
+  template <class Error = std::invalid_argument, class... Parts>
+  [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) const {
+    std::ostringstream message;
+    ((message << call_ << ": ") << ... << parts);
+    throw Error(message.str());
+  }
+
+  /// `low <= value <= high`. `bound` says where `high` comes from, if not from Octavo itself.
+  void range(Name name, std::int64_t value, std::int64_t low, std::int64_t high,
+             std::string_view bound = {}) const;
+
+  void dtype(Name name, DType dtype, std::initializer_list<DType> allowed) const;
+
+  /// An addressable array of this shape, with any strides.
+  void array(Name name, const View& view, std::initializer_list<DType> allowed,
+             std::initializer_list<Dim> dims) const;
+  void integers(Name name, const View& view, std::initializer_list<Dim> dims) const;
+  /// The same, with a contiguous last dimension.
+  void rows(Name name, const View& view, std::initializer_list<DType> allowed,
+            std::initializer_list<Dim> dims) const;
+
+  /// An array to be written: no two of its elements coincide, and it overlaps none of the others.
+  void output(Name name, const View& view, std::initializer_list<NamedView> others) const;
+
+ private:
+  std::string_view call_;
+};
+
+inline constexpr std::initializer_list<DType> kFloatDTypes = {DType::kFloat32, DType::kBFloat16,
+                                                              DType::kFloat16};
+
+}  // namespace octavo

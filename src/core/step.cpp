@@ -1,0 +1,163 @@
+#include "core/step.h"
+
+#include <algorithm>
+#include <functional>
+#include <string_view>
+#include <type_traits>
+
+#include "core/access.h"
+#include "core/arithmetic.h"
+#include "core/validate.h"
+
+namespace octavo {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+
+// A batch that needs more than this has rows enough for every thread without splitting.
+constexpr std::size_t kPartialsBudget = std::size_t{16} << 20;
+
+std::int64_t max_partials(const AttentionSpec& spec, const Limits& limits, const Backend& backend) {
+  if (limits.max_threads == 1) return 0;
+  const std::int64_t tokens = std::min(limits.max_tokens, limits.max_seqs * kMaxSplitQueries);
+  const std::int64_t segments = std::min<std::int64_t>(
+      limits.max_kv_len / backend.tile_shape(spec, 1).min_segment, kMaxSegments);
+  return std::min(tokens * spec.q_heads * segments,
+                  static_cast<std::int64_t>(kPartialsBudget / backend.partial_bytes));
+}
+
+template <class T>
+std::uint64_t hash(std::span<const T> items) {
+  static_assert(std::has_unique_object_representations_v<T>, "padding bytes would be hashed");
+  return std::hash<std::string_view>{}(
+      {reinterpret_cast<const char*>(items.data()), items.size_bytes()});
+}
+
+}  // namespace
+
+struct Step::Offsets {
+  std::size_t end = 0;
+  std::size_t header, requests, slots, partials, workspace_stride, workspaces;
+
+  Offsets(const AttentionSpec& spec, const Limits& limits, const Backend& backend)
+      : header(take(sizeof(Header))),
+        requests(take(limits.max_seqs * sizeof(Request))),
+        slots(take(2 * limits.max_tokens * sizeof(std::int64_t))),
+        partials(take(max_partials(spec, limits, backend) * backend.partial_bytes)),
+        workspace_stride(round_up(backend.workspace_bytes, kAlignment)),
+        workspaces(take(limits.max_threads.value_or(1) * workspace_stride)) {}
+
+  std::size_t take(std::size_t bytes) {
+    const std::size_t offset = end;
+    end += round_up(bytes, kAlignment);
+    return offset;
+  }
+};
+
+std::size_t Step::scratch_bytes(const AttentionSpec& spec, const Limits& limits,
+                                const Backend& backend) {
+  return Offsets(spec, limits, backend).end + kAlignment;
+}
+
+Step::Step(const AttentionSpec& spec, const Limits& limits, const Backend& backend,
+           std::span<std::byte> scratch)
+    : spec_(spec), limits_(limits), backend_(backend) {
+  const Offsets offsets(spec, limits, backend);
+  std::byte* base = scratch.data() + (-reinterpret_cast<std::uintptr_t>(scratch.data()) % kAlignment);
+  header_ = reinterpret_cast<Header*>(base + offsets.header);
+  requests_ = reinterpret_cast<Request*>(base + offsets.requests);
+  slots_ = reinterpret_cast<std::int64_t*>(base + offsets.slots);
+  partials_ = base + offsets.partials;
+  workspaces_ = base + offsets.workspaces;
+  workspace_stride_ = offsets.workspace_stride;
+}
+
+void Step::write(const Batch& batch, int threads, bool split) const {
+  std::int64_t count = 0;
+  std::int32_t tokens = 0;
+  for (std::int32_t i = 0; i < batch.num_seqs.value_or(batch.query_lens.shape[0]); ++i) {
+    if (integer_at(batch.query_lens, i) == 0) continue;
+    const Sequence sequence = sequence_at(batch, i);
+    const TileShape tile = backend_.tile_shape(spec_, sequence.query_len);
+    requests_[count++] = {.sequence = sequence,
+                          .table_row = i,
+                          .first_token = tokens,
+                          .tile = tile,
+                          .grid = segment_grid(sequence, tile.keys, tile.min_segment, split)};
+    tokens += sequence.query_len;
+  }
+  header_->requests = count;
+  header_->tokens = tokens;
+  header_->threads = threads;
+  header_->totals = schedule(spec_, std::span(requests_, count), threads,
+                             max_partials(spec_, limits_, backend_));
+  header_->shared_slot = write_slots(batch.block_table);
+  header_->checksum = checksum(batch.block_table);
+}
+
+// Slots come from the live sequences alone, so a padding row has nowhere to write.
+std::int64_t Step::write_slots(const View& table) const {
+  std::int64_t* slot = slots_;
+  for (const Request& request : requests()) {
+    const Sequence& sequence = request.sequence;
+    for (std::int64_t p = sequence.kv_len - sequence.query_len; p < sequence.kv_len; ++p) {
+      *slot++ = p < 0 ? -1
+                      : (integer_at(table, request.table_row, p / spec_.block_size) *
+                         spec_.block_size) +
+                            (p % spec_.block_size);
+    }
+  }
+  std::int64_t* const sorted = slot;
+  std::int64_t* const end = std::copy_if(slots_, slot, sorted, [](auto s) { return s >= 0; });
+  std::sort(sorted, end);
+  const std::int64_t* const shared = std::adjacent_find(sorted, end);
+  return shared == end ? -1 : *shared;
+}
+
+std::uint64_t Step::checksum(const View& table) const {
+  const Header& header = *header_;
+  const std::int64_t facts[] = {
+      header.requests, header.tokens, header.threads, header.totals.tasks, header.totals.split_rows,
+      header.shared_slot,
+      // The plan.
+      spec_.q_heads, spec_.kv_heads, spec_.head_dim, spec_.v_dim(), spec_.block_size,
+      static_cast<std::int64_t>(spec_.dtype), limits_.num_blocks, limits_.max_tokens,
+      limits_.max_seqs, limits_.max_kv_len, limits_.max_threads.value_or(1),
+      // The table.
+      reinterpret_cast<std::intptr_t>(table.data), static_cast<std::int64_t>(table.dtype),
+      table.shape[0], table.shape[1], table.strides[0], table.strides[1]};
+  return hash<std::int64_t>(facts) ^ hash(requests());
+}
+
+void Step::verify(const Check& check, const View& table) const {
+  if (header_->requests < 0 || header_->requests > limits_.max_seqs ||
+      header_->checksum != checksum(table)) {
+    check.fail("scratch no longer holds this binding: it was overwritten, or bound with another "
+               "plan or block_table; use the binding that the latest bind returned");
+  }
+}
+
+View Step::slots(const Check& check) const {
+  for (const Request& request : requests()) {
+    if (request.sequence.kv_len < request.sequence.query_len) {
+      check.fail("kv_lens[", request.table_row, "] is ", request.sequence.kv_len,
+                 ", but must count the step's own ", request.sequence.query_len, " tokens");
+    }
+  }
+  if (const std::int64_t slot = header_->shared_slot; slot >= 0) {
+    const std::int64_t* const begin = slots_;
+    const std::int64_t* const end = begin + tokens();
+    const std::int64_t* const first = std::find(begin, end, slot);
+    check.fail("block_table sends tokens ", first - begin, " and ",
+               std::find(std::min(first + 1, end), end, slot) - begin, " both to row ",
+               slot % spec_.block_size, " of page ", slot / spec_.block_size,
+               ", but each needs a slot of its own");
+  }
+  return {slots_, DType::kInt64, {tokens()}};
+}
+
+std::span<const Request> Step::requests() const {
+  return {requests_, static_cast<std::size_t>(header_->requests)};
+}
+
+}  // namespace octavo

@@ -1,0 +1,77 @@
+// A bound step, as it lies in the caller's scratch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/check.h"
+#include "core/schedule.h"
+#include "octavo/batch.h"
+#include "octavo/limits.h"
+#include "octavo/spec.h"
+
+namespace octavo {
+
+/// What core needs to know about the back end that will run a step.
+struct Backend {
+  TileShape (*tile_shape)(const AttentionSpec& spec, std::int32_t query_len) = nullptr;
+  std::size_t workspace_bytes = 0;  ///< For each thread.
+  std::size_t partial_bytes = 0;    ///< For the state of one row over one segment.
+};
+
+/// Scratch holds, in order: the header, the requests, the write slots, room to sort those, the
+/// partial states, and each thread's workspace. Only the first three outlast a call.
+class Step {
+ public:
+  static std::size_t scratch_bytes(const AttentionSpec& spec, const Limits& limits,
+                                   const Backend& backend);
+
+  /// Lays the parts out over `scratch`, which is large enough, without touching it.
+  Step(const AttentionSpec& spec, const Limits& limits, const Backend& backend,
+       std::span<std::byte> scratch);
+
+  /// Schedules a batch that has been validated.
+  void write(const Batch& batch, int threads, bool split) const;
+
+  /// Checks that the scratch still holds what write() left there for this plan and table.
+  void verify(const Check& check, const View& table) const;
+
+  /// The slot of each token. Checks that each has one, and one of its own.
+  [[nodiscard]] View slots(const Check& check) const;
+
+  [[nodiscard]] std::span<const Request> requests() const;
+  [[nodiscard]] std::int64_t tokens() const { return header_->tokens; }
+  [[nodiscard]] int threads() const { return static_cast<int>(header_->threads); }
+  [[nodiscard]] Totals totals() const { return header_->totals; }
+  [[nodiscard]] std::byte* partials() const { return partials_; }
+  [[nodiscard]] std::byte* workspace(int thread) const {
+    return workspaces_ + (thread * workspace_stride_);
+  }
+
+ private:
+  struct Header {
+    std::int64_t requests;
+    std::int64_t tokens;
+    std::int64_t threads;
+    Totals totals;
+    std::int64_t shared_slot;  // One that two tokens would be written to, or -1.
+    std::uint64_t checksum;
+  };
+  struct Offsets;
+
+  [[nodiscard]] std::int64_t write_slots(const View& table) const;
+  [[nodiscard]] std::uint64_t checksum(const View& table) const;
+
+  const AttentionSpec& spec_;
+  const Limits& limits_;
+  Backend backend_;
+  Header* header_;
+  Request* requests_;
+  std::int64_t* slots_;
+  std::byte* partials_;
+  std::byte* workspaces_;
+  std::size_t workspace_stride_;
+};
+
+}  // namespace octavo

@@ -1,0 +1,97 @@
+#include "cpu/dispatch.h"
+
+#include <cstdlib>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#ifdef OCTAVO_HAS_AVX2
+#include <cpuid.h>
+#endif
+#ifdef OCTAVO_HAS_NEON_BF16
+#include <sys/auxv.h>
+#endif
+
+#include "core/check.h"
+#include "octavo/runtime.h"
+
+namespace octavo::cpu {
+
+// clang-format off
+namespace portable { extern const KernelSet kKernelSet; }
+namespace avx2 { extern const KernelSet kKernelSet; }
+namespace avx512 { extern const KernelSet kKernelSet; }
+namespace avx512_bf16 { extern const KernelSet kKernelSet; }
+namespace neon { extern const KernelSet kKernelSet; }
+namespace neon_bf16 { extern const KernelSet kKernelSet; }
+// clang-format on
+
+namespace {
+
+struct Isa {
+  std::string_view name;
+  const KernelSet* kernels;
+  bool supported;
+  bool opt_in = false;
+};
+
+// From the weakest to the strongest. docs/cpu.md says why each opt-in path is one.
+std::vector<Isa> built_isas() {
+  std::vector<Isa> isas = {{"portable", &portable::kKernelSet, true}};
+#ifdef OCTAVO_HAS_AVX2
+  __builtin_cpu_init();
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C) != 0;
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  isas.push_back({"avx2", &avx2::kKernelSet, has_avx2});
+  isas.push_back({"avx512", &avx512::kKernelSet, has_avx512, true});
+  isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet,
+                  has_avx512 && __builtin_cpu_supports("avx512bf16"), true});
+#endif
+#ifdef OCTAVO_HAS_NEON
+  isas.push_back({"neon", &neon::kKernelSet, true});
+#endif
+#ifdef OCTAVO_HAS_NEON_BF16
+  isas.push_back(
+      {"neon_bf16", &neon_bf16::kKernelSet, (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, true});
+#endif
+  return isas;
+}
+
+Isa choose_isa() {
+  const char* variable = std::getenv("OCTAVO_ISA");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view cap = variable != nullptr ? variable : "";
+  const std::vector<Isa> isas = built_isas();
+  Isa best = isas.front();
+  std::string names;
+  for (const Isa& isa : isas) {
+    if (isa.supported && (!isa.opt_in || isa.name == cap)) best = isa;
+    if (isa.name == cap) return best;
+    names += (names.empty() ? "" : ", ") + std::string(isa.name);
+  }
+  if (!cap.empty()) Check("cpu_isa").fail("OCTAVO_ISA is '", cap, "', but must be one of ", names);
+  return best;
+}
+
+const Isa& chosen_isa() {
+  static const Isa isa = choose_isa();
+  return isa;
+}
+
+}  // namespace
+
+const KernelSet& kernel_set() { return *chosen_isa().kernels; }
+
+const Kernels& kernels_for(DType dtype) {
+  const KernelSet& set = kernel_set();
+  if (dtype == DType::kBFloat16) return set.bfloat16;
+  return dtype == DType::kFloat16 ? set.float16 : set.float32;
+}
+
+}  // namespace octavo::cpu
+
+std::string_view octavo::cpu_isa() { return cpu::chosen_isa().name; }

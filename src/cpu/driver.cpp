@@ -1,0 +1,290 @@
+#include "cpu/driver.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <span>
+
+#include "core/access.h"
+#include "cpu/dispatch.h"
+#include "cpu/pages.h"
+#include "cpu/tiling.h"
+
+namespace octavo::cpu {
+namespace {
+
+constexpr auto kOnes = [] {
+  std::array<float, kMaxPanelRows> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+// One head's keys and values for a tile, from the cache or staged.
+struct Operands {
+  KeyRange range;
+  Rows keys;
+  Rows values;
+
+  [[nodiscard]] Rows slice(Rows rows, KeyRange part) const {
+    rows.at += part.begin - range.begin;
+    rows.count = part.size();
+    return rows;
+  }
+};
+
+class Driver {
+ public:
+  Driver(const Problem& problem, const Task& task, std::byte* memory)
+      : problem_(problem),
+        spec_(problem.spec),
+        task_(task),
+        request_(*task.request),
+        shape_(request_.tile),
+        kernels_(kernels_for(spec_.dtype)),
+        products_(is_wide(shape_) ? kernels_.wide : kernels_.narrow),
+        work_(spec_, memory),
+        panels_(work_.panels, ceil_div(task.rows, shape_.panel_rows)),
+        keys_ahead_(problem.k_cache),
+        values_ahead_(problem.v_cache) {}
+
+  void run() {
+    prepare();
+    const int last_segment = task_.first_segment + task_.segments - 1;
+    const KeyRange keys = sight_of_rows(spec_, request_.sequence, task_.first_row, task_.rows).any &
+                          KeyRange{.begin = request_.grid[task_.first_segment].begin,
+                                   .end = request_.grid[last_segment].end};
+    Tile* tile = tiles_.data();
+    Tile* next = tile + 1;
+    locate(*tile, keys);
+    for (int segment = task_.first_segment; segment <= last_segment; ++segment) {
+      begin_segment();
+      while (!(tile->keys & request_.grid[segment]).empty()) {
+        locate(*next, {.begin = tile->keys.end, .end = keys.end});
+        for (int head = 0; head < task_.heads; ++head) {
+          look_ahead(*tile, *next, head);
+          attend_tile(*tile, head);
+        }
+        std::swap(tile, next);
+      }
+      end_segment(segment);
+    }
+  }
+
+ private:
+  // Panels and their rows are numbered through the task's heads, each panel at its full height.
+  [[nodiscard]] std::int64_t panel_index(int head, const Panel& panel) const {
+    return (head * std::ssize(panels_)) + (&panel - panels_.data());
+  }
+  [[nodiscard]] float* queries_of(std::int64_t panel) const {
+    return work_.queries + (panel * shape_.panel_rows * work_.key_stride);
+  }
+  [[nodiscard]] float* sums_of(std::int64_t panel, int row = 0) const {
+    return work_.sums + (((panel * shape_.panel_rows) + row) * work_.value_stride);
+  }
+
+  // Calls `body(first, rows, query)` for each query of the step that has rows in the panel.
+  template <class Body>
+  void for_each_query(const Panel& panel, const Body& body) const {
+    const std::int64_t start = task_.first_row + panel.first_row;
+    auto query = static_cast<std::int32_t>(start / group_);
+    auto left = static_cast<int>(group_ - (start % group_));
+    for (int row = 0; row < panel.rows; row += left, left = group_, ++query) {
+      body(row, std::min(left, panel.rows - row), query);
+    }
+  }
+
+  // Calls `body(row, query, q_head)` for each row of the panel.
+  template <class Body>
+  void for_each_row(int head, const Panel& panel, const Body& body) const {
+    const std::int64_t start = task_.first_row + panel.first_row;
+    for_each_query(panel, [&](int first, int rows, std::int64_t query) {
+      const std::int64_t first_head = ((task_.first_head + head - query) * group_) + start;
+      for (int row = first; row < first + rows; ++row) body(row, query, first_head + row);
+    });
+  }
+
+  void prepare() {
+    for (int first = 0; Panel& panel : panels_) {
+      const int rows = std::min(shape_.panel_rows, task_.rows - first);
+      panel = {.first_row = first,
+               .rows = rows,
+               .width = panel_width(kernels_, shape_, rows),
+               .sight = sight_of_rows(spec_, request_.sequence, task_.first_row + first, rows)};
+      for (int head = 0; head < task_.heads; ++head) {
+        std::array<const std::byte*, kMaxPanelRows> queries;
+        for_each_row(head, panel, [&](int row, std::int64_t query, std::int64_t q_head) {
+          queries[row] = address(problem_.q, request_.first_token + query, q_head);
+        });
+        products_.pack({.at = queries.data(), .offset = 0, .count = rows, .channels = k_dim_},
+                       panel.width, queries_of(panel_index(head, panel)));
+      }
+      first += rows;
+    }
+    // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
+    const int bytes = is_wide(shape_) ? k_dim_ * int{sizeof(float)}
+                                      : (k_dim_ + v_dim_) * dtype_size(spec_.dtype);
+    steps_per_key_ = std::max(static_cast<int>(panels_.size()) * bytes / kBytesPerStep, 1);
+  }
+
+  // The first tile of `keys`. Tiles start at multiples of their size, as segments and pages do.
+  void locate(Tile& tile, KeyRange keys) const {
+    keys.end = std::min(keys.end, round_up(keys.begin + 1, shape_.keys));
+    tile.locate(keys, problem_.table, request_.table_row, problem_.k_cache, problem_.v_cache);
+  }
+
+  // Memory is fetched in address order. Where heads lie apart, that is one head ahead of the
+  // arithmetic, into L1; where they lie together, one tile of all heads ahead.
+  void look_ahead(const Tile& tile, const Tile& next, int head) {
+    const bool together = keys_ahead_.token_major() && values_ahead_.token_major();
+    if (together && head > 0) return;
+    const bool on_next = together || head + 1 == task_.heads;
+    if (on_next || head == 0) {
+      const Tile& target = on_next ? next : tile;
+      keys_ahead_.cover(target.k, target.keys.size(), together ? task_.heads : 1);
+      values_ahead_.cover(target.v, target.keys.size(), together ? task_.heads : 1);
+    }
+    const int target_head = task_.first_head + (on_next ? 0 : head + 1);
+    prefetcher_ = {.keys = keys_ahead_.stream(target_head, steps_per_key_),
+                   .values = values_ahead_.stream(target_head, steps_per_key_)};
+  }
+
+  static Rows stage(void (*kernel)(Rows, float*, int), Rows rows, float* staged, int stride,
+                    RowList& list) {
+    kernel(rows, staged, stride);
+    for (int i = 0; i < rows.count + kSpareRows; ++i) {
+      list[i] = reinterpret_cast<const std::byte*>(staged + (std::min(i, rows.count - 1) * stride));
+    }
+    return {.at = list.data(), .offset = 0, .count = rows.count, .channels = rows.channels};
+  }
+
+  void attend_tile(const Tile& tile, int head) {
+    const std::int64_t kv_head = task_.first_head + head;
+    const int count = tile.keys.size();
+    Operands operands{
+        .range = tile.keys,
+        .keys = {tile.k.data(), kv_head * k_head_stride_, count, k_dim_},
+        .values = {tile.v.data(), kv_head * v_head_stride_, count, v_dim_}};
+    if (is_wide(shape_)) {
+      operands.keys =
+          stage(kernels_.stage_keys, operands.keys, work_.staged_keys, work_.key_stride, staged_.k);
+      operands.values = stage(kernels_.stage_values, operands.values, work_.staged_values,
+                              work_.value_stride, staged_.v);
+    }
+    for (const Panel& panel : panels_) attend_panel(operands, panel, panel_index(head, panel));
+  }
+
+  void attend_panel(const Operands& tile, const Panel& panel, std::int64_t index) {
+    const KeyRange keys = tile.range & panel.sight.any;
+    if (keys.empty()) return;
+    const bool on_edge = !panel.sight.all.covers(keys);
+    SoftmaxState& state = work_.softmax[index];
+
+    products_.score(queries_of(index), panel.rows, tile.slice(tile.keys, keys), problem_.scale,
+                    work_.scores, prefetcher_);
+    if (on_edge) mask(panel, keys);
+    kernels_.softmax(work_.scores, keys.size(), panel.width, state);
+
+    const auto accumulate = [&](int first, int rows, KeyRange part, const float* rescale) {
+      const float* weights = work_.scores + ((part.begin - keys.begin) * panel.width) + first;
+      products_.accumulate({.at = weights, .width = panel.width, .rows = rows},
+                           tile.slice(tile.values, part), rescale, sums_of(index, first),
+                           work_.value_stride, prefetcher_);
+    };
+    // Every row takes the keys that all of them see, and then each query its own few more.
+    KeyRange common = keys & panel.sight.all;
+    if (common.empty()) common = {.begin = keys.begin, .end = keys.begin};
+    accumulate(0, panel.rows, common, state.rescale);
+    if (!on_edge) return;
+    for_each_query(panel, [&](int first, int rows, std::int32_t query) {
+      const KeyRange seen = visible_keys(request_.sequence, query);
+      for (const KeyRange side : {KeyRange{keys.begin, common.begin}, KeyRange{common.end, keys.end}}) {
+        if (!(side & seen).empty()) accumulate(first, rows, side & seen, kOnes.data());
+      }
+    });
+  }
+
+  void mask(const Panel& panel, KeyRange keys) const {
+    for_each_query(panel, [&](int first, int rows, std::int32_t query) {
+      const KeyRange seen = visible_keys(request_.sequence, query);
+      for (const KeyRange side : {KeyRange{keys.begin, seen.begin}, KeyRange{seen.end, keys.end}}) {
+        const KeyRange hidden = side & keys;
+        for (std::int32_t key = hidden.begin; key < hidden.end; ++key) {
+          std::fill_n(work_.scores + ((key - keys.begin) * panel.width) + first, rows,
+                      kMinusInfinity);
+        }
+      }
+    });
+  }
+
+  void begin_segment() const {
+    const std::int64_t count = task_.heads * std::ssize(panels_);
+    std::fill(sums_of(0), sums_of(count), 0.0F);
+    for (SoftmaxState& state : std::span(work_.softmax, count)) {
+      std::ranges::fill(state.max, std::numeric_limits<float>::lowest());
+      std::ranges::fill(state.sum, 0.0F);
+    }
+  }
+
+  void end_segment(int segment) const {
+    for (int head = 0; head < task_.heads; ++head) {
+      for (const Panel& panel : panels_) {
+        const std::int64_t index = panel_index(head, panel);
+        const SoftmaxState& state = work_.softmax[index];
+        for_each_row(head, panel, [&](int row, std::int64_t query, std::int64_t q_head) {
+          deliver(segment, (index * shape_.panel_rows) + row, query, q_head,
+                  {.max = state.max[row], .sum = state.sum[row]}, sums_of(index, row));
+        });
+      }
+    }
+  }
+
+  // One row's result over one segment.
+  void deliver(int segment, std::int64_t row, std::int64_t query, std::int64_t q_head,
+               Normalizer part, const float* sums) const {
+    const std::int64_t token = request_.first_token + query;
+    if (request_.grid.count == 1) {
+      problem_.output.write(token, q_head, part, sums);
+    } else if (request_.split()) {
+      const Partial partial(spec_, problem_.partials, request_, segment,
+                            (query * spec_.q_heads) + q_head);
+      *partial.normalizer = part;
+      std::copy_n(sums, v_dim_, partial.values);
+    } else {
+      Normalizer& total = work_.totals[row];
+      float* total_sums = work_.total_sums + (row * work_.value_stride);
+      if (segment == 0) total = {};
+      fold(kernels_, total, total_sums, part, sums, v_dim_);
+      if (segment + 1 == request_.grid.count) problem_.output.write(token, q_head, total, total_sums);
+    }
+  }
+
+  const Problem& problem_;
+  const AttentionSpec& spec_;
+  const Task& task_;
+  const Request& request_;
+  const TileShape& shape_;
+  const Kernels& kernels_;
+  const Products& products_;
+  const int group_ = static_cast<int>(spec_.group());
+  const int k_dim_ = static_cast<int>(spec_.head_dim);
+  const int v_dim_ = static_cast<int>(spec_.v_dim());
+  const std::int64_t k_head_stride_ = stride_bytes(problem_.k_cache, 2);
+  const std::int64_t v_head_stride_ = stride_bytes(problem_.v_cache, 2);
+  const Workspace work_;
+  const std::span<Panel> panels_;
+
+  std::array<Tile, 2> tiles_;
+  Tile staged_;
+  Lookahead keys_ahead_;
+  Lookahead values_ahead_;
+  Prefetcher prefetcher_{};
+  int steps_per_key_ = 1;
+};
+
+}  // namespace
+
+void attend(const Problem& problem, const Task& task, std::byte* workspace) {
+  Driver(problem, task, workspace).run();
+}
+
+}  // namespace octavo::cpu

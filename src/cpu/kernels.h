@@ -1,0 +1,90 @@
+// What an instruction set supplies to the one attention driver.
+//
+// The driver works on panels: a few query rows against one tile of keys. A panel's scores lie key
+// by key, `scores[key * width + row]`, so softmax runs down vector lanes and needs no transpose.
+//
+// This header is compiled with every instruction set's flags, so it holds no code: the linker could
+// pick any one copy of an inline function for all callers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/prefetcher.h"
+
+namespace octavo::cpu {
+
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kNarrowPanelRows = 4;
+inline constexpr int kWidePanelVectors = 3;
+inline constexpr int kMaxPanelRows = kWidePanelVectors * kMaxLanes;
+
+/// Keys are scored in blocks, so this many addresses past a list's end must hold a live key too.
+inline constexpr int kSpareRows = kMaxLanes;
+
+/// Rows that may lie anywhere: row i starts `offset` bytes after `at[i]`.
+struct Rows {
+  const std::byte* const* at;
+  std::ptrdiff_t offset;
+  int count;
+  int channels;
+};
+
+/// The running softmax of a panel's rows.
+struct alignas(kCacheLine) SoftmaxState {
+  float max[kMaxPanelRows];
+  float sum[kMaxPanelRows];
+  float rescale[kMaxPanelRows];  ///< What the latest tile's maximum does to the earlier sums.
+};
+
+/// A panel's softmax weights, `at[key * width + row]`.
+struct Weights {
+  const float* at;
+  int width;
+  int rows;
+};
+
+/// One way of multiplying a panel with a tile.
+struct Products {
+  /// Lays queries out for score(), with zeros in the rows from `queries.count` up to `width`.
+  void (*pack)(Rows queries, int width, float* packed);
+  /// `scores = scale * K Q^T`. It may write up to kSpareRows keys more.
+  void (*score)(const float* packed, int rows, Rows keys, float scale, float* scores,
+                Prefetcher& ahead);
+  /// `sums[row] = rescale[row] * sums[row] + weights[row] V`, on rows `stride` floats apart.
+  void (*accumulate)(Weights weights, Rows values, const float* rescale, float* sums, int stride,
+                     Prefetcher& ahead);
+};
+
+/// The kernels for one element type.
+struct Kernels {
+  int lanes;
+
+  /// For few rows: vectors run along the channels, and K and V are widened in registers.
+  Products narrow;
+  /// For many rows: vectors run along the rows, over a tile that was staged once for all panels.
+  Products wide;
+  void (*stage_keys)(Rows keys, float* staged, int stride);
+  void (*stage_values)(Rows values, float* staged, int stride);
+
+  /// Turns `keys` scores of each row into weights, and brings the state up to date.
+  void (*softmax)(float* scores, int keys, int width, SoftmaxState& state);
+
+  /// `to = from` and `to = from / divisor`, between this element type and float.
+  void (*widen)(const std::byte* from, float* to, int count);
+  void (*store)(const float* from, float divisor, std::byte* to, int count);
+  /// `to = to * a + from * b`.
+  void (*blend)(float* to, float a, const float* from, float b, int count);
+};
+
+struct KernelSet {
+  Kernels float32;
+  Kernels bfloat16;
+  Kernels float16;
+
+  // For the benchmark. Each returns a sum, so that its work cannot be optimized away.
+  float (*read_probe)(const float* data, std::int64_t count, int streams);
+  float (*multiply_probe)(float x, std::int64_t flops);
+};
+
+}  // namespace octavo::cpu

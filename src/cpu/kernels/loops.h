@@ -1,0 +1,66 @@
+// The loop shapes that the microkernels share.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vec.h"
+
+namespace octavo::cpu::OCTAVO_TARGET {
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+/// Calls `body(0)` to `body(kCount - 1)` with no loop, so that arrays of Vec stay in registers.
+template <int kCount, class Body>
+[[gnu::always_inline]] inline void unroll(const Body& body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(kIndex), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+/// Calls `body(Constant<value>{})`, for a value from 1 to kMax.
+template <int kMax, class Body>
+void with_constant(int value, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (value < kMax) return with_constant<kMax - 1>(value, body);
+  }
+  body(Constant<kMax>{});
+}
+
+/// Stands in for the Prefetcher in a kernel that leaves the fetching to others.
+struct NoPrefetch {
+  void step() {}
+};
+
+/// Calls `body(i)` for i below `count`, where each call loads kBytes of K or V, and steps the
+/// prefetcher at its due pace.
+template <int kBytes, class Ahead, class Body>
+[[gnu::always_inline]] inline void paced(int count, Ahead& ahead, const Body& body) {
+  constexpr int kCalls = kBytes < kBytesPerStep ? kBytesPerStep / kBytes : 1;
+  constexpr int kSteps = ((kCalls * kBytes) + kBytesPerStep - 1) / kBytesPerStep;
+  std::ptrdiff_t i = 0;
+  for (; i + kCalls <= count; i += kCalls) {
+    unroll<kSteps>([&](int) { ahead.step(); });
+    unroll<kCalls>([&](int call) { body(i + call); });
+  }
+  if (i == count) return;
+  ahead.step();
+  for (; i < count; ++i) body(i);
+}
+
+/// Makes the compiler load a value once, rather than fold the load into each of its uses.
+[[gnu::always_inline]] inline Vec in_register(Vec v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+template <class T>
+const T* row_of(const Rows& rows, std::ptrdiff_t index) {
+  return reinterpret_cast<const T*>(rows.at[index] + rows.offset);
+}
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

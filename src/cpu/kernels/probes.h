@@ -1,0 +1,49 @@
+// Loops that do nothing but read, or nothing but multiply: the two limits of the roofline.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels/loops.h"
+
+namespace octavo::cpu::OCTAVO_TARGET {
+
+template <int kCount>
+float sum_of(const Vec (&vectors)[kCount]) {
+  Vec total = splat(0);
+  unroll<kCount>([&](int i) { total += vectors[i]; });
+  float lanes[kLanes];
+  store(total, lanes);
+  return lanes[0];
+}
+
+template <int kStreams>
+[[gnu::flatten]] float read_streams(const float* data, std::int64_t count) {
+  constexpr int kLine = kCacheLine / sizeof(float);
+  constexpr int kLinesAhead = 8;
+  const std::int64_t length = count / kStreams;
+  Vec sums[kStreams] = {};
+  for (std::int64_t i = 0; i + kLine <= length; i += kLine) {
+    unroll<kStreams>([&](int stream) {
+      const float* line = data + (stream * length) + i;
+      __builtin_prefetch(line + (kLinesAhead * kLine));
+      sums[stream] += load(line);
+    });
+  }
+  return sum_of(sums);
+}
+
+inline float read_probe(const float* data, std::int64_t count, int streams) {
+  return streams <= 4 ? read_streams<4>(data, count) : read_streams<8>(data, count);
+}
+
+[[gnu::flatten]] inline float multiply_probe(float x, std::int64_t flops) {
+  constexpr int kSums = kRegisters * 3 / 4;
+  Vec sums[kSums];
+  unroll<kSums>([&](int i) { sums[i] = splat(static_cast<float>(i)); });
+  for (; flops > 0; flops -= std::int64_t{2} * kSums * kLanes) {
+    unroll<kSums>([&](int i) { sums[i] = fma(sums[i], splat(x), splat(x)); });
+  }
+  return sum_of(sums);
+}
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

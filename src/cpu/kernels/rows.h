@@ -1,0 +1,49 @@
+// Elementwise work on rows of any length.
+#pragma once
+
+#include "cpu/kernels/loops.h"
+
+namespace octavo::cpu::OCTAVO_TARGET {
+
+/// `to[i] = map(from[i])`, touching exactly `count` elements.
+template <class From, class To, class Map>
+void transform(const From* from, To* to, int count, const Map& map) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(map(load(from + i)), to + i);
+  if (i < count) store_first(map(load_first(from + i, count - i)), to + i, count - i);
+}
+
+template <class T>
+void widen(const std::byte* from, float* to, int count) {
+  transform(reinterpret_cast<const T*>(from), to, count, [](Vec v) { return v; });
+}
+
+template <class T>
+void store_quotient(const float* from, float divisor, std::byte* to, int count) {
+  transform(from, reinterpret_cast<T*>(to), count, [&](Vec v) { return v / splat(divisor); });
+}
+
+inline void blend(float* to, float a, const float* from, float b, int count) {
+  const auto mix = [&](Vec x, Vec y) { return fma(x, splat(a), y * splat(b)); };
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(mix(load(to + i), load(from + i)), to + i);
+  if (const int rest = count - i; rest > 0) {
+    store_first(mix(load_first(to + i, rest), load_first(from + i, rest)), to + i, rest);
+  }
+}
+
+/// How many elements of type T hold a row's channels.
+template <class T>
+int elements_in(const Rows& rows) {
+  return std::is_same_v<T, BFloat16Pair> ? rows.channels / 2 : rows.channels;
+}
+
+/// Copies a tile into float rows that are `stride` apart.
+template <class T>
+void stage(Rows rows, float* staged, int stride) {
+  for (int i = 0; i < rows.count; ++i, staged += stride) {
+    widen<T>(rows.at[i] + rows.offset, staged, elements_in<T>(rows));
+  }
+}
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

@@ -1,0 +1,58 @@
+// Where finished rows go: to the caller's arrays, or to the partial states of a split request.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+
+#include "core/access.h"
+#include "core/schedule.h"
+#include "cpu/dispatch.h"
+#include "cpu/row_state.h"
+#include "octavo/tensor.h"
+
+namespace octavo::cpu {
+
+class Output {
+ public:
+  Output(const MutableView& out, const std::optional<MutableView>& lse)
+      : out_(out), lse_(lse), kernels_(kernels_for(out.dtype)) {}
+
+  void write(std::int64_t token, std::int64_t head, Normalizer total, const float* values) const {
+    std::byte* to = address(out_, token, head);
+    if (total.empty()) {
+      std::memset(to, 0, out_.shape[2] * dtype_size(out_.dtype));
+    } else {
+      kernels_.store(values, total.sum, to, static_cast<int>(out_.shape[2]));
+    }
+    if (lse_) float_at(*lse_, token, head) = total.lse();
+  }
+
+  [[nodiscard]] std::int64_t tokens() const { return out_.shape[0]; }
+
+ private:
+  MutableView out_;
+  std::optional<MutableView> lse_;
+  const Kernels& kernels_;
+};
+
+/// The state of one row of a split request over one segment, as it waits in scratch.
+struct Partial {
+  Partial(const AttentionSpec& spec, std::byte* partials, const Request& request,
+          std::int32_t segment, std::int64_t row) {
+    const std::int64_t index =
+        request.first_partial + (segment * spec.q_heads * request.sequence.query_len) + row;
+    normalizer = reinterpret_cast<Normalizer*>(partials + (index * bytes(spec)));
+    values = reinterpret_cast<float*>(normalizer + 1);
+  }
+
+  static std::size_t bytes(const AttentionSpec& spec) {
+    return sizeof(Normalizer) + (spec.v_dim() * sizeof(float));
+  }
+
+  Normalizer* normalizer;
+  float* values;
+};
+
+}  // namespace octavo::cpu

@@ -1,0 +1,97 @@
+// AVX-512 F, BW, DQ and VL, and optionally BF16. vec.h describes the operations.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/elements.h"
+
+namespace octavo::cpu::OCTAVO_TARGET {
+
+using Vec = __m512;
+inline constexpr int kLanes = 16;
+inline constexpr int kRegisters = 32;
+
+inline Vec splat(float x) { return _mm512_set1_ps(x); }
+
+inline __mmask16 first_lanes(int count) { return static_cast<__mmask16>((1U << count) - 1); }
+
+inline __m256i load_bits(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+
+inline Vec widen_bfloat16(__m256i bits) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
+}
+
+inline Vec load(const float* from) { return _mm512_loadu_ps(from); }
+inline Vec load(const Float16* from) { return _mm512_cvtph_ps(load_bits(from)); }
+inline Vec load(const BFloat16* from) { return widen_bfloat16(load_bits(from)); }
+
+inline Vec load_first(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+inline Vec load_first(const Float16* from, int count) {
+  return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(count), from));
+}
+inline Vec load_first(const BFloat16* from, int count) {
+  return widen_bfloat16(_mm256_maskz_loadu_epi16(first_lanes(count), from));
+}
+
+inline void store(Vec v, float* to) { _mm512_storeu_ps(to, v); }
+
+inline void store(Vec v, Float16* to) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void store(Vec v, BFloat16* to) {
+  const __m512i bits = _mm512_castps_si512(v);
+  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  const __m512i rounded = _mm512_add_epi32(_mm512_add_epi32(bits, odd), _mm512_set1_epi32(0x7fff));
+  const __mmask16 nan = _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q);
+  const __m512i kept = _mm512_mask_mov_epi32(rounded, nan, _mm512_set1_epi32(-1));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtepi32_epi16(_mm512_srli_epi32(kept, 16)));
+}
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+inline Vec to_exponent(Vec v) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23));
+}
+
+inline Vec zero_where_less(Vec v, Vec a, Vec b) {
+  return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ), v);
+}
+
+template <int kDistance>
+Vec swap_lanes(Vec v) {
+  if constexpr (kDistance >= 4) return _mm512_shuffle_f32x4(v, v, kDistance == 8 ? 0x4e : 0xb1);
+  return _mm512_shuffle_ps(v, v, kDistance == 2 ? 0x4e : 0xb1);
+}
+
+inline Vec lane_sums(const Vec* v) {
+  const auto lanes = [](Vec a, Vec b) {
+    return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
+  };
+  const auto quarters = [](Vec a, Vec b) {
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
+  };
+  const auto four = [&](const Vec* w) { return lanes(lanes(w[0], w[1]), lanes(w[2], w[3])); };
+  return quarters(quarters(four(v), four(v + 4)), quarters(four(v + 8), four(v + 12)));
+}
+
+#ifdef OCTAVO_BF16_DOT
+inline Vec load(const BFloat16Pair* from) { return _mm512_loadu_ps(from); }
+
+inline Vec load_first(const BFloat16Pair* from, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+
+inline Vec dot_pairs(Vec a, Vec b, Vec c) {
+  return _mm512_dpbf16_ps(c, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+}
+#endif
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

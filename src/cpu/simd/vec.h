@@ -1,0 +1,45 @@
+// The vector layer of the instruction set being compiled, in the namespace OCTAVO_TARGET.
+//
+// Each header defines `Vec`, a vector of kLanes floats, and:
+//   splat(x), load(const T*), store(Vec, T*)   unaligned, for float, BFloat16 and Float16 in the
+//                                              channels' own order; stores round to nearest even
+//   + - * /, fma(a, b, c), max(a, b)           max may return either operand for a NaN
+//   to_exponent(v)                             each lane's low bits, shifted into the exponent
+//   zero_where_less(v, a, b)                   a < b ? 0 : v
+//   swap_lanes<k>(v)                           lane i takes lane i ^ k
+//   lane_sums(v)                               lane i is the sum of the lanes of v[i]
+// It may define load_first(const T*, n), which reads n elements only and gives 0 for the rest.
+// With OCTAVO_BF16_DOT it also has load(const BFloat16Pair*) and dot_pairs(a, b, c).
+#pragma once
+
+#include <cstring>
+
+#include "cpu/elements.h"
+
+#ifdef OCTAVO_SIMD_AVX512
+#include "cpu/simd/avx512.h"
+#elif defined(OCTAVO_SIMD_AVX2)
+#include "cpu/simd/avx2.h"
+#elif defined(OCTAVO_SIMD_NEON)
+#include "cpu/simd/neon.h"
+#else
+#include "cpu/simd/portable.h"
+#endif
+
+namespace octavo::cpu::OCTAVO_TARGET {
+
+template <class T>
+Vec load_first(const T* from, int count) {
+  T buffer[kLanes] = {};
+  std::memcpy(buffer, from, count * sizeof(T));
+  return load(buffer);
+}
+
+template <class T>
+void store_first(Vec v, T* to, int count) {
+  T buffer[kLanes];
+  store(v, buffer);
+  std::memcpy(to, buffer, count * sizeof(T));
+}
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

@@ -1,0 +1,108 @@
+#include "cpu/tiling.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/arithmetic.h"
+#include "cpu/dispatch.h"
+#include "cpu/output.h"
+
+namespace octavo::cpu {
+namespace {
+
+// Up to here, staging a tile and filling whole vectors with rows cost more than they save.
+constexpr int kMaxNarrowVectors = 3;
+
+// A tile's queries and sums are read once per tile of keys, so they get half of a small L2.
+constexpr std::int64_t kRowBytes = 256 << 10;
+constexpr std::int64_t kMaxRows = 480;
+
+// One head's narrow tile stays in L1 beside the next one, which is being prefetched.
+constexpr std::int64_t kNarrowTileBytes = 8 << 10;
+constexpr std::int64_t kMinTileKeys = 16;
+
+// In a token-major cache, the tiles of all of a task's heads are prefetched together, into L2.
+constexpr std::int64_t kHeadGroupBytes = 128 << 10;
+
+// Starting and folding a segment costs about as much as 4 to 8 keys.
+constexpr std::int32_t kMinNarrowSegment = 256;
+constexpr std::int32_t kMinWideSegment = 512;
+
+// The same for every instruction set, and a whole number of its panels.
+int rows_that_fit(const AttentionSpec& spec) {
+  const std::int64_t rows = kRowBytes / ((spec.head_dim + spec.v_dim()) * std::int64_t{sizeof(float)});
+  return static_cast<int>(std::min(rows, kMaxRows) / kMaxPanelRows * kMaxPanelRows);
+}
+
+TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
+  const Kernels& kernels = kernels_for(spec.dtype);
+  const std::int64_t rows = query_len * spec.group();
+  const int max_rows = rows_that_fit(spec);
+  TileShape tile;
+  if (rows <= std::int64_t{kMaxNarrowVectors} * kernels.lanes - 1) {
+    const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.dtype);
+    const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
+    const auto fit = static_cast<std::uint64_t>(kNarrowTileBytes * (panels > 1 ? 2 : 1) / key_bytes);
+    tile.rows = static_cast<std::int32_t>(rows);
+    tile.keys = static_cast<std::int32_t>(
+        std::clamp<std::uint64_t>(std::bit_floor(fit), kMinTileKeys, kMaxTileKeys));
+    tile.panel_rows = kNarrowPanelRows;
+    tile.max_heads = static_cast<std::int32_t>(
+        std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
+                  kHeadGroupBytes / (tile.keys * key_bytes)}));
+    tile.min_segment = kMinNarrowSegment;
+  } else {
+    tile.panel_rows = kWidePanelVectors * kernels.lanes;
+    const std::int64_t even = round_up(ceil_div(rows, ceil_div(rows, max_rows)), tile.panel_rows);
+    tile.rows = static_cast<std::int32_t>(std::min(even, rows));
+    tile.keys = kMaxTileKeys;
+    tile.max_heads = 1;
+    tile.min_segment = kMinWideSegment;
+  }
+  const auto last_panel = static_cast<int>(rows % tile.panel_rows);
+  tile.padded_rows = last_panel == 0 ? 0 : panel_width(kernels, tile, last_panel) - last_panel;
+  return tile;
+}
+
+// Whole cache lines, and an odd number of them, so that a column spreads over all sets of L1.
+int padded_stride(std::int64_t channels) {
+  constexpr int kLineFloats = kCacheLine / sizeof(float);
+  return static_cast<int>((ceil_div(channels, kLineFloats) | 1) * kLineFloats);
+}
+
+}  // namespace
+
+Backend backend(const AttentionSpec& spec) {
+  return {.tile_shape = tile_shape,
+          .workspace_bytes = Workspace(spec, nullptr).bytes,
+          .partial_bytes = Partial::bytes(spec)};
+}
+
+int panel_width(const Kernels& kernels, const TileShape& tile, int rows) {
+  return is_wide(tile) ? round_up(rows, kernels.lanes)
+                       : static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
+}
+
+template <class T>
+T* Workspace::take(std::int64_t count) {
+  T* part = base == nullptr ? nullptr : reinterpret_cast<T*>(base + bytes);
+  bytes += round_up(count * sizeof(T), kCacheLine);
+  return part;
+}
+
+Workspace::Workspace(const AttentionSpec& spec, std::byte* memory)
+    : base(memory),
+      key_stride(padded_stride(spec.head_dim)),
+      value_stride(padded_stride(spec.v_dim())),
+      max_rows(rows_that_fit(spec)),
+      panels(take<Panel>(max_rows / kNarrowPanelRows)),
+      softmax(take<SoftmaxState>(max_rows / kNarrowPanelRows)),
+      queries(take<float>(max_rows * key_stride)),
+      sums(take<float>(max_rows * value_stride)),
+      totals(take<Normalizer>(max_rows)),
+      total_sums(take<float>(max_rows * value_stride)),
+      scores(take<float>((kMaxTileKeys + kSpareRows) * kMaxPanelRows)),
+      staged_keys(take<float>(kMaxTileKeys * key_stride)),
+      staged_values(take<float>(kMaxTileKeys * value_stride)) {}
+
+}  // namespace octavo::cpu
