@@ -29,7 +29,8 @@ nb::object exportable(const Check& check, Name name, nb::handle object) {
   if (!nb::cast<bool>(object.attr("is_cpu"))) {
     check.fail(name, " is on ", text_of(object.attr("device")), ", but must be on the CPU");
   }
-  if (nb::cast<bool>(object.attr("requires_grad")) && nb::cast<bool>(torch.attr("is_grad_enabled")())) {
+  if (nb::cast<bool>(object.attr("requires_grad")) &&
+      nb::cast<bool>(torch.attr("is_grad_enabled")())) {
     check.fail(name, " requires grad, but Octavo has no backward pass; use torch.no_grad()");
   }
   try {
@@ -92,7 +93,8 @@ std::int64_t integer_of(const Check& check, Name name, nb::handle item) {
 
 Array Array::input(const Check& check, Name name, nb::handle object, std::optional<DType> dtype) {
   Array array;
-  if (!import_array(exportable(check, name, object), array.array_)) refuse_array(check, name, object);
+  if (!import_array(exportable(check, name, object), array.array_))
+    refuse_array(check, name, object);
   array.adopt(check, name, dtype);
   return array;
 }
@@ -111,14 +113,16 @@ Array Array::output(const Check& check, Name name, nb::handle object, std::optio
 
 void Array::adopt(const Check& check, Name name, std::optional<DType> dtype) {
   if (array_.device_type() != nb::device::cpu::value) {
-    check.fail(name, " is on DLPack device type ", array_.device_type(), ", but must be on the CPU");
+    check.fail(name, " is on DLPack device type ", array_.device_type(),
+               ", but must be on the CPU");
   }
   const std::string stored = name_of(array_.dtype());
   const auto known = stored == "uint16" && dtype == DType::kBFloat16 ? dtype : dtype_named(stored);
   if (!known) {
-    check.fail<TypeError>(name, " is ", stored,
-                          ", but data must be float32, bfloat16 or float16, and indices int32 or int64",
-                          stored == "uint16" ? "; for the bits of bfloat16, pass dtype='bfloat16'" : "");
+    check.fail<TypeError>(
+        name, " is ", stored,
+        ", but data must be float32, bfloat16 or float16, and indices int32 or int64",
+        stored == "uint16" ? "; for the bits of bfloat16, pass dtype='bfloat16'" : "");
   }
   view_.rank = static_cast<int>(array_.ndim());
   if (view_.rank > kMaxRank) {
@@ -163,7 +167,8 @@ std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle
 DType dtype_of(const Check& check, nb::handle dtype) {
   const std::string name = text_of(nb::getattr(dtype, "__name__", dtype));
   const auto known = dtype_named(std::string_view(name).substr(name.rfind('.') + 1));
-  if (!known) check.fail<TypeError>("dtype is ", name, ", but must be float32 or bfloat16 or float16");
+  if (!known)
+    check.fail<TypeError>("dtype is ", name, ", but must be float32 or bfloat16 or float16");
   check.dtype("dtype", *known, kFloatDTypes);
   return *known;
 }
@@ -174,7 +179,8 @@ ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shap
   const nb::object torch = torch_of(like);
   const nb::object library = torch.is_valid() ? torch : nb::module_::import_("numpy");
   const nb::object dtype = float32 ? library.attr("float32") : like.attr("dtype");
-  return nb::borrow<ArrayObject>(library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = "cpu"));
+  return nb::borrow<ArrayObject>(
+      library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = "cpu"));
 }
 
 }  // namespace octavo::python

@@ -56,7 +56,8 @@ void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_
   const Array slot_list = Array::integers(check, "slots", slots);
   check_dtype(check, "k", keys, dtype);
   const nb::gil_scoped_release release;
-  octavo::append_kv(keys.view(), values.view(), key_pages.view(), value_pages.view(), slot_list.view());
+  octavo::append_kv(keys.view(), values.view(), key_pages.view(), value_pages.view(),
+                    slot_list.view());
 }
 
 struct Parts {
@@ -120,14 +121,15 @@ Args:
 Returns:
     ``out``, or ``(out, lse)``. A row that is padding or sees no key has out 0 and lse -inf.)");
 
-  module.def("append_kv", append_kv, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, "slots"_a, nb::kw_only(),
-             "dtype"_a = nb::none(),
+  module.def("append_kv", append_kv, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, "slots"_a,
+             nb::kw_only(), "dtype"_a = nb::none(),
              R"(Store token ``t`` in page ``slots[t] // block_size``, row ``slots[t] % block_size``.
 
 ``k`` and ``v`` are ``[tokens, kv_heads, dim]``. A token with a negative slot is neither read
 nor stored. Of several tokens with one slot, the last wins. ``dtype`` is as in ``attention``.)");
 
-  module.def("merge_states", merge_states, "outs"_a, "lses"_a, nb::kw_only(), "dtype"_a = nb::none(),
+  module.def("merge_states", merge_states, "outs"_a, "lses"_a, nb::kw_only(),
+             "dtype"_a = nb::none(),
              R"(Join results over disjoint sets of keys, and return ``(out, lse)`` over their union.
 
 Each of ``outs`` is ``[tokens, heads, dim]``, and each of ``lses`` ``[tokens, heads]`` float32.

@@ -37,7 +37,8 @@ A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is paddin
           [](OwnedBatch* self, const IntegersObject& query_lens, const IntegersObject& kv_lens,
              const IntegersObject& block_table, std::optional<std::int64_t> num_seqs,
              const FlagsObject& causal) {
-            new (self) OwnedBatch(Check("Batch"), query_lens, kv_lens, block_table, num_seqs, causal);
+            new (self)
+                OwnedBatch(Check("Batch"), query_lens, kv_lens, block_table, num_seqs, causal);
           },
           "query_lens"_a, "kv_lens"_a, "block_table"_a, nb::kw_only(), "num_seqs"_a = nb::none(),
           "causal"_a = true);

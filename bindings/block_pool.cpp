@@ -13,7 +13,8 @@ void bind_layout(nb::module_& module) {
       .def_prop_ro("kv_block_size", &CacheLayout::kv_block_size)
       .def_prop_ro("live_blocks", &CacheLayout::live_blocks,
                    "Pages that requests may own: a plan's ``num_blocks``.")
-      .def_prop_ro("kernel_blocks", &CacheLayout::kernel_blocks, "Pages to allocate, with the spare.")
+      .def_prop_ro("kernel_blocks", &CacheLayout::kernel_blocks,
+                   "Pages to allocate, with the spare.")
       .def_prop_ro("pad_block", &CacheLayout::pad_block, "The spare page, which no request owns.")
       .def("__repr__", [](const CacheLayout& layout) {
         return nb::str("CacheLayout(kv_blocks={}, kv_block_size={})")
@@ -54,7 +55,8 @@ void bind_block_pool(nb::module_& module) {
       .def("truncate", &BlockPool::truncate, "request"_a, "n"_a,
            "Keep the first ``n`` committed tokens, and take back the pages after them.")
       .def("free", &BlockPool::free, "request"_a, "Forget the request, and take back its pages.")
-      .def("table", table, "requests"_a, "One row of page ids per request, filled up with the pad block.")
+      .def("table", table, "requests"_a,
+           "One row of page ids per request, filled up with the pad block.")
       .def_prop_ro("free_blocks", &BlockPool::free_blocks);
 }
 

@@ -66,10 +66,12 @@ nb::typed<nb::dict, nb::str, nb::any> describe(const OwnedBinding& self) {
                           "segments"_a = s.segments, "tile_rows"_a = s.tile_rows,
                           "tile_keys"_a = s.tile_keys, "full_tiles"_a = s.full_tiles,
                           "masked_tiles"_a = s.masked_tiles, "skipped_tiles"_a = s.skipped_tiles,
-                          "padded_heads"_a = s.padded_heads, "tasks"_a = s.tasks, "split"_a = s.split));
+                          "padded_heads"_a = s.padded_heads, "tasks"_a = s.tasks,
+                          "split"_a = s.split));
   }
-  return nb::borrow<nb::dict>(dict("tokens"_a = description.tokens, "threads"_a = description.threads,
-                                   "tasks"_a = description.tasks, "sequences"_a = sequences));
+  return nb::borrow<nb::dict>(dict("tokens"_a = description.tokens,
+                                   "threads"_a = description.threads, "tasks"_a = description.tasks,
+                                   "sequences"_a = sequences));
 }
 
 void bind_binding(nb::module_& module) {
@@ -103,8 +105,9 @@ The limits fix ``scratch_bytes``, and never change a result's bits. Threads may 
 each with its own scratch.)")
       .def(
           "__init__",
-          [](Plan* self, const AttentionSpec& spec, std::int64_t num_blocks, std::int64_t max_tokens,
-             std::int64_t max_seqs, std::int64_t max_kv_len, std::optional<std::int64_t> max_threads) {
+          [](Plan* self, const AttentionSpec& spec, std::int64_t num_blocks,
+             std::int64_t max_tokens, std::int64_t max_seqs, std::int64_t max_kv_len,
+             std::optional<std::int64_t> max_threads) {
             new (self) Plan(spec, {.num_blocks = num_blocks,
                                    .max_tokens = max_tokens,
                                    .max_seqs = max_seqs,
@@ -114,7 +117,8 @@ each with its own scratch.)")
           "spec"_a, nb::kw_only(), "num_blocks"_a, "max_tokens"_a, "max_seqs"_a, "max_kv_len"_a,
           "max_threads"_a = nb::none())
       .def_prop_ro("spec", &Plan::spec)
-      .def_prop_ro("scratch_bytes", &Plan::scratch_bytes, "The size of scratch that ``bind`` needs.")
+      .def_prop_ro("scratch_bytes", &Plan::scratch_bytes,
+                   "The size of scratch that ``bind`` needs.")
       .def("bind", bind, "scratch"_a, "batch"_a,
            R"(Check a step, and write its schedule into ``scratch``.
 

@@ -15,7 +15,8 @@ struct RunArguments {
       : q(Array::input(check, "q", q_object, dtype)),
         k_cache(Array::input(check, "k_cache", k_object, dtype)),
         v_cache(Array::input(check, "v_cache", v_object, dtype)),
-        result(out_object ? *out_object : empty_like(q_object, {q.size(0), q.size(1), v_cache.size(3)})),
+        result(out_object ? *out_object
+                          : empty_like(q_object, {q.size(0), q.size(1), v_cache.size(3)})),
         out(Array::output(check, "out", result, dtype)) {}
 
   void set_lse(const Check& check, nb::handle object) {

@@ -20,8 +20,8 @@ void bind_runtime(nb::module_& module) {
   module.def(
       "_read_memory",
       [](const nb::ndarray<const std::uint8_t, nb::c_contig, nb::device::cpu>& data, int streams) {
-        detail::read_memory({reinterpret_cast<const float*>(data.data()), data.size() / sizeof(float)},
-                            streams);
+        detail::read_memory(
+            {reinterpret_cast<const float*>(data.data()), data.size() / sizeof(float)}, streams);
       },
       "data"_a.noconvert(), "streams"_a);
   module.def("_multiply_registers", detail::multiply_registers, "flops"_a);

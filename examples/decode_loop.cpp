@@ -16,15 +16,18 @@ int main() {
 
   // Once: the cache, the plan and its scratch.
   const octavo::CacheLayout layout(8, kPage);
-  const octavo::Plan plan(
-      {.q_heads = 1, .kv_heads = 1, .head_dim = kDim, .block_size = kPage},
-      {.num_blocks = layout.live_blocks(), .max_tokens = kRows, .max_seqs = kSeqs, .max_kv_len = 64});
+  const octavo::Plan plan({.q_heads = 1, .kv_heads = 1, .head_dim = kDim, .block_size = kPage},
+                          {.num_blocks = layout.live_blocks(),
+                           .max_tokens = kRows,
+                           .max_seqs = kSeqs,
+                           .max_kv_len = 64});
   std::vector<std::byte> scratch(plan.scratch_bytes());
 
   std::vector<float> keys(layout.kernel_blocks() * kPage * kDim, NAN), values = keys;
   std::vector<float> zeros(kRows * kDim), v(kRows * kDim), out(kRows * kDim);
   const auto pages = [&](std::vector<float>& data) {
-    return octavo::MutableView(data.data(), DType::kFloat32, {layout.kernel_blocks(), kPage, 1, kDim});
+    return octavo::MutableView(data.data(), DType::kFloat32,
+                               {layout.kernel_blocks(), kPage, 1, kDim});
   };
   const auto rows = [&](std::vector<float>& data) {
     return octavo::MutableView(data.data(), DType::kFloat32, {kRows, 1, kDim});

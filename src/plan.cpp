@@ -89,7 +89,8 @@ void Binding::run(const View& q, const View& k_cache, const View& v_cache, const
   const std::initializer_list<NamedView> inputs = {
       {"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"block_table", table_}};
   check.output("scratch", bytes_of(scratch_), inputs);
-  check.rows("out", out, {spec.dtype, DType::kFloat32}, {tokens, heads, {"v_head_dim", spec.v_dim()}});
+  check.rows("out", out, {spec.dtype, DType::kFloat32},
+             {tokens, heads, {"v_head_dim", spec.v_dim()}});
   check.output("out", out, inputs);
   check.output("out", out, {{"scratch", bytes_of(scratch_)}});
   if (options.lse) {

@@ -76,8 +76,8 @@ bool is_empty(const View& view) {
 
 }  // namespace
 
-// `low_a + x = low_b + y` has a solution if `x + (reach_b - y)` can equal `low_b + reach_b - low_a`,
-// and `reach_b - y` runs over the same offsets as y.
+// `low_a + x = low_b + y` has a solution if `x + (reach_b - y)` can equal `low_b + reach_b -
+// low_a`, and `reach_b - y` runs over the same offsets as y.
 bool overlaps(const View& a, const View& b) {
   if (is_empty(a) || is_empty(b)) return false;
   Lattice offsets;

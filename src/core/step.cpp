@@ -63,7 +63,8 @@ Step::Step(const AttentionSpec& spec, const Limits& limits, const Backend& backe
            std::span<std::byte> scratch)
     : spec_(spec), limits_(limits), backend_(backend) {
   const Offsets offsets(spec, limits, backend);
-  std::byte* base = scratch.data() + (-reinterpret_cast<std::uintptr_t>(scratch.data()) % kAlignment);
+  std::byte* base =
+      scratch.data() + (-reinterpret_cast<std::uintptr_t>(scratch.data()) % kAlignment);
   header_ = reinterpret_cast<Header*>(base + offsets.header);
   requests_ = reinterpret_cast<Request*>(base + offsets.requests);
   slots_ = reinterpret_cast<std::int64_t*>(base + offsets.slots);
@@ -89,8 +90,8 @@ void Step::write(const Batch& batch, int threads, bool split) const {
   header_->requests = count;
   header_->tokens = tokens;
   header_->threads = threads;
-  header_->totals = schedule(spec_, std::span(requests_, count), threads,
-                             max_partials(spec_, limits_, backend_));
+  header_->totals =
+      schedule(spec_, std::span(requests_, count), threads, max_partials(spec_, limits_, backend_));
   header_->shared_slot = write_slots(batch.block_table);
   header_->checksum = checksum(batch.block_table);
 }
@@ -101,10 +102,10 @@ std::int64_t Step::write_slots(const View& table) const {
   for (const Request& request : requests()) {
     const Sequence& sequence = request.sequence;
     for (std::int64_t p = sequence.kv_len - sequence.query_len; p < sequence.kv_len; ++p) {
-      *slot++ = p < 0 ? -1
-                      : (integer_at(table, request.table_row, p / spec_.block_size) *
-                         spec_.block_size) +
-                            (p % spec_.block_size);
+      *slot++ =
+          p < 0 ? -1
+                : (integer_at(table, request.table_row, p / spec_.block_size) * spec_.block_size) +
+                      (p % spec_.block_size);
     }
   }
   std::int64_t* const sorted = slot;
@@ -132,8 +133,9 @@ std::uint64_t Step::checksum(const View& table) const {
 void Step::verify(const Check& check, const View& table) const {
   if (header_->requests < 0 || header_->requests > limits_.max_seqs ||
       header_->checksum != checksum(table)) {
-    check.fail("scratch no longer holds this binding: it was overwritten, or bound with another "
-               "plan or block_table; use the binding that the latest bind returned");
+    check.fail(
+        "scratch no longer holds this binding: it was overwritten, or bound with another "
+        "plan or block_table; use the binding that the latest bind returned");
   }
 }
 

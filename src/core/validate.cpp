@@ -18,7 +18,8 @@ void validate_spec(const Check& check, const AttentionSpec& spec) {
   check.range("q_heads", spec.q_heads, 1, kMaxHeads);
   check.range("kv_heads", spec.kv_heads, 1, kMaxHeads);
   if (spec.q_heads % spec.kv_heads != 0) {
-    check.fail("q_heads is ", spec.q_heads, ", but must be a multiple of kv_heads, ", spec.kv_heads);
+    check.fail("q_heads is ", spec.q_heads, ", but must be a multiple of kv_heads, ",
+               spec.kv_heads);
   }
   validate_head_dim(check, "head_dim", spec.head_dim);
   validate_head_dim(check, "v_head_dim", spec.v_dim());
@@ -110,7 +111,8 @@ void validate_caches(const Check& check, const AttentionSpec& spec, std::int64_t
   const Dim blocks{"blocks", num_blocks, true};
   const Dim tokens{"block_size", spec.block_size};
   const Dim heads{"kv_heads", spec.kv_heads};
-  check.rows("k_cache", k_cache, {spec.dtype}, {blocks, tokens, heads, {"head_dim", spec.head_dim}});
+  check.rows("k_cache", k_cache, {spec.dtype},
+             {blocks, tokens, heads, {"head_dim", spec.head_dim}});
   check.rows("v_cache", v_cache, {spec.dtype},
              {blocks, tokens, heads, {"v_head_dim", spec.v_dim()}});
 }

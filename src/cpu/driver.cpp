@@ -121,8 +121,8 @@ class Driver {
       first += rows;
     }
     // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
-    const int bytes = is_wide(shape_) ? k_dim_ * int{sizeof(float)}
-                                      : (k_dim_ + v_dim_) * dtype_size(spec_.dtype);
+    const int bytes =
+        is_wide(shape_) ? k_dim_ * int{sizeof(float)} : (k_dim_ + v_dim_) * dtype_size(spec_.dtype);
     steps_per_key_ = std::max(static_cast<int>(panels_.size()) * bytes / kBytesPerStep, 1);
   }
 
@@ -160,10 +160,9 @@ class Driver {
   void attend_tile(const Tile& tile, int head) {
     const std::int64_t kv_head = task_.first_head + head;
     const int count = tile.keys.size();
-    Operands operands{
-        .range = tile.keys,
-        .keys = {tile.k.data(), kv_head * k_head_stride_, count, k_dim_},
-        .values = {tile.v.data(), kv_head * v_head_stride_, count, v_dim_}};
+    Operands operands{.range = tile.keys,
+                      .keys = {tile.k.data(), kv_head * k_head_stride_, count, k_dim_},
+                      .values = {tile.v.data(), kv_head * v_head_stride_, count, v_dim_}};
     if (is_wide(shape_)) {
       operands.keys =
           stage(kernels_.stage_keys, operands.keys, work_.staged_keys, work_.key_stride, staged_.k);
@@ -197,7 +196,8 @@ class Driver {
     if (!on_edge) return;
     for_each_query(panel, [&](int first, int rows, std::int32_t query) {
       const KeyRange seen = visible_keys(request_.sequence, query);
-      for (const KeyRange side : {KeyRange{keys.begin, common.begin}, KeyRange{common.end, keys.end}}) {
+      for (const KeyRange side :
+           {KeyRange{keys.begin, common.begin}, KeyRange{common.end, keys.end}}) {
         if (!(side & seen).empty()) accumulate(first, rows, side & seen, kOnes.data());
       }
     });
@@ -254,7 +254,8 @@ class Driver {
       float* total_sums = work_.total_sums + (row * work_.value_stride);
       if (segment == 0) total = {};
       fold(kernels_, total, total_sums, part, sums, v_dim_);
-      if (segment + 1 == request_.grid.count) problem_.output.write(token, q_head, total, total_sums);
+      if (segment + 1 == request_.grid.count)
+        problem_.output.write(token, q_head, total, total_sums);
     }
   }
 

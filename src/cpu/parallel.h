@@ -14,9 +14,10 @@ void parallel_for(std::int64_t count, int threads, const void* body,
 /// threads come free. `thread` is below `threads`. The body must not throw.
 template <class Body>
 void parallel_for(std::int64_t count, int threads, const Body& body) {
-  detail::parallel_for(count, threads, &body, [](const void* erased, std::int64_t index, int thread) {
-    (*static_cast<const Body*>(erased))(index, thread);
-  });
+  detail::parallel_for(count, threads, &body,
+                       [](const void* erased, std::int64_t index, int thread) {
+                         (*static_cast<const Body*>(erased))(index, thread);
+                       });
 }
 
 }  // namespace octavo::cpu

@@ -30,7 +30,8 @@ constexpr std::int32_t kMinWideSegment = 512;
 
 // The same for every instruction set, and a whole number of its panels.
 int rows_that_fit(const AttentionSpec& spec) {
-  const std::int64_t rows = kRowBytes / ((spec.head_dim + spec.v_dim()) * std::int64_t{sizeof(float)});
+  const std::int64_t rows =
+      kRowBytes / ((spec.head_dim + spec.v_dim()) * std::int64_t{sizeof(float)});
   return static_cast<int>(std::min(rows, kMaxRows) / kMaxPanelRows * kMaxPanelRows);
 }
 
@@ -42,14 +43,15 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
   if (rows <= std::int64_t{kMaxNarrowVectors} * kernels.lanes - 1) {
     const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.dtype);
     const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
-    const auto fit = static_cast<std::uint64_t>(kNarrowTileBytes * (panels > 1 ? 2 : 1) / key_bytes);
+    const auto fit =
+        static_cast<std::uint64_t>(kNarrowTileBytes * (panels > 1 ? 2 : 1) / key_bytes);
     tile.rows = static_cast<std::int32_t>(rows);
     tile.keys = static_cast<std::int32_t>(
         std::clamp<std::uint64_t>(std::bit_floor(fit), kMinTileKeys, kMaxTileKeys));
     tile.panel_rows = kNarrowPanelRows;
-    tile.max_heads = static_cast<std::int32_t>(
-        std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
-                  kHeadGroupBytes / (tile.keys * key_bytes)}));
+    tile.max_heads =
+        static_cast<std::int32_t>(std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
+                                            kHeadGroupBytes / (tile.keys * key_bytes)}));
     tile.min_segment = kMinNarrowSegment;
   } else {
     tile.panel_rows = kWidePanelVectors * kernels.lanes;

@@ -55,9 +55,8 @@ template <class T, int kRows>
 
     const auto add = [&](std::ptrdiff_t vector, const auto& load_key) {
       Vec query[kRows];
-      unroll<kRows>([&](int r) {
-        query[r] = in_register(load(packed + (((vector * kRows) + r) * kLanes)));
-      });
+      unroll<kRows>(
+          [&](int r) { query[r] = in_register(load(packed + (((vector * kRows) + r) * kLanes))); });
       unroll<kKeys>([&](int j) {
         const Vec k = load_key(key[j] + (vector * kLanes));
         unroll<kRows>([&](int r) {
@@ -120,9 +119,8 @@ template <class T, int kVectors>
 
     paced<kKeys * sizeof(float)>(elements_in<T>(keys), ahead, [&](std::ptrdiff_t element) {
       Vec query[kVectors];
-      unroll<kVectors>([&](int v) {
-        query[v] = in_register(load(packed + (element * kWidth) + (v * kLanes)));
-      });
+      unroll<kVectors>(
+          [&](int v) { query[v] = in_register(load(packed + (element * kWidth) + (v * kLanes))); });
       unroll<kKeys>([&](int j) {
         const Vec k = splat(key[j][element]);
         unroll<kVectors>([&](int v) {

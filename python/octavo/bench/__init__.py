@@ -1,0 +1,1 @@
+"""`octavo bench`: Octavo against torch SDPA and the roofline. docs/benchmarks.md has the method."""

@@ -1,0 +1,5 @@
+"""Runs stock transformers language models on Octavo's paged attention."""
+
+from octavo.runner._runner import Runner
+
+__all__ = ["Runner"]

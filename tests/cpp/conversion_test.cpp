@@ -1,0 +1,63 @@
+// Each instruction set's conversions and exponential, against their definitions.
+
+#include <gtest/gtest.h>
+
+#include <cfloat>
+#include <numeric>
+#include <vector>
+
+#include "cpu/dispatch.h"
+#include "numbers.h"
+
+namespace octavo::test {
+namespace {
+
+bool same(double a, double b) {
+  return std::isnan(a) ? std::isnan(b) : a == b && std::signbit(a) == std::signbit(b);
+}
+
+TEST(Conversion, WidensEvery16BitValue) {
+  std::vector<std::uint16_t> bits(1 << 16);
+  std::iota(bits.begin(), bits.end(), 0);
+  std::vector<float> wide(bits.size());
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    cpu::kernels_for(dtype).widen(reinterpret_cast<std::byte*>(bits.data()), wide.data(), 1 << 16);
+    for (const std::uint16_t b : bits) ASSERT_TRUE(same(wide[b], Format(dtype).decode(b))) << b;
+  }
+}
+
+TEST(Conversion, RoundsToNearestEven) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const Format format(dtype);
+    std::vector<float> values = {NAN, -NAN, INFINITY, -INFINITY, FLT_MAX, 65519.9F, 65520, -0.0F};
+    for (int b = 0; b + 1 < format.infinity(); b += 3) {
+      const auto tie = static_cast<float>((format.decode(b) + format.decode(b + 1)) / 2);
+      values.insert(values.end(),
+                    {tie, -tie, std::nextafter(tie, 0.0F), std::nextafter(tie, FLT_MAX)});
+    }
+    std::vector<std::uint16_t> bits(values.size());
+    cpu::kernels_for(dtype).store(values.data(), 1, reinterpret_cast<std::byte*>(bits.data()),
+                                  static_cast<int>(bits.size()));
+    for (std::size_t i = 0; i < bits.size(); ++i) {
+      ASSERT_TRUE(same(format.decode(bits[i]), round_to(dtype, values[i]))) << values[i];
+    }
+  }
+}
+
+TEST(Conversion, SoftmaxWeightsAreWithinThreeSteps) {
+  constexpr int kCount = 4096;
+  std::vector<float> scores(kCount);
+  for (int i = 0; i < kCount; ++i) scores[i] = static_cast<float>(-i) / 1024;
+  scores[1] = -INFINITY;
+  std::vector<float> weights = scores;
+  cpu::SoftmaxState state{};
+  cpu::kernels_for(DType::kFloat32).softmax(weights.data(), kCount, 1, state);
+  EXPECT_EQ(weights[0], 1);
+  for (int i = 0; i < kCount; ++i) {
+    const double exact = std::exp(double{scores[i]});
+    ASSERT_NEAR(weights[i], exact, 3 * FLT_EPSILON * exact) << scores[i];
+  }
+}
+
+}  // namespace
+}  // namespace octavo::test

@@ -1,0 +1,39 @@
+// A request's bits do not depend on its batch.
+
+#include <gtest/gtest.h>
+
+#include "scenario.h"
+
+namespace octavo::test {
+namespace {
+
+TEST(Invariance, BitsFollowFromTheRequestAlone) {
+  const AttentionSpec spec{
+      .q_heads = 8, .kv_heads = 2, .head_dim = 32, .block_size = 16, .dtype = DType::kBFloat16};
+  for (const Seq seq : {Seq{1, 3000}, Seq{5, 1100}, Seq{24, 1600, false}}) {
+    SCOPED_TRACE(seq.query_len);
+    Scenario alone({.spec = spec, .seqs = {seq}, .float_out = true, .threads = 1, .padding = 0});
+    const SequenceDescription folded = alone.run().describe().sequences[0];
+    ASSERT_GT(folded.segments.size(), 1U);
+    ASSERT_FALSE(folded.split);
+
+    Scenario shared({.spec = spec, .seqs = {seq}, .float_out = true, .threads = 3, .page_seed = 1});
+    const SequenceDescription split = shared.run().describe().sequences[0];
+    ASSERT_TRUE(split.split);
+    EXPECT_EQ(split.segments, folded.segments);
+    EXPECT_EQ(shared.bits(0), alone.bits(0));
+
+    Setting crowd{.spec = spec,
+                  .seqs = {{1, 1}, {40, 90}, {0, 77}, seq, {1, 1500}},
+                  .head_major = true,
+                  .float_out = true,
+                  .padding = 11};
+    crowd.spec.block_size = 7;
+    Scenario among(crowd);
+    among.run();
+    EXPECT_EQ(among.bits(3), alone.bits(0));
+  }
+}
+
+}  // namespace
+}  // namespace octavo::test

@@ -1,0 +1,60 @@
+// The number formats from their definitions, sharing no code with the kernels.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "octavo/tensor.h"
+
+namespace octavo::test {
+
+struct Format {
+  int mantissa;
+  int bias;
+
+  explicit Format(DType dtype)
+      : mantissa(dtype == DType::kFloat16 ? 10 : 7), bias(dtype == DType::kFloat16 ? 15 : 127) {}
+
+  [[nodiscard]] int infinity() const { return ((2 * bias) + 1) << mantissa; }
+
+  [[nodiscard]] double decode(std::uint16_t bits) const {
+    const int magnitude = bits & 0x7fff;
+    const int exponent = std::max(magnitude >> mantissa, 1);
+    double value = std::ldexp(magnitude - ((exponent - 1) << mantissa), exponent - bias - mantissa);
+    if (magnitude >= infinity()) value = magnitude == infinity() ? INFINITY : NAN;
+    return bits >= 0x8000 ? -value : value;
+  }
+
+  [[nodiscard]] std::uint16_t encode(double value) const {
+    if (std::isnan(value)) return 0x7fff;
+    int magnitude = infinity();
+    if (std::isfinite(value)) {
+      const int exponent = std::max(std::ilogb(value), 1 - bias);
+      const double steps = std::nearbyint(std::ldexp(std::abs(value), mantissa - exponent));
+      magnitude =
+          std::min(((exponent + bias - 1) << mantissa) + static_cast<int>(steps), magnitude);
+    }
+    return static_cast<std::uint16_t>(magnitude | (std::signbit(value) ? 0x8000 : 0));
+  }
+};
+
+inline double round_to(DType dtype, double value) {
+  if (dtype == DType::kFloat32) return static_cast<float>(value);
+  return Format(dtype).decode(Format(dtype).encode(value));
+}
+
+inline double get(const void* row, DType dtype, std::int64_t index = 0) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(row)[index];
+  return Format(dtype).decode(static_cast<const std::uint16_t*>(row)[index]);
+}
+
+inline void put(void* row, DType dtype, std::int64_t index, double value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(row)[index] = static_cast<float>(value);
+  } else {
+    static_cast<std::uint16_t*>(row)[index] = Format(dtype).encode(value);
+  }
+}
+
+}  // namespace octavo::test

@@ -1,0 +1,244 @@
+#include "scenario.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "core/access.h"
+#include "core/arithmetic.h"
+#include "numbers.h"
+
+namespace octavo::test {
+namespace {
+
+constexpr std::int64_t kGuard = 64;
+constexpr std::byte kPoison{0xff};
+constexpr std::int32_t kWildPage = 2'147'480'000;
+
+Limits limits_for(const Setting& setting) {
+  Limits limits{.num_blocks = setting.padding,
+                .max_tokens = setting.padding,
+                .max_seqs = std::ssize(setting.seqs),
+                .max_threads = setting.threads};
+  for (const Seq& seq : setting.seqs) {
+    if (seq.query_len == 0) continue;
+    limits.num_blocks += ceil_div<std::int64_t>(seq.kv_len, setting.spec.block_size);
+    limits.max_tokens += seq.query_len;
+    limits.max_kv_len = std::max<std::int64_t>(limits.max_kv_len, seq.kv_len);
+  }
+  return limits;
+}
+
+std::vector<float> random_values(std::int64_t count, DType dtype, std::minstd_rand& random) {
+  std::uniform_real_distribution<float> uniform(-2, 2);
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(round_to(dtype, uniform(random)));
+  return values;
+}
+
+// Copies one token's heads from `from` to `to[i, j]`, or to `to[i]` for an array of rank 3.
+void put_token(const MutableView& to, std::int64_t i, std::int64_t j,
+               const std::vector<float>& from, std::int64_t token) {
+  const std::int64_t heads = to.shape[to.rank - 2];
+  const std::int64_t dim = to.shape[to.rank - 1];
+  for (std::int64_t head = 0; head < heads; ++head) {
+    void* row = to.rank == 3 ? address(to, i, head) : address(to, i, j, head);
+    for (std::int64_t c = 0; c < dim; ++c)
+      put(row, to.dtype, c, from[(((token * heads) + head) * dim) + c]);
+  }
+}
+
+// The largest of some errors, or NaN if any is.
+struct Worst {
+  double error = 0;
+  void add(double got, double want) {
+    const double difference = got == want ? 0 : std::abs(got - want);
+    if (!std::isnan(error) && !(difference <= error)) error = difference;
+  }
+};
+
+}  // namespace
+
+Guarded::Guarded(DType dtype, std::initializer_list<std::int64_t> shape)
+    : view(nullptr, dtype, shape),
+      memory_((view.shape[0] * stride_bytes(view, 0)) + (2 * kGuard), kPoison) {
+  view.data = memory_.data() + kGuard;
+}
+
+Guarded::~Guarded() {
+  EXPECT_EQ(std::count(memory_.begin(), memory_.begin() + kGuard, kPoison), kGuard);
+  EXPECT_EQ(std::count(memory_.end() - kGuard, memory_.end(), kPoison), kGuard);
+}
+
+std::span<std::byte> Guarded::bytes() const {
+  return {static_cast<std::byte*>(view.data), memory_.size() - (2 * kGuard)};
+}
+
+Scenario::Scenario(const Setting& setting)
+    : setting_(setting),
+      limits_(limits_for(setting)),
+      plan_(spec_, limits_),
+      columns_(ceil_div(limits_.max_kv_len, spec_.block_size) + setting.padding),
+      appends_(std::ranges::all_of(
+          setting.seqs, [](const Seq& s) { return s.query_len == 0 || s.kv_len >= s.query_len; })),
+      table_(setting.seqs.size() * columns_, kWildPage),
+      scratch_(DType::kUInt8, {static_cast<std::int64_t>(plan_.scratch_bytes())}),
+      q_(spec_.dtype, {limits_.max_tokens, spec_.q_heads, spec_.head_dim}),
+      k_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.head_dim}),
+      v_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.v_dim()}),
+      k_cache_(spec_.dtype, {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.head_dim}),
+      v_cache_(spec_.dtype, {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.v_dim()}),
+      out_(setting.float_out ? DType::kFloat32 : spec_.dtype,
+           {limits_.max_tokens, spec_.q_heads, spec_.v_dim()}),
+      lse_(DType::kFloat32, {limits_.max_tokens, spec_.q_heads}) {
+  if (setting.head_major) {
+    for (MutableView* cache : {&k_cache_.view, &v_cache_.view}) {
+      cache->strides[1] = cache->shape[3];
+      cache->strides[2] = cache->shape[3] * spec_.block_size;
+    }
+  }
+  std::vector<std::int32_t> pages(limits_.num_blocks);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::shuffle(pages.begin(), pages.end(), std::minstd_rand(setting.page_seed + 1));
+  std::int64_t token = 0;
+  for (std::size_t i = 0; const Seq& seq : setting.seqs) {
+    query_lens_.push_back(seq.query_len);
+    kv_lens_.push_back(seq.kv_len);
+    causal_.push_back(seq.causal ? 1 : 0);
+    fill(i++, token, pages);
+    token += seq.query_len;
+  }
+}
+
+void Scenario::fill(std::size_t seq, std::int64_t first_token,
+                    std::vector<std::int32_t>& free_pages) {
+  const auto [query_len, stated_kv_len, causal, seed] = setting_.seqs[seq];
+  const std::int64_t kv_len = query_len == 0 ? 0 : stated_kv_len;
+  std::minstd_rand random(seed + (kv_len * 7919) + query_len + 1);
+  const Data& data = data_.emplace_back(Data{
+      first_token, random_values(query_len * spec_.q_heads * spec_.head_dim, spec_.dtype, random),
+      random_values(kv_len * spec_.kv_heads * spec_.head_dim, spec_.dtype, random),
+      random_values(kv_len * spec_.kv_heads * spec_.v_dim(), spec_.dtype, random)});
+  for (std::int64_t i = 0; i < query_len; ++i) put_token(q_.view, first_token + i, 0, data.q, i);
+
+  for (std::int64_t p = 0; p < kv_len; ++p) {
+    std::int32_t& page = table_[(seq * columns_) + (p / spec_.block_size)];
+    if (page == kWildPage) {
+      page = free_pages.back();
+      free_pages.pop_back();
+    }
+    const std::int64_t query = p - (kv_len - query_len);
+    if (appends_ && query >= 0) {
+      put_token(k_.view, first_token + query, 0, data.k, p);
+      put_token(v_.view, first_token + query, 0, data.v, p);
+    } else {
+      put_token(k_cache_.view, page, p % spec_.block_size, data.k, p);
+      put_token(v_cache_.view, page, p % spec_.block_size, data.v, p);
+    }
+  }
+}
+
+Binding Scenario::run() {
+  const std::int64_t seqs = std::ssize(query_lens_);
+  set_num_threads(setting_.threads);
+  const Binding binding =
+      plan_.bind(scratch_.bytes(), {.query_lens = {query_lens_.data(), DType::kInt32, {seqs}},
+                                    .kv_lens = {kv_lens_.data(), DType::kInt32, {seqs}},
+                                    .block_table = {table_.data(), DType::kInt32, {seqs, columns_}},
+                                    .causal = View(causal_.data(), DType::kInt32, {seqs})});
+  if (appends_) binding.append(k_.view, v_.view, k_cache_.view, v_cache_.view);
+  binding.run(q_.view, k_cache_.view, v_cache_.view, out_.view, {.lse = lse_.view});
+  return binding;
+}
+
+// In double, this is the reference. In float, it rounds its weights and result to `rounding`.
+template <class Real>
+Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int64_t head,
+                                  DType rounding) const {
+  const auto stored = [&](Real x) {
+    return std::is_same_v<Real, double> ? x : static_cast<Real>(round_to(rounding, x));
+  };
+  const Seq& s = setting_.seqs[seq];
+  const Data& data = data_[seq];
+  const std::int64_t seen = s.causal ? s.kv_len - s.query_len + query + 1 : s.kv_len;
+  const std::int64_t kv_head = head / spec_.group();
+  if (seen <= 0) return {.out = std::vector<double>(spec_.v_dim()), .lse = -INFINITY};
+
+  std::vector<Real> scores(seen);
+  const float* q = &data.q[((query * spec_.q_heads) + head) * spec_.head_dim];
+  for (std::int64_t j = 0; j < seen; ++j) {
+    const float* k = &data.k[((j * spec_.kv_heads) + kv_head) * spec_.head_dim];
+    Real dot = 0;
+    for (std::int64_t c = 0; c < spec_.head_dim; ++c) dot += Real{q[c]} * k[c];
+    scores[j] = dot / std::sqrt(static_cast<Real>(spec_.head_dim));
+  }
+  const Real top = *std::ranges::max_element(scores);
+  Real sum = 0;
+  for (Real& score : scores) sum += score = std::exp(score - top);
+  std::vector<Real> out(spec_.v_dim());
+  for (std::int64_t j = 0; j < seen; ++j) {
+    const Real weight = stored(scores[j] / sum);
+    const float* v = &data.v[((j * spec_.kv_heads) + kv_head) * spec_.v_dim()];
+    for (std::int64_t c = 0; c < spec_.v_dim(); ++c) out[c] += weight * v[c];
+  }
+  std::ranges::transform(out, out.begin(), stored);
+  return {.out = {out.begin(), out.end()}, .lse = top + std::log(sum)};
+}
+
+testing::AssertionResult Scenario::matches_reference() const {
+  const DType dtype = out_.view.dtype;
+  Worst ours, plain, our_lse, plain_lse;
+  std::int64_t token = 0;
+  for (std::size_t seq = 0; seq < data_.size(); ++seq) {
+    for (std::int64_t query = 0; query < query_lens_[seq]; ++query, ++token) {
+      for (std::int64_t head = 0; head < spec_.q_heads; ++head) {
+        const Row exact = plain_row<double>(seq, query, head, dtype);
+        const Row rough = plain_row<float>(seq, query, head, dtype);
+        for (std::int64_t c = 0; c < spec_.v_dim(); ++c) {
+          ours.add(get(address(out_.view, token, head), dtype, c), exact.out[c]);
+          plain.add(rough.out[c], exact.out[c]);
+        }
+        our_lse.add(float_at(lse_.view, token, head), exact.lse);
+        plain_lse.add(rough.lse, exact.lse);
+      }
+    }
+  }
+  for (; token < limits_.max_tokens; ++token) {
+    const std::byte* row = address(out_.view, token);
+    const std::int64_t size = stride_bytes(out_.view, 0);
+    const float* lse = &float_at(lse_.view, token);
+    if (std::count(row, row + size, std::byte{0}) != size ||
+        std::count(lse, lse + spec_.q_heads, -INFINITY) != spec_.q_heads) {
+      return testing::AssertionFailure() << "padding row " << token << " is not 0 and -inf";
+    }
+  }
+  // One float32 step at the size of the results, for when plain attention is exact by luck.
+  constexpr double kOutStep = 0x1p-22;
+  constexpr double kLseStep = 0x1p-20;
+  if (ours.error <= (2 * plain.error) + kOutStep &&
+      our_lse.error <= (2 * plain_lse.error) + kLseStep) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure()
+         << "out is off by " << ours.error << " (plain: " << plain.error << "), lse by "
+         << our_lse.error << " (" << plain_lse.error << ")";
+}
+
+std::vector<std::byte> Scenario::bits(std::size_t seq) const {
+  const std::int64_t first = data_[seq].first_token;
+  const std::int64_t last = first + query_lens_[seq];
+  std::vector<std::byte> bytes(address(out_.view, first), address(out_.view, last));
+  std::copy(address(lse_.view, first), address(lse_.view, last), std::back_inserter(bytes));
+  return bytes;
+}
+
+double Scenario::output(std::int64_t token) const {
+  return get(address(out_.view, token), out_.view.dtype);
+}
+
+void Scenario::spoil_value(std::int64_t token) {
+  std::fill(address(v_.view, token), address(v_.view, token + 1), kPoison);
+}
+
+}  // namespace octavo::test

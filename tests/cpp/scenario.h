@@ -1,0 +1,93 @@
+// A batch with NaN in all of its padding and guard bytes round all of its arrays.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "octavo/octavo.h"
+
+namespace octavo::test {
+
+/// An array whose every byte, and 64 more on either side, start as 0xff: NaN in every format.
+class Guarded {
+ public:
+  Guarded(DType dtype, std::initializer_list<std::int64_t> shape);
+  Guarded(const Guarded&) = delete;
+  Guarded& operator=(const Guarded&) = delete;
+  ~Guarded();
+
+  [[nodiscard]] std::span<std::byte> bytes() const;
+
+  MutableView view;
+
+ private:
+  std::vector<std::byte> memory_;
+};
+
+/// A request's data follow from its seed alone, wherever it stands in a batch.
+struct Seq {
+  std::int32_t query_len = 0;
+  std::int32_t kv_len = 0;
+  bool causal = true;
+  std::uint32_t seed = 0;
+};
+
+struct Setting {
+  AttentionSpec spec = {.q_heads = 4, .kv_heads = 2, .head_dim = 64, .block_size = 16};
+  std::vector<Seq> seqs;
+  bool head_major = false;
+  bool float_out = false;
+  std::int64_t threads = 2;
+  std::int64_t padding = 3;  ///< Rows of q, pages and table entries beyond what is needed.
+  std::uint32_t page_seed = 0;
+};
+
+class Scenario {
+ public:
+  explicit Scenario(const Setting& setting);
+
+  /// Binds, appends the step's own keys, and runs.
+  Binding run();
+
+  /// Compares with float64 attention. As in FlashAttention's tests, the error may be twice that of
+  /// plain attention in the output's own precision.
+  [[nodiscard]] testing::AssertionResult matches_reference() const;
+
+  /// The bytes of one sequence's out and lse.
+  [[nodiscard]] std::vector<std::byte> bits(std::size_t seq) const;
+
+  /// The first channel of query head 0 of a token.
+  [[nodiscard]] double output(std::int64_t token) const;
+
+  /// Overwrites one of the step's own values with NaN.
+  void spoil_value(std::int64_t token);
+
+ private:
+  struct Data {
+    std::int64_t first_token;
+    std::vector<float> q, k, v;
+  };
+  struct Row {
+    std::vector<double> out;
+    double lse;
+  };
+
+  void fill(std::size_t seq, std::int64_t first_token, std::vector<std::int32_t>& free_pages);
+  template <class Real>
+  Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head, DType rounding) const;
+
+  Setting setting_;
+  const AttentionSpec& spec_ = setting_.spec;
+  Limits limits_;
+  Plan plan_;
+  std::int64_t columns_;
+  bool appends_;  // Not if a sequence has more queries than keys.
+  std::vector<std::int32_t> query_lens_, kv_lens_, causal_, table_;
+  std::vector<Data> data_;
+  Guarded scratch_, q_, k_, v_, k_cache_, v_cache_, out_, lse_;
+};
+
+}  // namespace octavo::test

@@ -1,0 +1,79 @@
+#include "core/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+#include "cpu/tiling.h"
+
+namespace octavo::test {
+namespace {
+
+std::int32_t pick(std::minstd_rand& random, int low, int high) {
+  return std::uniform_int_distribution<std::int32_t>(low, high)(random);
+}
+
+Request random_request(const AttentionSpec& spec, std::minstd_rand& random) {
+  Request request;
+  request.sequence = {.query_len = pick(random, 1, 1 << pick(random, 0, 9)),
+                      .kv_len = pick(random, 0, 1 << pick(random, 0, 30)),
+                      .causal = pick(random, 0, 1)};
+  request.tile = cpu::backend(spec).tile_shape(spec, request.sequence.query_len);
+  request.grid = segment_grid(request.sequence, request.tile.keys, request.tile.min_segment, true);
+  return request;
+}
+
+TEST(Schedule, SegmentsCoverTheNeededKeysOnce) {
+  const AttentionSpec spec{.q_heads = 4, .kv_heads = 1, .head_dim = 128, .block_size = 16};
+  std::minstd_rand random(1);
+  for (int i = 0; i < 5000; ++i) {
+    const Request request = random_request(spec, random);
+    const KeyRange needed = needed_keys(request.sequence);
+    ASSERT_LE(request.grid.count, request.sequence.query_len > 256 ? 1 : kMaxSegments);
+    std::int32_t next = needed.begin;
+    for (std::int32_t segment = 0; segment < request.grid.count; ++segment) {
+      ASSERT_EQ(request.grid[segment].begin, next);
+      ASSERT_TRUE(segment == 0 || next % request.tile.keys == 0);
+      next = request.grid[segment].end;
+    }
+    ASSERT_EQ(next, needed.end);
+  }
+}
+
+TEST(Schedule, TasksCoverEachRowAndSegmentOnce) {
+  std::minstd_rand random(2);
+  for (int i = 0; i < 100; ++i) {
+    const std::int64_t kv_heads = pick(random, 1, 5);
+    const AttentionSpec spec{.q_heads = kv_heads * pick(random, 1, 5),
+                             .kv_heads = kv_heads,
+                             .head_dim = 256,
+                             .block_size = 16};
+    std::vector<Request> requests(pick(random, 1, 4));
+    std::vector<std::vector<int>> visits;
+    for (Request& request : requests) {
+      request = random_request(spec, random);
+      visits.emplace_back(request.sequence.query_len * spec.q_heads * request.grid.count);
+    }
+    const std::int64_t budget = pick(random, 0, 3000);
+    const Totals totals = schedule(spec, requests, pick(random, 1, 64), budget);
+
+    for (std::int64_t index = 0; index < totals.tasks; ++index) {
+      const Task task = task_at(spec, requests, index);
+      const Request& request = *task.request;
+      auto& counts = visits[&request - requests.data()];
+      ASSERT_LE(task.heads, request.tile.max_heads);
+      ASSERT_TRUE(!request.split() || request.first_partial + std::ssize(counts) <= budget);
+      for (int n = 0; n < task.rows * task.heads * task.segments; ++n) {
+        const std::int64_t row = task.first_row + (n / task.segments / task.heads);
+        const std::int64_t head = task.first_head + (n / task.segments % task.heads);
+        ++counts.at((((row * kv_heads) + head) * request.grid.count) + task.first_segment +
+                    (n % task.segments));
+      }
+    }
+    for (const auto& counts : visits) ASSERT_EQ(std::ranges::count(counts, 1), std::ssize(counts));
+  }
+}
+
+}  // namespace
+}  // namespace octavo::test
