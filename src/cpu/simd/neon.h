@@ -63,8 +63,11 @@ inline Vec load(const BFloat16Pair* from) {
   return vreinterpretq_f32_u16(vld1q_u16(&from->low.bits));
 }
 
+// Not BFDOT, which rounds to odd, twice: that is measurably less accurate than two FMAs.
 inline Vec dot_pairs(Vec a, Vec b, Vec c) {
-  return vbfdotq_f32(c, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+  const bfloat16x8_t x = vreinterpretq_bf16_f32(a);
+  const bfloat16x8_t y = vreinterpretq_bf16_f32(b);
+  return vbfmlaltq_f32(vbfmlalbq_f32(c, x, y), x, y);
 }
 #endif
 
