@@ -48,7 +48,7 @@ std::vector<Isa> built_isas() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   isas.push_back({"avx2", &avx2::kKernelSet, has_avx2});
-  isas.push_back({"avx512", &avx512::kKernelSet, has_avx512, true});
+  isas.push_back({"avx512", &avx512::kKernelSet, has_avx512});
   isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet,
                   has_avx512 && __builtin_cpu_supports("avx512bf16"), true});
 #endif

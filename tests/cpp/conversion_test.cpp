@@ -26,23 +26,24 @@ TEST(Conversion, WidensEvery16BitValue) {
   }
 }
 
-TEST(Conversion, RoundsToNearestEven) {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    const Format format(dtype);
-    std::vector<float> values = {NAN, -NAN, INFINITY, -INFINITY, FLT_MAX, 65519.9F, 65520, -0.0F};
-    for (int b = 0; b + 1 < format.infinity(); b += 3) {
-      const auto tie = static_cast<float>((format.decode(b) + format.decode(b + 1)) / 2);
-      values.insert(values.end(),
-                    {tie, -tie, std::nextafter(tie, 0.0F), std::nextafter(tie, FLT_MAX)});
-    }
-    std::vector<std::uint16_t> bits(values.size());
-    cpu::kernels_for(dtype).store(values.data(), 1, reinterpret_cast<std::byte*>(bits.data()),
-                                  static_cast<int>(bits.size()));
-    for (std::size_t i = 0; i < bits.size(); ++i) {
-      ASSERT_TRUE(same(format.decode(bits[i]), round_to(dtype, values[i]))) << values[i];
-    }
+void check_rounding(DType dtype) {
+  const Format format(dtype);
+  std::vector<float> values = {NAN, -NAN, INFINITY, -INFINITY, FLT_MAX, 65519.9F, 65520, -0.0F};
+  for (int b = 0; b + 1 < format.infinity(); b += 3) {
+    const auto tie = static_cast<float>((format.decode(b) + format.decode(b + 1)) / 2);
+    values.insert(values.end(),
+                  {tie, -tie, std::nextafter(tie, 0.0F), std::nextafter(tie, FLT_MAX)});
+  }
+  std::vector<std::uint16_t> bits(values.size());
+  cpu::kernels_for(dtype).store(values.data(), 1, reinterpret_cast<std::byte*>(bits.data()),
+                                static_cast<int>(bits.size()));
+  for (std::size_t i = 0; i < bits.size(); ++i) {
+    ASSERT_TRUE(same(format.decode(bits[i]), round_to(dtype, values[i]))) << values[i];
   }
 }
+
+TEST(Conversion, RoundsBFloat16ToNearestEven) { check_rounding(DType::kBFloat16); }
+TEST(Conversion, RoundsFloat16ToNearestEven) { check_rounding(DType::kFloat16); }
 
 TEST(Conversion, SoftmaxWeightsAreWithinThreeSteps) {
   constexpr int kCount = 4096;

@@ -52,12 +52,16 @@ def octavo_call(shape: Shape, pool: Pool) -> Call:
         layers = pool.layers(*size, at_most=at_most)
     else:
         size = (blocks, shape.kv_heads, shape.block_size, shape.head_dim)
-        layers = [(k.transpose(1, 2), v.transpose(1, 2)) for k, v in pool.layers(*size, at_most=at_most)]
+        layers = [
+            (k.transpose(1, 2), v.transpose(1, 2)) for k, v in pool.layers(*size, at_most=at_most)
+        ]
 
     q = _queries(shape)
     out = torch.empty_like(q)
     plan = octavo.Plan(
-        octavo.AttentionSpec(shape.q_heads, shape.kv_heads, shape.head_dim, shape.block_size, q.dtype),
+        octavo.AttentionSpec(
+            shape.q_heads, shape.kv_heads, shape.head_dim, shape.block_size, q.dtype
+        ),
         num_blocks=blocks,
         max_tokens=len(q),
         max_seqs=len(pages),

@@ -1,0 +1,36 @@
+"""The `octavo` command. Each subcommand imports torch only when it runs."""
+
+import sys
+
+import typer
+
+from octavo.cli.bench import bench
+from octavo.cli.generate import generate
+from octavo.cli.info import info
+from octavo.cli.terminal import printable
+
+_EXTRAS = {"torch": "torch", "transformers": "models", "psutil": "models"}
+
+app = typer.Typer(
+    help="Paged attention for LLM serving.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(epilog='Example: octavo generate "Why is the sky blue?" --temperature 0.7')(generate)
+app.command(epilog="Example: octavo bench decode --rounds 15")(bench)
+app.command(epilog="Example: OCTAVO_ISA=portable octavo info --json")(info)
+
+
+def main() -> None:
+    """Run the command, and report what the user can mend in one line."""
+    try:
+        app(prog_name="octavo")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        extra = "models" if "generate" in sys.argv else _EXTRAS[error.name]
+        sys.exit(f"octavo: this command needs {error.name}: pip install 'octavo[{extra}]'")
+    except (OSError, ValueError) as error:
+        sys.exit("octavo: " + printable(" ".join(str(error).split())))

@@ -1,0 +1,113 @@
+"""`octavo generate`."""
+
+import sys
+import time
+from contextlib import closing
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import octavo
+from octavo.cli.prompts import Prompt, read_prompts
+from octavo.cli.terminal import JsonFlag, Threads, print_json, use_threads
+
+_BUILT_IN_PROMPTS: list[Prompt] = [
+    "Why is the sky blue? Answer in two sentences.",
+    "Write a Python function that reverses a string.",
+    "What is the capital of France?",
+]
+
+
+class DType(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def generate(
+    prompts: Annotated[
+        list[str] | None, typer.Argument(help="Prompts to run together. [default: a few built in]")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            "-m",
+            help="A Hugging Face name or a folder. [default: SmolLM2-135M-Instruct]",
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", "-f", help="A text or .jsonl file, one prompt per line."),
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=0)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[
+        float, typer.Option(help="Sample from the likeliest tokens of this mass.")
+    ] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    chat: Annotated[
+        bool, typer.Option(help="Use the model's chat template, if it has one.")
+    ] = True,
+    dtype: Annotated[DType, typer.Option(help="Of the weights and the cache.")] = DType.float32,
+    kv_blocks: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Pages of 16 tokens in the cache. [default: what the prompts need]"
+        ),
+    ] = None,
+    threads: Threads = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Generate text with a transformers model, on Octavo's kernels."""
+    isa = octavo.cpu_isa()
+    texts = [*(prompts or ()), *(read_prompts(file) if file else ())] or _BUILT_IN_PROMPTS
+    use_threads(threads)
+
+    from octavo.cli.loading import encode, load
+    from octavo.cli.streaming import Answer, Display
+    from octavo.runner._runner import BLOCK_SIZE, Runner
+
+    layout = octavo.CacheLayout(kv_blocks, BLOCK_SIZE) if kv_blocks else None
+    network, tokenizer = load(model, dtype.value)
+    answers = [Answer(p, encode(tokenizer, p, i, chat), tokenizer) for i, p in enumerate(texts)]
+    runner = Runner(network, layout=layout)
+
+    start = time.perf_counter()
+    updates = runner.stream(
+        [a.ids for a in answers], max_new_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
+    with closing(Display(answers)) as display:
+        for update in updates:
+            answers[update.index].add(update)
+            if not as_json:
+                display.refresh(update.index)
+    seconds = time.perf_counter() - start
+
+    prompt_tokens = sum(answer.prompt_length for answer in answers)
+    new_tokens = sum(len(answer.ids) for answer in answers) - prompt_tokens
+    if not as_json:
+        print(
+            f"{new_tokens} new tokens after {prompt_tokens} of prompt, in {seconds:.1f} s: "
+            f"{new_tokens / seconds:.1f} tokens/s ({isa}, {octavo.num_threads()} threads)",
+            file=sys.stderr,
+        )
+        return
+    print_json(
+        {
+            "model": network.name_or_path,
+            "results": [
+                {"prompt": a.prompt, "text": a.text, "tokens": a.ids[a.prompt_length :]}
+                for a in answers
+            ],
+            "prompt_tokens": prompt_tokens,
+            "new_tokens": new_tokens,
+            "seconds": seconds,
+            "tokens_per_second": new_tokens / seconds,
+            "isa": isa,
+            "threads": octavo.num_threads(),
+            **runner.stats,
+        }
+    )

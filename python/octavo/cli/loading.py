@@ -1,0 +1,80 @@
+"""Loads a model and its tokenizer, and turns prompts into token ids."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from octavo.cli.prompts import Prompt
+from octavo.runner._support import check_config
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FALLBACK_MODEL = "openai-community/gpt2"
+
+
+def load(name: str | None, dtype: str) -> tuple[PreTrainedModel, Any]:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    if name is not None:
+        return _load(name, dtype)
+    try:
+        return _load(DEFAULT_MODEL, dtype)
+    except OSError:
+        print(f"{DEFAULT_MODEL} is not available; trying {_FALLBACK_MODEL}", file=sys.stderr)
+        return _load(_FALLBACK_MODEL, dtype)
+
+
+def _load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
+    # A damaged or absent file surfaces as whatever its parser or the network client raises.
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        what = "the folder has no usable config.json"
+        if not Path(name).is_dir():
+            what = "it is not a folder, and could not be fetched from the Hugging Face hub"
+        raise OSError(f"cannot load model {name!r}: {what} ({_first_line(error)})") from error
+    check_config(config)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise OSError(f"cannot load model {name!r}: {_first_line(error)}") from error
+    if loading["missing_keys"]:
+        raise OSError(
+            f"cannot load model {name!r}: it has no weight {min(loading['missing_keys'])}"
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise OSError(f"cannot load model {name!r}: it has no tokenizer files")
+    return model, tokenizer
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]:
+    """The ids of a prompt, inside the model's chat template if it has one and `chat` is set."""
+    if isinstance(prompt, str) and not prompt.strip():
+        raise ValueError(f"prompts[{index}] is empty, but must have some text")
+    templated = chat and tokenizer.chat_template is not None
+    if templated:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        try:
+            prompt = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the chat template refuses prompts[{index}]: {error}") from error
+    if not isinstance(prompt, str):
+        raise ValueError(f"prompts[{index}] is a chat, but no chat template is in use")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"prompts[{index}] is not valid Unicode: {error}") from error
+    return list(tokenizer.encode(prompt, add_special_tokens=not templated))

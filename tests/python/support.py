@@ -1,0 +1,184 @@
+"""Batches with NaN in all padding and guard bytes round every array, and the float64 reference."""
+
+import math
+
+import torch
+
+import octavo
+
+GUARD = 64
+WILD_PAGE = 2_147_480_000
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def raw(tensor):
+    """The bytes of a tensor, for comparisons that NaN and -0 cannot fool."""
+    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+class Memory:
+    """Hands out arrays whose bytes are all 0xff, which is NaN in every format, between guards."""
+
+    def __init__(self):
+        self.buffers = []
+
+    def array(self, *shape, dtype=torch.float32):
+        size = math.prod(shape) * dtype.itemsize
+        self.buffers.append(torch.full((size + 2 * GUARD,), 0xFF, dtype=torch.uint8))
+        return self.buffers[-1][GUARD : GUARD + size].view(dtype).view(shape)
+
+    def check_guards(self):
+        for buffer in self.buffers:
+            assert (buffer[:GUARD] == 0xFF).all()
+            assert (buffer[-GUARD:] == 0xFF).all()
+
+    def snapshot(self):
+        return [raw(buffer) for buffer in self.buffers]
+
+
+class Step:
+    """Sequences given as (query_len, kv_len). Each one's data follow from its lengths alone.
+
+    With `ramp`, q is 0 and the value at position j is j, so that a row's output is the mean of the
+    positions that it sees, and its lse the log of their count.
+    """
+
+    def __init__(
+        self,
+        seqs,
+        *,
+        heads=(4, 2),
+        dims=(64, 64),
+        block_size=16,
+        dtype=torch.float32,
+        out_dtype=None,
+        causal=True,
+        scale=None,
+        head_major=False,
+        padding=3,
+        page_seed=0,
+        ramp=False,
+    ):
+        self.seqs, self.scale, self.causal = seqs, scale, causal
+        self.memory = memory = Memory()
+        self.spec = octavo.AttentionSpec(*heads, dims[0], block_size, dtype, v_head_dim=dims[1])
+        self.query_lens = [query_len for query_len, _ in seqs]
+        self.kv_lens = [kv_len for _, kv_len in seqs]
+        self.tokens = sum(self.query_lens)
+        live = [kv_len if query_len else 0 for query_len, kv_len in seqs]
+        counts = [-(-kv_len // block_size) for kv_len in live]
+        self.blocks = sum(counts) + padding
+        self.limits = {
+            "num_blocks": self.blocks,
+            "max_tokens": self.tokens + padding,
+            "max_seqs": len(seqs) + padding,
+            "max_kv_len": max(live, default=0) + padding,
+        }
+
+        def cache(dim):
+            if head_major:
+                return memory.array(self.blocks, heads[1], block_size, dim, dtype=dtype).transpose(
+                    1, 2
+                )
+            return memory.array(self.blocks, block_size, heads[1], dim, dtype=dtype)
+
+        rows = self.tokens + padding
+        self.k_cache, self.v_cache = cache(dims[0]), cache(dims[1])
+        self.q = memory.array(rows, heads[0], dims[0], dtype=dtype)
+        self.k, self.v = (memory.array(rows, heads[1], dim, dtype=dtype) for dim in dims)
+        self.out = memory.array(rows, heads[0], dims[1], dtype=out_dtype or dtype)
+        self.lse = memory.array(rows, heads[0])
+        self.table = memory.array(len(seqs), max(counts, default=0) + padding, dtype=torch.int32)
+        self.table.fill_(WILD_PAGE)
+
+        free = torch.randperm(self.blocks, generator=torch.Generator().manual_seed(page_seed))
+        self.data, self.slots = [], []
+        for i, (query_len, kv_len) in enumerate(zip(self.query_lens, live, strict=True)):
+            random = torch.Generator().manual_seed(kv_len * 7919 + query_len)
+            q = torch.randn(query_len, heads[0], dims[0], generator=random).to(dtype)
+            k, v = (torch.randn(kv_len, heads[1], d, generator=random).to(dtype) for d in dims)
+            positions = torch.arange(kv_len)
+            if ramp:
+                q.zero_()
+                v[:] = positions[:, None, None]
+            self.table[i, : counts[i]], free = free[: counts[i]], free[counts[i] :]
+            pages = self.table[i, positions // block_size].long()
+            self.k_cache[pages, positions % block_size] = k
+            self.v_cache[pages, positions % block_size] = v
+            self.q[self.rows(i)] = q
+            if 0 < query_len <= kv_len:
+                self.k[self.rows(i)], self.v[self.rows(i)] = k[-query_len:], v[-query_len:]
+                self.slots += (pages * block_size + positions % block_size)[-query_len:].tolist()
+            self.data.append((q, k, v))
+
+    def rows(self, seq):
+        start = sum(self.query_lens[:seq])
+        return slice(start, start + self.query_lens[seq])
+
+    def erase_own_keys(self):
+        """Take the step's own keys and values out of the cache again, for append to write."""
+        for slot in self.slots:
+            for cache in (self.k_cache, self.v_cache):
+                cache[divmod(slot, self.spec.block_size)] = math.nan
+
+    def plan(self, **limits):
+        return octavo.Plan(self.spec, **self.limits | limits)
+
+    def batch(self, **changes):
+        arguments = {
+            "query_lens": self.query_lens,
+            "kv_lens": self.kv_lens,
+            "block_table": self.table,
+            "causal": self.causal,
+        }
+        return octavo.Batch(**arguments | changes)
+
+    def bind(self, plan=None):
+        plan = plan or self.plan()
+        self.scratch = self.memory.array(plan.scratch_bytes, dtype=torch.uint8)
+        return plan.bind(self.scratch, self.batch())
+
+    def run(self, binding=None):
+        binding = binding or self.bind()
+        binding.run(
+            self.q, self.k_cache, self.v_cache, out=self.out, lse=self.lse, scale=self.scale
+        )
+        self.memory.check_guards()
+        return self
+
+    def bits(self, seq):
+        return raw(self.out[self.rows(seq)]), raw(self.lse[self.rows(seq)])
+
+    def plain(self, seq, dtype):
+        """Attention as the textbook has it, with every intermediate stored in `dtype`."""
+        q, k, v = (x.transpose(0, 1).to(dtype) for x in self.data[seq])
+        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
+        wide = torch.promote_types(dtype, torch.float32)
+        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        scores = (q.to(wide) @ k.to(wide).mT * scale).to(dtype).to(wide)
+        query_len, kv_len = scores.shape[1:]
+        if self.causal if isinstance(self.causal, bool) else self.causal[seq]:
+            positions = torch.arange(kv_len - query_len, kv_len)
+            scores[:, torch.arange(kv_len) > positions[:, None]] = -math.inf
+        weights = scores.softmax(-1).nan_to_num(0).to(dtype)
+        out = (weights.to(wide) @ v.to(wide)).to(dtype)
+        return out.transpose(0, 1).double(), scores.logsumexp(-1).T.double()
+
+    def check(self):
+        """FlashAttention's rule for KV caches: at most 3 times the error of plain attention in the
+        same precision. Its further 1e-5 is cut to 1e-6. The lse is held to float32 in every dtype.
+        """
+        for seq, query_len in enumerate(self.query_lens):
+            if query_len == 0:
+                continue
+            out, lse = self.plain(seq, torch.float64)
+            rough_out = self.plain(seq, self.out.dtype)[0]
+            rough_lse = self.plain(seq, torch.float32)[1]
+            for got, exact, rough in ((self.out, out, rough_out), (self.lse, lse, rough_lse)):
+                tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + 1e-6
+                torch.testing.assert_close(
+                    got[self.rows(seq)].double(), exact, rtol=0, atol=tolerance
+                )
+        assert not any(raw(self.out[self.tokens :]))
+        assert self.lse[self.tokens :].isneginf().all()
+        return self

@@ -1,0 +1,218 @@
+"""The `octavo` command, as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from models import tiny_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import octavo
+from octavo.bench import contenders
+from octavo.bench.cases import Shape
+from octavo.bench.pool import Pool
+from octavo.cli import main
+from octavo.cli.prompts import read_prompts
+from octavo.cli.streaming import Answer
+from octavo.cli.terminal import printable
+from octavo.runner import Runner, Update
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """One token per byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<bot>"
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("llama", vocab_size=256, max_position_embeddings=2048)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tokenizer, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    model.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command; return its exit code or message, its stdout and its stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_with_no_arguments_it_answers_the_built_in_prompts(pretrained):
+    command = [sys.executable, "-m", "octavo", "generate", "-n", "12"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.count("> ") == 3
+    assert "Paris" in result.stdout
+    assert f"tokens/s ({octavo.cpu_isa()}, " in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("flag", "form"), [("--chat", "<user>{}<bot>"), ("--no-chat", "{}")])
+def test_prompts_go_through_the_chat_template(cli, folder, model, tokenizer, tmp_path, flag, form):
+    (tmp_path / "more.txt").write_text("second\n")
+    code, out, _ = cli(
+        "generate", "first", "-f", tmp_path / "more.txt", "-m", folder, "-n", 9, flag, "--json"
+    )
+    prompts = [tokenizer.encode(form.format(text)) for text in ("first", "second")]
+    report = json.loads(out)
+    assert code == 0
+    assert [result["tokens"] for result in report["results"]] == Runner(model).generate(prompts, 9)
+    assert (report["new_tokens"], report["isa"]) == (18, octavo.cpu_isa())
+
+
+def test_streamed_answers_come_whole_and_in_order(cli, folder):
+    arguments = ["generate", "long " * 250, "\x1b[31m[b]red", "-m", folder, "-n", 40]
+    arguments += ["--temperature", 1, "--top-p", 0.9, "--seed", 5]
+    first, second = (r["text"] for r in json.loads(cli(*arguments, "--json")[1])["results"])
+    _, out, err = cli(*arguments)
+    heading = ("long " * 20)[:97] + "..."
+    assert out == f"> {heading}\n{printable(first)}\n\n> \\x1b[31m[b]red\n{printable(second)}\n\n"
+    assert "prefill: 512 of 1261 tokens\nprefill: 1024 of 1261 tokens\n80 new tokens" in err
+
+
+def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
+    answer, texts = Answer("né", tokenizer.encode("né"), tokenizer), []
+    for token in tokenizer.encode(" 日x"):
+        answer.add(Update(0, 3, (token,), finished=False))
+        texts.append(answer.text)
+    assert texts == [" ", " ", " ", " 日", " 日x"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-m", "/no/such/folder"], "cannot load model '/no/such/folder': it is not a folder"),
+        (["x" * 2048], "the model's context holds 2048"),
+        (["x" * 40, "--kv-blocks", 2], "but the cache has 2"),
+        (["--kv-blocks", 2**31 - 1], "but free memory holds"),
+        (["fine", " "], "prompts[1] is empty"),
+        (["\udcff"], "prompts[0] is not valid Unicode"),
+        (["--top-p", 2], "top_p is 2.0"),
+        (["-f", "/no/such/file"], "No such file or directory: '/no/such/file'"),
+    ],
+)
+def test_a_mistake_gives_one_line(cli, folder, arguments, message):
+    code, out, err = cli("generate", "-m", folder, *arguments)
+    assert message in code
+    assert "\n" not in code
+    assert out == err == ""
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: (path / "config.json").unlink(), "no usable config.json"),
+        (lambda path: (path / "model.safetensors").write_bytes(b"cut short"), "cannot load model"),
+        (lambda path: [file.unlink() for file in path.glob("tokenizer*")], "cannot load model"),
+        (lambda path: tiny_model("bloom").save_pretrained(path), "type 'bloom' is not supported"),
+    ],
+)
+def test_a_damaged_folder_gives_one_line(cli, model, tokenizer, tmp_path, damage, message):
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    damage(tmp_path)
+    assert message in cli("generate", "-m", tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", "one\ntwo é\n"),
+        ("p.txt", "\ufeffone\r\n\r\n  two é \r\n \r\n"),
+        ("p", "one\rtwo é"),
+        ("P.JSONL", '\ufeff"one"\r\n\r\n{"id": 2, "prompt": "two \\u00e9"}'),
+    ],
+)
+def test_prompt_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_prompts(tmp_path / name) == ["one", "two é"]
+
+
+def test_a_jsonl_line_may_be_a_chat(cli, folder, tmp_path):
+    chat = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    (tmp_path / "p.jsonl").write_text(json.dumps({"messages": chat}))
+    out = cli("generate", "-m", folder, "-f", tmp_path / "p.jsonl", "-n", 1, "--json")[1]
+    assert json.loads(out)["prompt_tokens"] == len("<system>a<user>b<bot>")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", "é".encode("utf-16"), "is not UTF-8"),
+        ("p.txt", "one".encode("utf-16-le"), "holds NUL bytes"),
+        ("p.txt", b"\n\n", "holds no prompt"),
+        ("p.json", b'["one"]', "is a .json file"),
+        ("p.jsonl", b'"one"\n\n{"prompt": two}', "line 3 is not JSON"),
+        ("p.jsonl", b'{"text": "one"}', "line 1 must be a string"),
+        ("p.jsonl", b'{"messages": ["one"]}', "line 1 must be a string"),
+    ],
+)
+def test_prompt_files_that_cannot_be_read(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(tmp_path / name)
+
+
+def test_info(cli):
+    report = json.loads(cli("info", "--json")[1])
+    assert (report["octavo"], report["isa"], report["threads"]) == (
+        octavo.__version__,
+        octavo.cpu_isa(),
+        2,
+    )
+    assert report["build"] in cli("info")[1]
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert cli("generate")[0] == "octavo: this command needs torch: pip install 'octavo[models]'"
+
+
+@pytest.mark.parametrize("command", ["generate", "bench", "info"])
+def test_help_has_an_example(cli, command):
+    assert f"octavo {command}" in cli(command, "--help")[1].partition("Example:")[2]
+
+
+def test_bench_derives_its_figures_from_its_timings(cli):
+    arguments = ["bench", "decode b1 2048", "--rounds", 1, "--pool-mib", 32]
+    report = json.loads(cli(*arguments, "--json")[1])
+    [result] = report["results"]
+    floor = max(
+        2048 * 4096 / report["gigabytes_per_second"], 2048 * 16384 / report["gigaflops_per_second"]
+    )
+    assert result["of_roofline"]["value"] == pytest.approx(floor / 1e6 / result["milliseconds"])
+    assert result["vs_torch"]["value"] == pytest.approx(
+        result["torch_milliseconds"] / result["milliseconds"]
+    )
+    assert "decode b1 2048" in cli(*arguments)[1]
+    assert "no case is named 'nothing'" in cli("bench", "nothing")[0]
+
+
+def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
+    shape, pool = Shape((3, 3), (40, 40)), Pool(16 << 20)
+    assert len(contenders.torch_calls(shape, pool)) == 4
+    monkeypatch.setattr(
+        contenders, "scaled_dot_product_attention", lambda q, *_, **__: torch.zeros_like(q)
+    )
+    with pytest.raises(contenders.WrongResultError):
+        contenders.torch_calls(shape, pool)

@@ -1,0 +1,188 @@
+"""Faults that other attention libraries shipped, each as a small input with the right answer."""
+
+import itertools
+import math
+import mmap
+import random
+
+import numpy as np
+import pytest
+import torch
+from support import DTYPES, Memory, Step, raw
+
+import octavo
+
+
+def first_channel(step):
+    assert (step.out == step.out[:, :1, :1]).all()
+    return step.out[:, 0, 0].tolist()
+
+
+def test_slot_minus_one_does_not_wrap_round():
+    memory = Memory()
+    k_cache, v_cache = (memory.array(2, 16, 2, 64).fill_(7) for _ in range(2))
+    ones = torch.ones(4, 2, 64)
+    octavo.append_kv(ones, ones, k_cache, v_cache, [3, -1, -1, -1])
+    expected = torch.full_like(k_cache, 7)
+    expected[0, 3] = 1
+    assert raw(k_cache) == raw(v_cache) == raw(expected)
+    memory.check_guards()
+
+
+def test_nan_in_padded_tokens():
+    step = Step([(5, 5)], ramp=True)
+    step.erase_own_keys()
+    binding = step.bind()
+    binding.append(step.k, step.v, step.k_cache, step.v_cache)
+    assert first_channel(step.run(binding)) == [0, 0.5, 1, 1.5, 2, 0, 0, 0]
+    assert (~step.v_cache.isnan()).any(-1).any(-1).sum() == 5
+
+
+@pytest.mark.parametrize("heads", [1, 4, 12])
+def test_head_counts_that_do_not_fill_a_tile(heads):
+    Step([(1, 70)], heads=(heads, 1), dims=(576, 512)).run().check()
+
+
+def test_a_padding_row_whose_table_names_a_live_page_writes_nothing():
+    step = Step([(1, 40), (1, 3), (1, 20), (0, 1)], padding=1)
+    step.table[3] = step.table[0, 0]
+    before = raw(step.k_cache), raw(step.v_cache)
+    step.bind().append(step.k, step.v, step.k_cache, step.v_cache)
+    assert (raw(step.k_cache), raw(step.v_cache)) == before
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("heads", [(4, 2), (64, 1)])
+def test_stale_cache_past_the_end(dtype, heads):
+    bits = set()
+    for stale in (math.nan, math.inf, 0):
+        step = Step([(1, 13)], ramp=True, dtype=dtype, heads=heads, padding=1)
+        step.k_cache.nan_to_num_(stale)
+        step.v_cache.nan_to_num_(stale)
+        assert first_channel(step.run()) == [6, 0]
+        assert step.lse[0].tolist() == pytest.approx([math.log(13)] * heads[0])
+        bits.add(step.bits(0))
+    assert len(bits) == 1
+
+
+def test_an_empty_row_is_written():
+    step = Step(
+        [(1, 5), (1, 9), (1, 3), (1, 0)], ramp=True, heads=(16, 1), dims=(576, 512), padding=0
+    )
+    assert first_channel(step.run()) == [2, 4, 1, 0]
+    assert step.lse[3].isneginf().all()
+
+
+def test_offsets_past_32_bits():
+    pages, block_size, dim = 7770, 480, 576
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    k_cache, v_cache = (
+        torch.frombuffer(
+            mmap.mmap(-1, pages * block_size * dim * 2, flags), dtype=torch.bfloat16
+        ).view(pages, block_size, 1, dim)
+        for _ in range(2)
+    )
+    step = Step(
+        [(8, 8)],
+        ramp=True,
+        heads=(16, 1),
+        dims=(dim, dim),
+        block_size=block_size,
+        dtype=torch.bfloat16,
+    )
+    step.table[0, 0] = 7768
+    step.k_cache, step.v_cache = k_cache, v_cache
+    binding = step.bind(step.plan(num_blocks=pages))
+    binding.append(step.k, step.v, k_cache, v_cache)
+    assert v_cache[7768, :8, 0, 0].tolist() == list(range(8))
+    assert first_channel(step.run(binding))[7] == 3.5
+    octavo.append_kv(step.k[7:8], step.v[7:8], k_cache, v_cache, np.int32([7769 * block_size]))
+    assert (
+        octavo.attention(step.q[:1], k_cache, v_cache, [1], [1], np.int32([[7769]]))[0, 0, 0] == 7
+    )
+
+
+@pytest.mark.parametrize("dim", [72, 80, 96])
+def test_odd_head_sizes(dim):
+    Step([(17, 17)], dims=(dim, dim)).run().check()
+
+
+@pytest.mark.parametrize("q_heads", [10, 14])
+def test_odd_group_sizes(q_heads):
+    step = Step([(1, 20)], heads=(q_heads, 2))
+    step.v_cache[:] = torch.tensor([[1.0], [2.0]])
+    expected = [1] * (q_heads // 2) + [2] * (q_heads // 2)
+    assert step.run().out[0, :, 0].tolist() == pytest.approx(expected)
+
+
+def test_k_and_v_as_views_of_one_buffer():
+    step = Step([(40, 40)], ramp=True, padding=0)
+    step.k_cache, step.v_cache = step.memory.array(3, 2, 16, 2, 64).unbind(1)
+    binding = step.bind()
+    binding.append(step.k.fill_(1000), step.v, step.k_cache, step.v_cache)
+    assert first_channel(step.run(binding))[-1] == 19.5
+    out = octavo.attention(step.q[:1], step.k_cache, step.v_cache, [1], [40], step.table)
+    assert (out == 19.5).all()
+
+
+def test_merging_parts_that_saw_no_key():
+    def state(out, lse):
+        return torch.full((1, 1, 64), out), torch.full((1, 1), lse)
+
+    def merge(*states):
+        return octavo.merge_states(*zip(*states, strict=True))
+
+    empty, stale, full = state(0.0, -math.inf), state(math.nan, -math.inf), state(3.0, 0.5)
+    assert list(map(raw, merge(empty, stale))) == list(map(raw, empty))
+    for a, b, c in itertools.permutations([empty, stale, full]):
+        for merged in (merge(a, b, c), merge(merge(a, b), c)):
+            assert list(map(raw, merged)) == list(map(raw, full))
+
+
+@pytest.mark.parametrize("heads", [(4, 2), (64, 1)])
+def test_lse_is_a_natural_log(heads):
+    step = Step([(1, 10)], ramp=True, block_size=2, heads=heads, padding=0)
+    parts = [
+        octavo.attention(step.q, step.k_cache, step.v_cache, [1], [count], table, return_lse=True)
+        for count, table in ((2, step.table), (8, step.table[:, 1:]))
+    ]
+    states = [*parts, octavo.merge_states(*zip(*parts, strict=True))]
+    assert [float(out[0, 0, 0]) for out, _ in states] == pytest.approx([0.5, 5.5, 4.5])
+    assert [math.exp(lse[0, 0]) for _, lse in states] == pytest.approx([2, 8, 10])
+
+
+def test_the_causal_mask_ends_at_the_last_key():
+    step = Step([(2, 18), (2, 18)], ramp=True, padding=0)
+    shared = int(step.table[0, 0])
+    step.table[1, 0] = shared
+    before = raw(step.v_cache[shared])
+    step.erase_own_keys()
+    binding = step.bind()
+    binding.append(step.k, step.v, step.k_cache, step.v_cache)
+    assert first_channel(step.run(binding)) == [8, 8.5, 8, 8.5]
+    assert raw(step.v_cache[shared]) == before
+
+
+def test_replay_with_stale_rows():
+    seqs = [(1, 30), (1, 700), (1, 9), (1, 50)]
+    step, fresh = Step(seqs), Step(seqs[:2]).run()
+    plan = step.plan()
+    captured = step.bind(plan)
+    step.run(captured)
+
+    before = raw(step.v_cache)
+    step.v[2:] = 99
+    plan.bind(step.scratch, step.batch(num_seqs=2))
+    captured.append(step.k, step.v, step.k_cache, step.v_cache)
+    step.run(captured)
+    assert [step.bits(0), step.bits(1)] == [fresh.bits(0), fresh.bits(1)]
+    assert not any(raw(step.out[2:]))
+    assert raw(step.v_cache) == before
+
+
+def test_the_split_does_not_follow_the_batch():
+    others = [(1, n) for n in (1, 8000, *random.Random(0).sample(range(2, 8000), 30))]
+    options = {"dtype": torch.bfloat16, "dims": (16, 16)}
+    alone = Step([(1, 3000)], **options).run().bits(0)
+    assert Step([(1, 3000), *others], **options).run().bits(0) == alone
+    assert Step([*others, (1, 3000)], **options).run().bits(32) == alone

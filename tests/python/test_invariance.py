@@ -1,0 +1,79 @@
+"""A request's bits do not depend on its batch."""
+
+import math
+
+import pytest
+import torch
+from support import DTYPES, Step
+
+import octavo
+
+SHAPES = [(1, 3000), (5, 2100), (30, 1700), (256, 1100), (300, 400)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("seq", SHAPES)
+def test_mates_order_padding_pages_and_limits(dtype, seq):
+    options = {"dtype": dtype, "out_dtype": torch.float32, "dims": (32, 32)}
+    alone = Step([seq], padding=0, **options).run().bits(0)
+    mates = [(1, 1), (0, 50), (40, 40), (2, 4000)]
+    for place in (0, 2, 4):
+        step = Step(
+            [*mates[:place], seq, *mates[place:]],
+            page_seed=place,
+            padding=place * 9,
+            head_major=place == 2,
+            block_size=16 + place,
+            **options,
+        )
+        plan = step.plan(max_tokens=8192, max_seqs=256, max_kv_len=1 << 20) if place else None
+        assert step.run(step.bind(plan)).bits(place) == alone
+
+
+@pytest.mark.parametrize("seq", SHAPES[:3])
+def test_thread_count_and_who_folds(seq):
+    bits, split = set(), set()
+    for threads in (1, 2, 3, 7):
+        octavo.set_num_threads(threads)
+        step = Step([seq], heads=(8, 2))
+        binding = step.bind()
+        split.add(binding.describe()["sequences"][0]["split"])
+        bits.add(step.run(binding).bits(0))
+    assert split == {False, True}
+    assert len(bits) == 1
+
+
+def test_past_the_budget_for_partials_a_worker_folds():
+    octavo.set_num_threads(16)
+    step = Step([(100, 4096)] * 3, heads=(16, 1), dims=(8, 128))
+    binding = step.bind()
+    assert [s["split"] for s in binding.describe()["sequences"]] == [True, True, False]
+    step.run(binding)
+    assert step.bits(0) == step.bits(2)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_poisoned_request_changes_no_other(poison):
+    seqs = [(1, 600), (40, 70), (1, 601), (41, 70)]
+    clean, step = Step(seqs).run(), Step(seqs)
+    for seq in (0, 1):
+        step.q[step.rows(seq)] = poison
+        step.v_cache[step.table[seq, 0]] = poison
+    step.run()
+    assert step.out[:41].isnan().all()
+    assert [step.bits(2), step.bits(3)] == [clean.bits(2), clean.bits(3)]
+
+
+def test_the_callers_subnormal_mode_is_ignored_and_kept():
+    step = Step([(1, 20)])
+    step.v_cache *= 1e-39
+    expected = step.run().bits(0)
+    assert step.out[0].any()
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush subnormals")
+    try:
+        step.run()
+        assert torch.tensor(1e-30) * 1e-10 == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert step.bits(0) == expected

@@ -1,0 +1,221 @@
+"""The runner against transformers' eager attention."""
+
+import re
+from collections import Counter
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from models import VOCAB, eager_logits, random_prompts, tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import octavo
+from octavo.runner import Runner
+from octavo.runner._sampling import Sampler
+from octavo.runner._support import MODEL_TYPES
+
+PROMPTS = random_prompts(1, 70, 16, 33, 5)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny_model("llama")
+
+
+@pytest.fixture
+def logits(monkeypatch):
+    """The logits that the sampler is given, by request and position."""
+    seen, pick = {}, Sampler.pick
+
+    def record(self, row, request, position):
+        seen[request, position] = row
+        return pick(self, row, request, position)
+
+    monkeypatch.setattr(Sampler, "pick", record)
+    return lambda request, prompt, new: torch.stack(
+        [seen[request, len(prompt) + i] for i in range(len(new))]
+    )
+
+
+def check_against_eager(model, prompts, outputs, logits):
+    for request, (prompt, new) in enumerate(zip(prompts, outputs, strict=True)):
+        expected = eager_logits(model, prompt, new)
+        scale = float(expected.abs().max())
+        torch.testing.assert_close(
+            logits(request, prompt, new), expected, rtol=0, atol=2e-5 * scale
+        )
+        assert new == expected.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        *((model_type, {}) for model_type in MODEL_TYPES),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+    ],
+)
+def test_logits_and_greedy_tokens(model_type, changes, logits):
+    model = tiny_model(model_type, **changes)
+    outputs = Runner(model, max_tokens=24, max_seqs=3).generate(PROMPTS, 12)
+    assert [len(new) for new in outputs] == [12] * 5
+    check_against_eager(model, PROMPTS, outputs, logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_models_are_as_close_to_float32_as_eager_is(dtype, logits):
+    model, exact = tiny_model("llama").to(dtype), tiny_model("llama").to(dtype).float()
+    [new] = Runner(model).generate([PROMPTS[1]], 12)
+    expected = eager_logits(exact, PROMPTS[1], new)
+    eager_error = (eager_logits(model, PROMPTS[1], new) - expected).abs().max()
+    assert (logits(0, PROMPTS[1], new) - expected).abs().max() <= 2 * eager_error
+
+
+def test_a_pretrained_model(pretrained, logits):
+    model = AutoModelForCausalLM.from_pretrained(
+        pretrained, dtype="float32", attn_implementation="eager"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(pretrained)
+    texts = ["The capital of France is", "One, two, three, four. " * 12]
+    prompts = [tokenizer.encode(text) for text in texts]
+    outputs = Runner(model, max_tokens=48).generate(prompts, 10)
+    check_against_eager(model, prompts, outputs, logits)
+    assert "Paris" in tokenizer.decode(outputs[0])
+
+
+def test_a_full_pool_preempts_and_changes_nothing(llama, logits):
+    runner = Runner(llama, layout=octavo.CacheLayout(kv_blocks=20, kv_block_size=5), max_tokens=32)
+    outputs = runner.generate(PROMPTS, 31)
+    assert runner.stats["preemptions"] > 0
+    check_against_eager(llama, PROMPTS, outputs, logits)
+
+
+def test_the_pool_is_sized_from_the_requests_and_free_memory(llama, monkeypatch):
+    runner = Runner(llama)
+    expected = runner.generate(PROMPTS, 4)
+    assert runner.stats["kv_blocks"] == 1 + 5 + 2 + 3 + 1
+
+    block = 2 * 2 * 16 * 2 * 24 * 4
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=12 * block))
+    assert runner.generate(PROMPTS, 4) == expected
+    assert runner.stats["kv_blocks"] == 6
+    with pytest.raises(ValueError, match=r"needs 7 blocks .* but free memory allows 6"):
+        runner.generate(PROMPTS, 40)
+
+
+def test_prefill_is_chunked_beside_decode(llama):
+    updates = list(Runner(llama, max_tokens=25).stream(PROMPTS[:2], 3))
+    assert [(u.index, u.prefilled, len(u.tokens), u.finished) for u in updates] == [
+        (0, 1, 1, False), (1, 24, 0, False),
+        (0, 1, 1, False), (1, 48, 0, False),
+        (0, 1, 1, True), (1, 70, 1, False),
+        (1, 70, 1, False),
+        (1, 70, 1, True),
+    ]  # fmt: skip
+
+
+def test_an_end_token_stops_its_request_alone():
+    model = tiny_model("llama")
+    free = Runner(model).generate(PROMPTS, 12)
+    end = model.generation_config.eos_token_id = free[1][4]
+    expected = [new[: new.index(end) + 1] if end in new else new for new in free]
+    assert Runner(model).generate(PROMPTS, 12) == expected != free
+    assert Runner(model).generate(PROMPTS, 12, stop_tokens=()) == free
+
+
+def test_nothing_to_do(llama):
+    assert Runner(llama).generate([]) == []
+    assert Runner(llama).generate([[1], [2]], 0) == [[], []]
+
+
+def test_a_seed_repeats_whatever_the_batching(llama):
+    options = {"temperature": 1.5, "top_p": 0.9, "seed": 3}
+    expected = Runner(llama).generate(PROMPTS, 10, **options)
+    cramped = Runner(llama, layout=octavo.CacheLayout(6, 16), max_tokens=7)
+    assert cramped.generate(PROMPTS, 10, **options) == expected
+    assert cramped.generate(PROMPTS, 10, **options | {"seed": 4}) != expected
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [
+        (1, 1, [0.1, 0.6, 0.3]),
+        (1, 0.7, [0, 2 / 3, 1 / 3]),
+        (0.5, 1, [1 / 46, 36 / 46, 9 / 46]),
+        (1e-300, 1, [0, 1, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(temperature, top_p, expected):
+    sampler, row = Sampler(temperature, top_p, seed=0), torch.tensor([0.1, 0.6, 0.3]).log()
+    counts = Counter(sampler.pick(row, 0, position) for position in range(2000))
+    assert [counts[token] / 2000 for token in range(3)] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "error", "message"),
+    [
+        ([], {}, ValueError, "prompts[1] is empty"),
+        ([1, VOCAB], {}, ValueError, "prompts[1][1] is 97, but the vocabulary has ids 0 to 96"),
+        ([-1], {}, ValueError, "prompts[1][0] is -1"),
+        ([1.5], {}, TypeError, "prompts[1][0] is 1.5, but must be an integer"),
+        ("text", {}, TypeError, "prompts[1] is a str, but must be a list of token ids"),
+        ([1] * 250, {}, ValueError, "the model's context holds 256"),
+        ([1] * 34, {}, ValueError, "prompts[1] needs 5 blocks of 16 tokens"),
+        ([1], {"max_new_tokens": -1}, ValueError, "max_new_tokens is -1"),
+        ([1], {"temperature": -1}, ValueError, "temperature is -1"),
+        ([1], {"top_p": 0}, ValueError, "top_p is 0"),
+    ],
+)
+def test_bad_requests_are_refused_up_front(llama, prompt, options, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        Runner(llama, layout=octavo.CacheLayout(4, 16)).stream([[1], prompt], **options)
+
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1] * 12,
+    "long_factor": [2] * 12,
+    "factor": 2.0,
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("bloom", {}, "model type 'bloom' is not supported"),
+        ("gpt2", {"add_cross_attention": True}, "gpt2 model uses cross-attention"),
+        ("llama", {"is_causal": False}, "llama model uses bidirectional attention"),
+        ("llama", {"rope_parameters": LONGROPE}, "llama model uses longrope"),
+        ("llama", {"head_dim": 12}, "head_dim is 12"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
+    ],
+)
+def test_unsupported_models_are_refused_by_name(model_type, changes, message):
+    with pytest.raises(ValueError, match=message):
+        Runner(tiny_model(model_type, **changes))
+
+
+def test_a_layer_that_bypasses_octavo_is_found():
+    model = tiny_model("llama")
+    model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    with pytest.raises(ValueError, match="LlamaForCausalLM is not supported: 1 of its 2 layers"):
+        Runner(model).generate([[1, 2]])
+
+
+def test_the_callers_model_is_left_as_it_was():
+    model = tiny_model("gpt2")
+    expected = Runner(model).generate(PROMPTS, 4)
+    before = eager_logits(model, PROMPTS[1], [0])
+
+    model.train()
+    assert Runner(model).generate(PROMPTS, 4) == expected
+    assert all(module.training for module in model.modules())
+
+    model.eval()
+    updates = Runner(model).stream(PROMPTS)
+    next(updates)
+    assert torch.equal(eager_logits(model, PROMPTS[1], [0]), before)
+    with model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        list(updates)
+    assert torch.equal(eager_logits(model, PROMPTS[1], [0]), before)
