@@ -10,6 +10,9 @@ namespace {
 // Workers take tasks as they come free, so a step ends about half a task after its even share.
 constexpr double kTasksPerThread = 16;
 
+// Heads are cut only where a task would otherwise be this many times its due size.
+constexpr double kHeadCutSlack = 10;
+
 // In multiply-adds: some 20 microseconds of one core, against 2 or so to start a task.
 constexpr double kMinTaskCost = 400'000;
 
@@ -75,7 +78,8 @@ Totals schedule(const AttentionSpec& spec, std::span<Request> requests, int thre
     const double max_heads = request.tile.max_heads;
     request.segments_per_task = room ? group_size(segments, segments * fit / max_heads) : segments;
     request.heads_per_task =
-        group_size(spec.kv_heads, std::min(max_heads, fit * segments / request.segments_per_task));
+        group_size(spec.kv_heads,
+                   std::min(max_heads, kHeadCutSlack * fit * segments / request.segments_per_task));
 
     request.first_task = totals.tasks;
     request.first_partial = partials;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -82,9 +83,11 @@ constexpr SegmentGrid segment_grid(const Sequence& sequence, std::int32_t tile_k
   const KeyRange keys = needed_keys(sequence);
   const std::int32_t origin = keys.begin / tile_keys * tile_keys;
   const std::int32_t span = std::max(keys.end - origin, 1);
-  const std::int32_t wanted = split && sequence.query_len <= kMaxSplitQueries
-                                  ? std::clamp(span / min_length, 1, kMaxSegments)
-                                  : 1;
+  const std::uint32_t most = split && sequence.query_len <= kMaxSplitQueries
+                                 ? std::clamp(span / min_length, 1, kMaxSegments)
+                                 : 1;
+  // A power of two shares out evenly among the usual numbers of threads.
+  const auto wanted = static_cast<std::int32_t>(std::bit_floor(most));
   const std::int32_t length = round_up(ceil_div(span, wanted), tile_keys);
   return {.keys = keys, .origin = origin, .length = length, .count = ceil_div(span, length)};
 }

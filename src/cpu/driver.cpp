@@ -25,10 +25,11 @@ struct Operands {
   Rows keys;
   Rows values;
 
-  [[nodiscard]] Rows slice(Rows rows, KeyRange part) const {
-    rows.at += part.begin - range.begin;
-    rows.count = part.size();
-    return rows;
+  [[nodiscard]] Rows slice(const Rows& rows, KeyRange part) const {
+    return {.at = rows.at + (part.begin - range.begin),
+            .offset = rows.offset,
+            .count = part.size(),
+            .channels = rows.channels};
   }
 };
 
@@ -44,15 +45,13 @@ class Driver {
         products_(is_wide(shape_) ? kernels_.wide : kernels_.narrow),
         work_(spec_, memory),
         panels_(work_.panels, ceil_div(task.rows, shape_.panel_rows)),
-        keys_ahead_(problem.k_cache),
-        values_ahead_(problem.v_cache) {}
+        pages_(problem.table, task, problem.k_cache, problem.v_cache) {}
 
   void run() {
     prepare();
     const int last_segment = task_.first_segment + task_.segments - 1;
-    const KeyRange keys = sight_of_rows(spec_, request_.sequence, task_.first_row, task_.rows).any &
-                          KeyRange{.begin = request_.grid[task_.first_segment].begin,
-                                   .end = request_.grid[last_segment].end};
+    const KeyRange keys = sight_.any & KeyRange{.begin = request_.grid[task_.first_segment].begin,
+                                                .end = request_.grid[last_segment].end};
     Tile* tile = tiles_.data();
     Tile* next = tile + 1;
     locate(*tile, keys);
@@ -123,33 +122,39 @@ class Driver {
     // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
     const int bytes =
         is_wide(shape_) ? k_dim_ * int{sizeof(float)} : (k_dim_ + v_dim_) * dtype_size(spec_.dtype);
-    steps_per_key_ = std::max(static_cast<int>(panels_.size()) * bytes / kBytesPerStep, 1);
+    const std::int64_t per_key = std::ssize(panels_) * bytes;
+    key_step_ = ceil_div(pages_.k.row * kBytesPerStep, per_key);
+    value_step_ = ceil_div(pages_.v.row * kBytesPerStep, per_key);
   }
 
   // The first tile of `keys`. Tiles start at multiples of their size, as segments and pages do.
   void locate(Tile& tile, KeyRange keys) const {
     keys.end = std::min(keys.end, round_up(keys.begin + 1, shape_.keys));
-    tile.locate(keys, problem_.table, request_.table_row, problem_.k_cache, problem_.v_cache);
+    // The order of keys matters only to a mask. It does change the rounding, so it must not follow
+    // the cache's layout.
+    const bool any_order = keys.size() % kScrambledKeys == 0 && sight_.all.covers(keys);
+    pages_.locate(keys, any_order && !is_wide(shape_), tile);
   }
 
   // Memory is fetched in address order. Where heads lie apart, that is one head ahead of the
   // arithmetic, into L1; where they lie together, one tile of all heads ahead.
   void look_ahead(const Tile& tile, const Tile& next, int head) {
-    const bool together = keys_ahead_.token_major() && values_ahead_.token_major();
-    if (together && head > 0) return;
-    const bool on_next = together || head + 1 == task_.heads;
-    if (on_next || head == 0) {
-      const Tile& target = on_next ? next : tile;
-      keys_ahead_.cover(target.k, target.keys.size(), together ? task_.heads : 1);
-      values_ahead_.cover(target.v, target.keys.size(), together ? task_.heads : 1);
-    }
-    const int target_head = task_.first_head + (on_next ? 0 : head + 1);
-    prefetcher_ = {.keys = keys_ahead_.stream(target_head, steps_per_key_),
-                   .values = values_ahead_.stream(target_head, steps_per_key_)};
+    if (pages_.heads_together && head > 0) return;
+    const bool on_next = pages_.heads_together || head + 1 == task_.heads;
+    const Tile& target = on_next ? next : tile;
+    if (target.span_count == 0) return;
+    const std::int64_t kv_head = task_.first_head + (on_next ? 0 : head + 1);
+    route_ = {.next = target.spans.data(),
+              .end = target.spans.data() + target.span_count,
+              .key_offset = static_cast<std::uintptr_t>(kv_head * pages_.k.head),
+              .value_offset = static_cast<std::uintptr_t>(kv_head * pages_.v.head)};
+    prefetcher_.key_stride = key_step_;
+    prefetcher_.value_stride = value_step_;
+    prefetcher_.enter_next_span();
   }
 
-  static Rows stage(void (*kernel)(Rows, float*, int), Rows rows, float* staged, int stride,
-                    RowList& list) {
+  static Rows stage(void (*kernel)(const Rows&, float*, int), const Rows& rows, float* staged,
+                    int stride, RowList& list) {
     kernel(rows, staged, stride);
     for (int i = 0; i < rows.count + kSpareRows; ++i) {
       list[i] = reinterpret_cast<const std::byte*>(staged + (std::min(i, rows.count - 1) * stride));
@@ -161,13 +166,13 @@ class Driver {
     const std::int64_t kv_head = task_.first_head + head;
     const int count = tile.keys.size();
     Operands operands{.range = tile.keys,
-                      .keys = {tile.k.data(), kv_head * k_head_stride_, count, k_dim_},
-                      .values = {tile.v.data(), kv_head * v_head_stride_, count, v_dim_}};
+                      .keys = {tile.k.data(), kv_head * pages_.k.head, count, k_dim_},
+                      .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_}};
     if (is_wide(shape_)) {
-      operands.keys =
-          stage(kernels_.stage_keys, operands.keys, work_.staged_keys, work_.key_stride, staged_.k);
+      operands.keys = stage(kernels_.stage_keys, operands.keys, work_.staged_keys, work_.key_stride,
+                            staged_keys_);
       operands.values = stage(kernels_.stage_values, operands.values, work_.staged_values,
-                              work_.value_stride, staged_.v);
+                              work_.value_stride, staged_values_);
     }
     for (const Panel& panel : panels_) attend_panel(operands, panel, panel_index(head, panel));
   }
@@ -269,17 +274,26 @@ class Driver {
   const int group_ = static_cast<int>(spec_.group());
   const int k_dim_ = static_cast<int>(spec_.head_dim);
   const int v_dim_ = static_cast<int>(spec_.v_dim());
-  const std::int64_t k_head_stride_ = stride_bytes(problem_.k_cache, 2);
-  const std::int64_t v_head_stride_ = stride_bytes(problem_.v_cache, 2);
+
+  const Sight sight_ = sight_of_rows(spec_, request_.sequence, task_.first_row, task_.rows);
   const Workspace work_;
   const std::span<Panel> panels_;
 
+  const Pages pages_;
+
   std::array<Tile, 2> tiles_;
-  Tile staged_;
-  Lookahead keys_ahead_;
-  Lookahead values_ahead_;
-  Prefetcher prefetcher_{};
-  int steps_per_key_ = 1;
+  RowList staged_keys_;
+  RowList staged_values_;
+  Route route_{};
+  // Until there is something to fetch, it rests on the workspace.
+  Prefetcher prefetcher_{.at = {.key = reinterpret_cast<std::uintptr_t>(work_.base),
+                                .key_end = UINTPTR_MAX,
+                                .value = reinterpret_cast<std::uintptr_t>(work_.base)},
+                         .key_stride = 0,
+                         .value_stride = 0,
+                         .route = &route_};
+  std::uintptr_t key_step_ = 0;
+  std::uintptr_t value_step_ = 0;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@
 namespace octavo::cpu {
 
 inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxTileKeys = 64;
 inline constexpr int kNarrowPanelRows = 4;
 inline constexpr int kWidePanelVectors = 3;
 inline constexpr int kMaxPanelRows = kWidePanelVectors * kMaxLanes;
@@ -47,13 +48,13 @@ struct Weights {
 /// One way of multiplying a panel with a tile.
 struct Products {
   /// Lays queries out for score(), with zeros in the rows from `queries.count` up to `width`.
-  void (*pack)(Rows queries, int width, float* packed);
+  void (*pack)(const Rows& queries, int width, float* packed);
   /// `scores = scale * K Q^T`. It may write up to kSpareRows keys more.
-  void (*score)(const float* packed, int rows, Rows keys, float scale, float* scores,
+  void (*score)(const float* packed, int rows, const Rows& keys, float scale, float* scores,
                 Prefetcher& ahead);
   /// `sums[row] = rescale[row] * sums[row] + weights[row] V`, on rows `stride` floats apart.
-  void (*accumulate)(Weights weights, Rows values, const float* rescale, float* sums, int stride,
-                     Prefetcher& ahead);
+  void (*accumulate)(const Weights& weights, const Rows& values, const float* rescale, float* sums,
+                     int stride, Prefetcher& ahead);
 };
 
 /// The kernels for one element type.
@@ -64,8 +65,8 @@ struct Kernels {
   Products narrow;
   /// For many rows: vectors run along the rows, over a tile that was staged once for all panels.
   Products wide;
-  void (*stage_keys)(Rows keys, float* staged, int stride);
-  void (*stage_values)(Rows values, float* staged, int stride);
+  void (*stage_keys)(const Rows& keys, float* staged, int stride);
+  void (*stage_values)(const Rows& values, float* staged, int stride);
 
   /// Turns `keys` scores of each row into weights, and brings the state up to date.
   void (*softmax)(float* scores, int keys, int width, SoftmaxState& state);

@@ -1,18 +1,18 @@
-// Finds a tile's rows in a paged cache, and tells the prefetcher where the next ones lie.
+// Finds a sequence's keys and values in the paged cache.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
-#include "core/visibility.h"
+#include "core/schedule.h"
 #include "cpu/kernels.h"
-#include "cpu/tiling.h"
+
 #include "octavo/tensor.h"
 
 namespace octavo::cpu {
 
-/// The address of each key of a tile, and after them the last one again as the spare rows.
+/// The address of each key of a tile, and room for the spare rows.
 using RowList = std::array<const std::byte*, kMaxTileKeys + kSpareRows>;
 
 /// Where some keys of a sequence lie, for KV head 0.
@@ -20,33 +20,45 @@ struct Tile {
   KeyRange keys;
   RowList k;
   RowList v;
-
-  /// Reads only the table entries that hold `range`.
-  void locate(KeyRange range, const View& table, std::int64_t table_row, const View& k_cache,
-              const View& v_cache);
+  /// The same memory for the prefetcher, in address order.
+  std::array<Span, kMaxTileKeys> spans;
+  int span_count;
 };
 
-/// The memory of some neighbouring heads of a tile of one cache, as few extents as will do.
-class Lookahead {
+/// One cache's strides, in bytes.
+struct Strides {
+  explicit Strides(const View& cache);
+
+  std::int64_t token;
+  std::int64_t head;
+  std::int64_t row;
+};
+
+inline constexpr int kScrambledKeys = 16;
+
+/// The pages of one sequence, as a task reads them.
+class Pages {
  public:
-  explicit Lookahead(const View& cache);
+  Pages(const View& table, const Task& task, const View& k_cache, const View& v_cache);
 
-  /// Whether a token's heads lie together, so that one head alone is no stream of memory.
-  [[nodiscard]] bool token_major() const;
+  /// With `scramble`, the tile lists each kScrambledKeys of its keys in a fixed, uneven order.
+  void locate(KeyRange keys, bool scramble, Tile& tile) const;
 
-  /// Sets the rows, and the number of heads, that stream() walks.
-  void cover(const RowList& rows, int count, int heads);
-
-  /// A stream that starts at `head`, and ends after about `steps_per_row` steps for each row.
-  Stream stream(std::int64_t head, int steps_per_row);
+  const Strides k;
+  const Strides v;
+  /// Whether a token's heads lie back to back. A tile's spans then cover all of the task's heads.
+  const bool heads_together;
 
  private:
-  std::int64_t token_stride_;
-  std::int64_t head_stride_;
-  std::int64_t row_bytes_;
-  int count_ = 0;
-  std::array<Extent, kMaxTileKeys> extents_;
-  std::array<Extent, kMaxTileKeys> shifted_;
+  const View& table_;
+  const View& k_cache_;
+  const View& v_cache_;
+  std::int32_t table_row_;
+
+  std::int32_t block_size_;
+
+  std::int64_t span_bytes_;  // Of one key.
+  bool contiguous_;          // Whether one span serves all keys of a page.
 };
 
 }  // namespace octavo::cpu

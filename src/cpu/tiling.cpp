@@ -18,15 +18,14 @@ constexpr std::int64_t kRowBytes = 256 << 10;
 constexpr std::int64_t kMaxRows = 480;
 
 // One head's narrow tile stays in L1 beside the next one, which is being prefetched.
-constexpr std::int64_t kNarrowTileBytes = 8 << 10;
+constexpr std::int64_t kNarrowTileBytes = 16 << 10;
 constexpr std::int64_t kMinTileKeys = 16;
 
 // In a token-major cache, the tiles of all of a task's heads are prefetched together, into L2.
-constexpr std::int64_t kHeadGroupBytes = 128 << 10;
+constexpr std::int64_t kHeadGroupBytes = 256 << 10;
 
-// Starting and folding a segment costs about as much as 4 to 8 keys.
-constexpr std::int32_t kMinNarrowSegment = 256;
-constexpr std::int32_t kMinWideSegment = 512;
+// Starting, storing and folding a segment costs about as much as 20 keys.
+constexpr std::int32_t kMinSegment = 512;
 
 // The same for every instruction set, and a whole number of its panels.
 int rows_that_fit(const AttentionSpec& spec) {
@@ -39,12 +38,11 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
   const Kernels& kernels = kernels_for(spec.dtype);
   const std::int64_t rows = query_len * spec.group();
   const int max_rows = rows_that_fit(spec);
-  TileShape tile;
+  TileShape tile{.min_segment = kMinSegment};
   if (rows <= std::int64_t{kMaxNarrowVectors} * kernels.lanes - 1) {
     const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.dtype);
     const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
-    const auto fit =
-        static_cast<std::uint64_t>(kNarrowTileBytes * (panels > 1 ? 2 : 1) / key_bytes);
+    const auto fit = static_cast<std::uint64_t>(kNarrowTileBytes / key_bytes);
     tile.rows = static_cast<std::int32_t>(rows);
     tile.keys = static_cast<std::int32_t>(
         std::clamp<std::uint64_t>(std::bit_floor(fit), kMinTileKeys, kMaxTileKeys));
@@ -52,14 +50,13 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
     tile.max_heads =
         static_cast<std::int32_t>(std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
                                             kHeadGroupBytes / (tile.keys * key_bytes)}));
-    tile.min_segment = kMinNarrowSegment;
+
   } else {
     tile.panel_rows = kWidePanelVectors * kernels.lanes;
     const std::int64_t even = round_up(ceil_div(rows, ceil_div(rows, max_rows)), tile.panel_rows);
     tile.rows = static_cast<std::int32_t>(std::min(even, rows));
     tile.keys = kMaxTileKeys;
     tile.max_heads = 1;
-    tile.min_segment = kMinWideSegment;
   }
   const auto last_panel = static_cast<int>(rows % tile.panel_rows);
   tile.padded_rows = last_panel == 0 ? 0 : panel_width(kernels, tile, last_panel) - last_panel;

@@ -11,8 +11,6 @@
 
 namespace octavo::cpu {
 
-inline constexpr int kMaxTileKeys = 64;
-
 Backend backend(const AttentionSpec& spec);
 
 inline bool is_wide(const TileShape& tile) { return tile.panel_rows > kNarrowPanelRows; }

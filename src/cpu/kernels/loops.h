@@ -50,12 +50,16 @@ template <int kBytes, class Ahead, class Body>
   for (; i < count; ++i) body(i);
 }
 
-/// Makes the compiler load a value once, rather than fold the load into each of its uses.
-[[gnu::always_inline]] inline Vec in_register(Vec v) {
-#ifdef __x86_64__
-  asm("" : "+v"(v));
+/// `sum += a * b`, for the inner loops. Left to itself, GCC reorders them and picks FMA forms that
+/// move the sums from register to register, until one spills.
+[[gnu::always_inline]] inline void add_product(Vec& sum, Vec a, Vec b) {
+#ifdef __FMA__
+  Vec value = sum;  // An array that is an operand of asm would be kept in memory.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  sum = value;
+#else
+  sum = fma(a, b, sum);
 #endif
-  return v;
 }
 
 template <class T>

@@ -40,7 +40,7 @@ int elements_in(const Rows& rows) {
 
 /// Copies a tile into float rows that are `stride` apart.
 template <class T>
-void stage(Rows rows, float* staged, int stride) {
+void stage(const Rows& rows, float* staged, int stride) {
   for (int i = 0; i < rows.count; ++i, staged += stride) {
     widen<T>(rows.at[i] + rows.offset, staged, elements_in<T>(rows));
   }

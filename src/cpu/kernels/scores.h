@@ -8,78 +8,106 @@
 namespace octavo::cpu::OCTAVO_TARGET {
 
 template <class T>
-Vec multiply_add(Vec a, Vec b, Vec c) {
+void add_products(Vec& sum, Vec a, Vec b) {
 #ifdef OCTAVO_BF16_DOT
-  if constexpr (std::is_same_v<T, BFloat16Pair>) return dot_pairs(a, b, c);
+  if constexpr (std::is_same_v<T, BFloat16Pair>) {
+    sum = dot_pairs(a, b, sum);
+    return;
+  }
 #endif
-  return fma(a, b, c);
+  add_product(sum, a, b);
 }
 
-/// Calls `body(element, vector)` for each vector of a row, the last one filled up with zeros.
-template <class T, class Body>
-void for_each_vector(const Rows& rows, int index, const Body& body) {
-  const T* row = row_of<T>(rows, index);
-  const int count = elements_in<T>(rows);
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(i, load(row + i));
-  if (i < count) body(i, load_first(row + i, count - i));
+/// A vector of a row that has `left` more elements, filled up with zeros.
+template <class T>
+Vec load_up_to(const T* from, int left) {
+  if constexpr (kLanes > kHeadDimStep) {
+    if (left < kLanes) return load_first(from, left);
+  }
+  return load(from);
 }
 
-// Narrow panels. Queries are packed as [vector][row][lane].
+// Narrow panels. Queries are packed as [vector][row][lane], and loaded just as keys are: two
+// vectors at a time, and then what is left.
 
 template <class T>
-void pack_narrow(Rows queries, int /*width*/, float* packed) {
+void pack_narrow(const Rows& queries, int /*width*/, float* packed) {
+  const int count = elements_in<T>(queries);
   for (int row = 0; row < queries.count; ++row) {
-    for_each_vector<T>(queries, row, [&](int element, Vec v) {
+    const T* query = row_of<T>(queries, row);
+    const auto put = [&](int element, Vec v) {
       store(v, packed + (element * queries.count) + (row * kLanes));
-    });
+    };
+    int i = 0;
+    for (Vec two[2]; i + (2 * kLanes) <= count; i += 2 * kLanes) {
+      load_two(query + i, two);
+      put(i, two[0]);
+      put(i + kLanes, two[1]);
+    }
+    for (; i < count; i += kLanes) put(i, load_up_to(query + i, count - i));
   }
 }
 
 // Each accumulator is one key by one row. Half of the registers are enough to keep two FMA ports of
 // latency 4 busy, and they sum into whole vectors of scores.
 template <class T, int kRows>
-[[gnu::flatten]] void score_narrow(const float* packed, Rows keys, float scale, float* scores,
-                                   Prefetcher& prefetcher) {
+[[gnu::flatten]] void score_narrow(const float* packed, const Rows& keys, float scale,
+                                   float* scores, Prefetcher& prefetcher) {
   constexpr int kSums = kRegisters / 2;
   constexpr int kWidth = kRows == 3 ? 4 : kRows;
   constexpr int kKeys = kSums / kWidth;
-  const int vectors = elements_in<T>(keys) / kLanes;
-  const int rest = elements_in<T>(keys) % kLanes;
+  constexpr int kTogether = kRegisters / 8;
+  const int count = elements_in<T>(keys);
+  const int twos = count / (2 * kLanes);
   Prefetcher ahead = prefetcher;
-  for (int first = 0; first < keys.count; first += kKeys, scores += kSums) {
+  // Summing lanes is a long chain of latencies, so it waits until all blocks can do it side by
+  // side.
+  Vec unsummed[kMaxTileKeys * kWidth];
+  Vec* end = unsummed;
+  for (int first = 0; first < keys.count; first += kKeys) {
     const T* key[kKeys];
     unroll<kKeys>([&](int j) { key[j] = row_of<T>(keys, first + j); });
     Vec sums[kSums];
     unroll<kSums>([&](int i) { sums[i] = splat(0); });
 
-    const auto add = [&](std::ptrdiff_t vector, const auto& load_key) {
-      Vec query[kRows];
-      unroll<kRows>(
-          [&](int r) { query[r] = in_register(load(packed + (((vector * kRows) + r) * kLanes))); });
-      unroll<kKeys>([&](int j) {
-        const Vec k = load_key(key[j] + (vector * kLanes));
-        unroll<kRows>([&](int r) {
-          sums[(j * kWidth) + r] = multiply_add<T>(query[r], k, sums[(j * kWidth) + r]);
-        });
+    // Adds one vector of each of kTogether keys from `j` on, which is as many as registers allow.
+    const auto add = [&](std::ptrdiff_t element, int j, const Vec* k, int k_stride) {
+      unroll<kRows>([&](int r) {
+        const Vec query = load(packed + (element * kRows) + (r * kLanes));
+        unroll<kTogether>(
+            [&](int i) { add_products<T>(sums[((j + i) * kWidth) + r], query, k[i * k_stride]); });
       });
     };
-    paced<kKeys * kLanes * sizeof(T)>(vectors, ahead, [&](std::ptrdiff_t vector) {
-      add(vector, [](const T* at) { return load(at); });
+    paced<kKeys * 2 * kLanes * sizeof(T)>(twos, ahead, [&](std::ptrdiff_t two) {
+      const std::ptrdiff_t element = two * 2 * kLanes;
+      unroll<kKeys / kTogether>([&](int part) {
+        Vec k[2 * kTogether];
+        unroll<kTogether>(
+            [&](int i) { load_two(key[(part * kTogether) + i] + element, k + (2 * i)); });
+        add(element, part * kTogether, k, 2);
+        add(element + kLanes, part * kTogether, k + 1, 2);
+      });
     });
-    if constexpr (kLanes > kHeadDimStep) {
-      if (rest > 0) add(vectors, [&](const T* at) { return load_first(at, rest); });
+    for (int element = twos * 2 * kLanes; element < count; element += kLanes) {
+      unroll<kKeys / kTogether>([&](int part) {
+        Vec k[kTogether];
+        unroll<kTogether>([&](int i) {
+          k[i] = load_up_to(key[(part * kTogether) + i] + element, count - element);
+        });
+        add(element, part * kTogether, k, 1);
+      });
     }
 
-    unroll<kSums / kLanes>([&](int i) {
-      store(lane_sums(sums + (i * kLanes)) * splat(scale), scores + (i * kLanes));
-    });
+    unroll<kSums>([&](int i) { *end++ = sums[i]; });
+  }
+  for (const Vec* at = unsummed; at < end; at += kLanes, scores += kLanes) {
+    store(lane_sums(at) * splat(scale), scores);
   }
   prefetcher = ahead;
 }
 
 template <class T>
-void score_narrow(const float* packed, int rows, Rows keys, float scale, float* scores,
+void score_narrow(const float* packed, int rows, const Rows& keys, float scale, float* scores,
                   Prefetcher& ahead) {
   with_constant<kNarrowPanelRows>(rows, [&](auto count) {
     score_narrow<T, decltype(count)::value>(packed, keys, scale, scores, ahead);
@@ -89,24 +117,24 @@ void score_narrow(const float* packed, int rows, Rows keys, float scale, float* 
 // Wide panels. Queries are packed as [element][row], and the keys have been staged.
 
 template <class T>
-void pack_wide(Rows queries, int width, float* packed) {
+void pack_wide(const Rows& queries, int width, float* packed) {
   const int count = elements_in<T>(queries);
   if (queries.count < width) std::memset(packed, 0, sizeof(float) * count * width);
   for (int row = 0; row < queries.count; ++row) {
-    for_each_vector<T>(queries, row, [&](int element, Vec v) {
+    for (int element = 0; element < count; element += kLanes) {
       float lanes[kLanes];
-      store(v, lanes);
+      store(load_up_to(row_of<T>(queries, row) + element, count - element), lanes);
       for (int lane = 0; lane < kLanes && element + lane < count; ++lane) {
         packed[((element + lane) * width) + row] = lanes[lane];
       }
-    });
+    }
   }
 }
 
 // Each accumulator is one key by a vector of rows: 3 vectors by 4 keys, with 3 queries and a
 // broadcast key, are all of 16 registers. A single vector needs 8 keys to cover the FMA's latency.
 template <class T, int kVectors>
-[[gnu::flatten]] void score_wide(const float* packed, Rows keys, float scale, float* scores,
+[[gnu::flatten]] void score_wide(const float* packed, const Rows& keys, float scale, float* scores,
                                  Prefetcher& prefetcher) {
   constexpr int kKeys = kRegisters == 16 && kVectors > 1 ? 4 : 8;
   constexpr int kWidth = kVectors * kLanes;
@@ -119,13 +147,10 @@ template <class T, int kVectors>
 
     paced<kKeys * sizeof(float)>(elements_in<T>(keys), ahead, [&](std::ptrdiff_t element) {
       Vec query[kVectors];
-      unroll<kVectors>(
-          [&](int v) { query[v] = in_register(load(packed + (element * kWidth) + (v * kLanes))); });
+      unroll<kVectors>([&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
       unroll<kKeys>([&](int j) {
         const Vec k = splat(key[j][element]);
-        unroll<kVectors>([&](int v) {
-          sums[(j * kVectors) + v] = multiply_add<T>(query[v], k, sums[(j * kVectors) + v]);
-        });
+        unroll<kVectors>([&](int v) { add_products<T>(sums[(j * kVectors) + v], query[v], k); });
       });
     });
 
@@ -135,7 +160,7 @@ template <class T, int kVectors>
 }
 
 template <class T>
-void score_wide(const float* packed, int rows, Rows keys, float scale, float* scores,
+void score_wide(const float* packed, int rows, const Rows& keys, float scale, float* scores,
                 Prefetcher& ahead) {
   with_constant<kWidePanelVectors>((rows + kLanes - 1) / kLanes, [&](auto count) {
     score_wide<T, decltype(count)::value>(packed, keys, scale, scores, ahead);

@@ -17,40 +17,45 @@ constexpr int strip_vectors(int rows) {
 }
 
 struct Accumulation {
-  Weights weights;
-  Rows values;
+  const float* weights;
+  std::ptrdiff_t width;
+  const std::byte* const* values;
+  std::ptrdiff_t offset;
+  int keys;
+  int channels;
   const float* rescale;
   float* sums;
   std::ptrdiff_t stride;
+  int first_row;
+  int last_row;
 };
 
-// One strip of channels, for the rows from `first` up to `last` in blocks of kRows. The tile is
+// One strip of channels, for all rows in blocks of kRows. The tile is
 // summed on its own and added at the end, which both rescales for free and rounds less.
 template <class T, int kRows, int kVectors, class Ahead, class Load>
-void accumulate_strip(const Accumulation& job, int first, int last, int channel, Ahead& ahead,
-                      const Load& load_value) {
-  const std::ptrdiff_t width = job.weights.width;
-  const std::byte* const* const values = job.values.at;
-  const std::ptrdiff_t offset = job.values.offset + (channel * std::ptrdiff_t{sizeof(T)});
-  for (int row = first; row < last; row += kRows) {
+void accumulate_strip(const Accumulation& job, int channel, Ahead& ahead, const Load& load_odd) {
+  const std::ptrdiff_t offset = job.offset + (channel * std::ptrdiff_t{sizeof(T)});
+  for (int row = job.first_row; row < job.last_row; row += kRows) {
     Vec sums[kRows * kVectors];
     unroll<kRows * kVectors>([&](int i) { sums[i] = splat(0); });
 
-    const float* weights = job.weights.at + row;
-    paced<kVectors * kLanes * sizeof(T)>(job.values.count, ahead, [&](std::ptrdiff_t key) {
-      const T* at = reinterpret_cast<const T*>(values[key] + offset);
+    const float* weights = job.weights + row;
+    paced<kVectors * kLanes * sizeof(T)>(job.keys, ahead, [&](std::ptrdiff_t key) {
+      const T* at = reinterpret_cast<const T*>(job.values[key] + offset);
       Vec value[kVectors];
-      unroll<kVectors>([&](int v) { value[v] = load_value(at + (v * kLanes)); });
+      unroll<kVectors / 2>([&](int two) { load_two(at + (two * 2 * kLanes), value + (2 * two)); });
+      if constexpr (kVectors % 2 == 1)
+        value[kVectors - 1] = load_odd(at + ((kVectors - 1) * kLanes));
       unroll<kRows>([&](int r) {
         const Vec weight = splat(weights[r]);
-        unroll<kVectors>([&](int v) {
-          sums[(r * kVectors) + v] = fma(weight, value[v], sums[(r * kVectors) + v]);
-        });
+        unroll<kVectors>([&](int v) { add_product(sums[(r * kVectors) + v], weight, value[v]); });
       });
-      weights += width;
+      weights += job.width;
     });
 
     unroll<kRows>([&](int r) {
+      unroll<kVectors / 2>(
+          [&](int two) { to_channel_order(T{}, sums + (r * kVectors) + (2 * two)); });
       const Vec rescale = splat(job.rescale[row + r]);
       float* to = job.sums + ((row + r) * job.stride) + channel;
       unroll<kVectors>([&](int v) {
@@ -62,48 +67,65 @@ void accumulate_strip(const Accumulation& job, int first, int last, int channel,
 
 // The channels from `channel` on, in the widest strips that fit.
 template <class T, int kRows, int kVectors, class Ahead>
-void accumulate_strips(const Accumulation& job, int first, int last, int channel, Ahead& ahead) {
-  const int channels = job.values.channels;
+void accumulate_strips(const Accumulation& job, int channel, Ahead& ahead) {
+  const int channels = job.channels;
   for (; channel + (kVectors * kLanes) <= channels; channel += kVectors * kLanes) {
-    accumulate_strip<T, kRows, kVectors>(job, first, last, channel, ahead,
-                                         [](const T* at) { return load(at); });
+    accumulate_strip<T, kRows, kVectors>(job, channel, ahead, [](const T* at) { return load(at); });
   }
   if (channel == channels) return;
   if constexpr (kVectors > 1) {
-    accumulate_strips<T, kRows, (kVectors + 1) / 2>(job, first, last, channel, ahead);
+    accumulate_strips<T, kRows, (kVectors + 1) / 2>(job, channel, ahead);
   } else if constexpr (kLanes > kHeadDimStep) {
-    accumulate_strip<T, kRows, 1>(job, first, last, channel, ahead,
+    accumulate_strip<T, kRows, 1>(job, channel, ahead,
                                   [&](const T* at) { return load_first(at, channels - channel); });
   }
 }
 
-template <class T, int kRows, class Ahead>
-[[gnu::flatten]] void accumulate_rows(const Accumulation job, int first, int last, Ahead& shared) {
+// kWidth is the weights' width if they are one block of rows, and 0 if that is not known.
+template <class T, int kRows, int kWidth, class Ahead>
+[[gnu::flatten, gnu::noinline]] void accumulate_rows(const Weights& weights, const Rows& values,
+                                                     const float* rescale, float* sums, int stride,
+                                                     int first, int last, Ahead& shared) {
+  // Copies, which no store of a sum can alias.
+  const Accumulation job{.weights = weights.at,
+                         .width = kWidth > 0 ? kWidth : weights.width,
+                         .values = values.at,
+                         .offset = values.offset,
+                         .keys = values.count,
+                         .channels = values.channels,
+                         .rescale = rescale,
+                         .sums = sums,
+                         .stride = stride,
+                         .first_row = kWidth > 0 ? 0 : first,
+                         .last_row = kWidth > 0 ? kRows : last};
   Ahead ahead = shared;
-  accumulate_strips<T, kRows, strip_vectors(kRows)>(job, first, last, 0, ahead);
+  accumulate_strips<T, kRows, strip_vectors(kRows)>(job, 0, ahead);
   shared = ahead;
 }
 
 template <class T>
-void accumulate_narrow(Weights weights, Rows values, const float* rescale, float* sums, int stride,
-                       Prefetcher& ahead) {
+void accumulate_narrow(const Weights& weights, const Rows& values, const float* rescale,
+                       float* sums, int stride, Prefetcher& ahead) {
   with_constant<kNarrowPanelRows>(weights.rows, [&](auto rows) {
-    accumulate_rows<T, decltype(rows)::value>({weights, values, rescale, sums, stride}, 0,
-                                              weights.rows, ahead);
+    constexpr int kRows = decltype(rows)::value;
+    // Three rows or more can only be part of a full-width panel.
+    constexpr int kWidth = kRows > kNarrowPanelRows / 2 ? kNarrowPanelRows : 0;
+    accumulate_rows<T, kRows, kWidth>(weights, values, rescale, sums, stride, 0, kRows, ahead);
   });
 }
 
 // This loop has no issue slots to spare, and the QK loop takes enough steps for both.
-inline void accumulate_wide(Weights weights, Rows values, const float* rescale, float* sums,
-                            int stride, Prefetcher& /*ahead*/) {
+inline void accumulate_wide(const Weights& weights, const Rows& values, const float* rescale,
+                            float* sums, int stride, Prefetcher& /*ahead*/) {
   NoPrefetch none;
-  const Accumulation job{weights, values, rescale, sums, stride};
   const int rest = weights.rows % kValueRows;
   const int whole = weights.rows - rest;
-  if (whole > 0) accumulate_rows<float, kValueRows>(job, 0, whole, none);
+  if (whole > 0)
+    accumulate_rows<float, kValueRows, 0>(weights, values, rescale, sums, stride, 0, whole, none);
   if (rest == 0) return;
   with_constant<kValueRows - 1>(rest, [&](auto rows) {
-    accumulate_rows<float, decltype(rows)::value>(job, whole, weights.rows, none);
+    accumulate_rows<float, decltype(rows)::value, 0>(weights, values, rescale, sums, stride, whole,
+                                                     weights.rows, none);
   });
 }
 

@@ -29,6 +29,20 @@ inline Vec load(const BFloat16* from) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bits(from)), to_high_halves));
 }
 
+// Interleaving with zeros widens in one instruction, the load included. It works within each half
+// of a vector, so the channels come out as 0-3 8-11 and 4-7 12-15.
+inline void load_two(const BFloat16* from, Vec* to) {
+  const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  to[0] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(_mm256_setzero_si256(), bits));
+  to[1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(_mm256_setzero_si256(), bits));
+}
+
+inline void to_channel_order(BFloat16 /*type*/, Vec* two) {
+  const Vec low = _mm256_permute2f128_ps(two[0], two[1], 0x20);
+  two[1] = _mm256_permute2f128_ps(two[0], two[1], 0x31);
+  two[0] = low;
+}
+
 inline void store(Vec v, float* to) { _mm256_storeu_ps(to, v); }
 
 inline void store(Vec v, Float16* to) {

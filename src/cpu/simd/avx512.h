@@ -37,6 +37,22 @@ inline Vec load_first(const BFloat16* from, int count) {
   return widen_bfloat16(_mm256_maskz_loadu_epi16(first_lanes(count), from));
 }
 
+// Interleaving with zeros widens in one instruction. It works within each quarter of a vector, so
+// the two vectors take four channels each in turn.
+inline void load_two(const BFloat16* from, Vec* to) {
+  const __m512i bits = _mm512_loadu_si512(from);
+  to[0] = _mm512_castsi512_ps(_mm512_unpacklo_epi16(_mm512_setzero_si512(), bits));
+  to[1] = _mm512_castsi512_ps(_mm512_unpackhi_epi16(_mm512_setzero_si512(), bits));
+}
+
+inline void to_channel_order(BFloat16 /*type*/, Vec* two) {
+  const __m512i low = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  const Vec first = _mm512_permutex2var_ps(two[0], low, two[1]);
+  two[1] = _mm512_permutex2var_ps(two[0], high, two[1]);
+  two[0] = first;
+}
+
 inline void store(Vec v, float* to) { _mm512_storeu_ps(to, v); }
 
 inline void store(Vec v, Float16* to) {

@@ -25,6 +25,12 @@ inline Vec load(const BFloat16* from) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16));
 }
 
+inline void load_two(const BFloat16* from, Vec* to) {
+  const uint16x8_t bits = vld1q_u16(&from->bits);
+  to[0] = vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(bits), 16));
+  to[1] = vreinterpretq_f32_u32(vshll_high_n_u16(bits, 16));
+}
+
 inline void store(Vec v, float* to) { vst1q_f32(to, v); }
 
 inline void store(Vec v, Float16* to) {

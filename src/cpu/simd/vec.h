@@ -8,7 +8,7 @@
 //   zero_where_less(v, a, b)                   a < b ? 0 : v
 //   swap_lanes<k>(v)                           lane i takes lane i ^ k
 //   lane_sums(v)                               lane i is the sum of the lanes of v[i]
-// It may define load_first(const T*, n), which reads n elements only and gives 0 for the rest.
+// It may also overload the templates below, where it has a better way.
 // With OCTAVO_BF16_DOT it also has load(const BFloat16Pair*) and dot_pairs(a, b, c).
 #pragma once
 
@@ -28,6 +28,18 @@
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
+/// Loads two vectors, with the channels in whichever fixed order widens fastest.
+template <class T>
+void load_two(const T* from, Vec* to) {
+  to[0] = load(from);
+  to[1] = load(from + kLanes);
+}
+
+/// Sorts two vectors that are in the order of load_two for type T.
+template <class T>
+void to_channel_order(T /*type*/, Vec* /*two*/) {}
+
+/// Reads `count` elements only, and gives 0 for the rest.
 template <class T>
 Vec load_first(const T* from, int count) {
   T buffer[kLanes] = {};
