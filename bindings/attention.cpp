@@ -19,11 +19,11 @@ void check_dtype(const Check& check, Name name, const Array& array, std::optiona
   if (dtype) check.dtype(name, array.view().dtype, {*dtype});
 }
 
-nb::object attention(const ArrayObject& q, const ArrayObject& k_cache, const ArrayObject& v_cache,
-                     const IntegersObject& query_lens, const IntegersObject& kv_lens,
-                     const IntegersObject& block_table, std::optional<float> scale,
-                     const FlagsObject& causal, const std::optional<DTypeObject>& dtype_object,
-                     const std::optional<ArrayObject>& out, bool return_lse) {
+ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const ArrayObject& v_cache,
+                      const IntegersObject& query_lens, const IntegersObject& kv_lens,
+                      const IntegersObject& block_table, std::optional<float> scale,
+                      const FlagsObject& causal, const std::optional<DTypeObject>& dtype_object,
+                      const std::optional<ArrayObject>& out, bool return_lse) {
   const Check check("attention");
   const auto dtype = explicit_dtype(check, dtype_object);
   const OwnedBatch batch(check, query_lens, kv_lens, block_table, std::nullopt, causal);
@@ -41,7 +41,7 @@ nb::object attention(const ArrayObject& q, const ArrayObject& k_cache, const Arr
     octavo::attention(args.q.view(), args.k_cache.view(), args.v_cache.view(), batch.batch(),
                       args.out.view(), args.options);
   }
-  return result;
+  return nb::borrow<ArrayObject>(result);
 }
 
 void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_cache,

@@ -8,9 +8,9 @@ class _Exportable(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 
-# A NumPy array or a torch tensor. A result comes in the kind of its input, which a union could not
-# say without making every caller narrow it, or making torch a requirement.
-Array: TypeAlias = _Exportable | Any
+# A NumPy array or a torch tensor. A result comes in the kind of its input, which no union could say
+# without making every caller narrow it.
+Array: TypeAlias = Any
 Integers: TypeAlias = _Exportable | Sequence[int] | Sequence["Integers"]
 # A name such as "bfloat16", or a dtype of NumPy or torch.
-DType: TypeAlias = str | Any
+DType: TypeAlias = object

@@ -10,11 +10,12 @@ namespace {
 // Workers take tasks as they come free, so a step ends about half a task after its even share.
 constexpr double kTasksPerThread = 16;
 
-// Heads are cut only where a task would otherwise be this many times its due size.
-constexpr double kHeadCutSlack = 10;
+// Heads are cut only to give each thread this many tasks: in a token-major cache, only all heads
+// together are one stream of memory.
+constexpr double kHeadTasksPerThread = 1.9;
 
-// In multiply-adds: some 20 microseconds of one core, against 2 or so to start a task.
-constexpr double kMinTaskCost = 400'000;
+// In multiply-adds: some 30 microseconds of one core, against 3 or so to start a task.
+constexpr double kMinTaskCost = 1'200'000;
 
 // Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr std::int64_t kRowsPerLoad = 4;
@@ -63,23 +64,22 @@ Totals schedule(const AttentionSpec& spec, std::span<Request> requests, int thre
   for (const Request& request : requests) {
     total += cost_of(spec, request, rows_of(spec, request)) * static_cast<double>(spec.kv_heads);
   }
-  const double share = threads == 1 ? total : total / (threads * kTasksPerThread);
-  const double target = std::max(share, kMinTaskCost);
+  const auto due_cost = [&](double tasks_per_thread) {
+    return std::max(threads == 1 ? total : total / (threads * tasks_per_thread), kMinTaskCost);
+  };
 
   Totals totals;
   std::int64_t partials = 0;
   for (Request& request : requests) {
-    // How many heads fit a task if it takes all segments. Cut the segments before the heads: in a
-    // token-major cache, only all heads together are one stream of memory.
-    const double fit = target / std::max(cost_of(spec, request, request.tile.rows), 1.0);
     const std::int32_t segments = request.grid.count;
     const std::int64_t out_rows = request.sequence.query_len * spec.q_heads;
     const bool room = partials + (out_rows * segments) <= max_partials;
     const double max_heads = request.tile.max_heads;
-    request.segments_per_task = room ? group_size(segments, segments * fit / max_heads) : segments;
-    request.heads_per_task =
-        group_size(spec.kv_heads,
-                   std::min(max_heads, kHeadCutSlack * fit * segments / request.segments_per_task));
+    const double unit = std::max(cost_of(spec, request, request.tile.rows), 1.0) / segments;
+    request.segments_per_task =
+        room ? group_size(segments, due_cost(kTasksPerThread) / (unit * max_heads)) : segments;
+    const double heads = due_cost(kHeadTasksPerThread) / (unit * request.segments_per_task);
+    request.heads_per_task = group_size(spec.kv_heads, std::min(heads, max_heads));
 
     request.first_task = totals.tasks;
     request.first_partial = partials;

@@ -50,11 +50,13 @@ class Driver {
   void run() {
     prepare();
     const int last_segment = task_.first_segment + task_.segments - 1;
-    const KeyRange keys = sight_.any & KeyRange{.begin = request_.grid[task_.first_segment].begin,
-                                                .end = request_.grid[last_segment].end};
+    const KeyRange keys = sight_of_rows(spec_, request_.sequence, task_.first_row, task_.rows).any &
+                          KeyRange{.begin = request_.grid[task_.first_segment].begin,
+                                   .end = request_.grid[last_segment].end};
     Tile* tile = tiles_.data();
     Tile* next = tile + 1;
     locate(*tile, keys);
+
     for (int segment = task_.first_segment; segment <= last_segment; ++segment) {
       begin_segment();
       while (!(tile->keys & request_.grid[segment]).empty()) {
@@ -122,7 +124,7 @@ class Driver {
     // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
     const int bytes =
         is_wide(shape_) ? k_dim_ * int{sizeof(float)} : (k_dim_ + v_dim_) * dtype_size(spec_.dtype);
-    const std::int64_t per_key = std::ssize(panels_) * bytes;
+    const std::int64_t per_key = std::ssize(panels_) * bytes * 2;  // A step takes a twin along.
     key_step_ = ceil_div(pages_.k.row * kBytesPerStep, per_key);
     value_step_ = ceil_div(pages_.v.row * kBytesPerStep, per_key);
   }
@@ -130,10 +132,7 @@ class Driver {
   // The first tile of `keys`. Tiles start at multiples of their size, as segments and pages do.
   void locate(Tile& tile, KeyRange keys) const {
     keys.end = std::min(keys.end, round_up(keys.begin + 1, shape_.keys));
-    // The order of keys matters only to a mask. It does change the rounding, so it must not follow
-    // the cache's layout.
-    const bool any_order = keys.size() % kScrambledKeys == 0 && sight_.all.covers(keys);
-    pages_.locate(keys, any_order && !is_wide(shape_), tile);
+    pages_.locate(keys, tile);
   }
 
   // Memory is fetched in address order. Where heads lie apart, that is one head ahead of the
@@ -275,7 +274,6 @@ class Driver {
   const int k_dim_ = static_cast<int>(spec_.head_dim);
   const int v_dim_ = static_cast<int>(spec_.v_dim());
 
-  const Sight sight_ = sight_of_rows(spec_, request_.sequence, task_.first_row, task_.rows);
   const Workspace work_;
   const std::span<Panel> panels_;
 
@@ -288,7 +286,9 @@ class Driver {
   // Until there is something to fetch, it rests on the workspace.
   Prefetcher prefetcher_{.at = {.key = reinterpret_cast<std::uintptr_t>(work_.base),
                                 .key_end = UINTPTR_MAX,
-                                .value = reinterpret_cast<std::uintptr_t>(work_.base)},
+                                .value = reinterpret_cast<std::uintptr_t>(work_.base),
+                                .key_twin = 0,
+                                .value_twin = 0},
                          .key_stride = 0,
                          .value_stride = 0,
                          .route = &route_};

@@ -5,15 +5,6 @@
 #include "core/access.h"
 
 namespace octavo::cpu {
-namespace {
-
-// Loads at an even stride set the processor's own prefetcher running on past the end of the page,
-// into memory that no one wants. No three steps of this order are even, nor those of every second
-// or fourth key, which is what an unrolled load sees.
-constexpr std::array<int, kScrambledKeys> kScramble = {5,  12, 0, 9, 3,  15, 6,  1,
-                                                       10, 13, 2, 8, 14, 4,  11, 7};
-
-}  // namespace
 
 Strides::Strides(const View& cache)
     : token(stride_bytes(cache, 1)),
@@ -31,40 +22,48 @@ Pages::Pages(const View& table, const Task& task, const View& k_cache, const Vie
 
       block_size_(static_cast<std::int32_t>(k_cache.shape[1])),
 
-      span_bytes_(k.row * (heads_together ? task.heads : 1)),
-      contiguous_(k.token == span_bytes_ && v.token == v.row * (heads_together ? task.heads : 1)) {}
+      span_bytes_(k.row * (heads_together ? task.heads : 1)) {}
 
-void Pages::locate(KeyRange keys, bool scramble, Tile& tile) const {
+void Pages::locate(KeyRange keys, Tile& tile) const {
   tile.keys = keys;
-  Span* span = tile.spans.data();
-  const auto add_span = [&](const std::byte* key, const std::byte* value, std::int64_t count) {
-    const auto begin = reinterpret_cast<std::uintptr_t>(key);
-    *span++ = {.key = begin,
-               .key_end = begin + (count * span_bytes_),
-               .value = reinterpret_cast<std::uintptr_t>(value)};
-  };
-
-  const unsigned count = keys.size();
+  tile.span_count = 0;
+  if (keys.empty()) return;
+  const int count = keys.size();
   const std::int64_t k_stride = k.token;
   const std::int64_t v_stride = v.token;
   std::int32_t column = keys.begin / block_size_;
   std::int32_t row = keys.begin % block_size_;
-  for (unsigned i = 0; i < count; row = 0, ++column) {
+  for (int i = 0; i < count; row = 0, ++column) {
     const std::int64_t page = integer_at(table_, table_row_, column);
     const std::byte* key = address(k_cache_, page, row);
     const std::byte* value = address(v_cache_, page, row);
-    const unsigned end = std::min(i + (block_size_ - row), count);
-    if (contiguous_) add_span(key, value, end - i);
-    for (; i < end; ++i, key += k_stride, value += v_stride) {
-      const unsigned place =
-          scramble ? i - (i % kScrambledKeys) + kScramble[i % kScrambledKeys] : i;
-      tile.k[place] = key;
-      tile.v[place] = value;
-      if (!contiguous_) add_span(key, value, 1);
+    const int run = std::min(block_size_ - row, count - i);
+    for (int j = 0; j < run; ++j, ++i) {
+      tile.k[i] = key + (j * k_stride);
+      tile.v[i] = value + (j * v_stride);
     }
   }
-  tile.span_count = static_cast<int>(span - tile.spans.data());
-  if (count > 0) std::fill_n(tile.k.begin() + count, kSpareRows, tile.k[count - 1]);
+  std::fill_n(tile.k.begin() + count, kSpareRows, tile.k[count - 1]);
+  find_spans(tile);
+}
+
+// V is taken to be contiguous wherever K is. If it is not, only time is lost.
+void Pages::find_spans(Tile& tile) const {
+  const auto key = [&](int i) { return reinterpret_cast<std::uintptr_t>(tile.k[i]); };
+  const auto value = [&](int i) { return reinterpret_cast<std::uintptr_t>(tile.v[i]); };
+  const int twin = tile.keys.size() / 2;
+  const int half = tile.keys.size() - twin;
+  for (int i = 0; i < half;) {
+    Span span{.key = key(i),
+              .key_end = key(i) + span_bytes_,
+              .value = value(i),
+              .key_twin = key(i + twin) - key(i),
+              .value_twin = value(i + twin) - value(i)};
+    while (++i < half && key(i) == span.key_end && key(i + twin) == span.key_end + span.key_twin) {
+      span.key_end += span_bytes_;
+    }
+    tile.spans[tile.span_count++] = span;
+  }
 }
 
 }  // namespace octavo::cpu

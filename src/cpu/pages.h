@@ -21,7 +21,7 @@ struct Tile {
   RowList k;
   RowList v;
   /// The same memory for the prefetcher, in address order.
-  std::array<Span, kMaxTileKeys> spans;
+  std::array<Span, kMaxTileKeys / 2> spans;
   int span_count;
 };
 
@@ -34,15 +34,13 @@ struct Strides {
   std::int64_t row;
 };
 
-inline constexpr int kScrambledKeys = 16;
-
 /// The pages of one sequence, as a task reads them.
 class Pages {
  public:
   Pages(const View& table, const Task& task, const View& k_cache, const View& v_cache);
 
-  /// With `scramble`, the tile lists each kScrambledKeys of its keys in a fixed, uneven order.
-  void locate(KeyRange keys, bool scramble, Tile& tile) const;
+  /// Reads only the table entries that hold `keys`.
+  void locate(KeyRange keys, Tile& tile) const;
 
   const Strides k;
   const Strides v;
@@ -50,6 +48,8 @@ class Pages {
   const bool heads_together;
 
  private:
+  void find_spans(Tile& tile) const;
+
   const View& table_;
   const View& k_cache_;
   const View& v_cache_;
@@ -58,7 +58,6 @@ class Pages {
   std::int32_t block_size_;
 
   std::int64_t span_bytes_;  // Of one key.
-  bool contiguous_;          // Whether one span serves all keys of a page.
 };
 
 }  // namespace octavo::cpu

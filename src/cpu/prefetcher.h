@@ -1,8 +1,8 @@
 // Fetches the next keys and values from memory while the current ones are multiplied.
 //
 // A burst of prefetches stalls on the few misses that a core can have in flight. So the
-// microkernels call step() at an even pace, and the driver says what lies ahead. K and V advance
-// together, because two streams draw more bandwidth than one.
+// microkernels call fetch() at an even pace, and the driver says what lies ahead. K and V advance
+// together, each in both halves of a tile: four streams draw more bandwidth than one or two.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,10 @@
 namespace octavo::cpu {
 
 inline constexpr int kCacheLine = 64;
+inline constexpr int kStreams = 4;
 
 /// A microkernel steps once for each this many bytes of K or V that it loads.
-inline constexpr int kBytesPerStep = 2 * kCacheLine;
+inline constexpr int kBytesPerStep = kStreams * kCacheLine;
 
 /// Keys that are contiguous in memory, and their values. The addresses are only ever prefetched,
 /// which cannot fault.
@@ -20,6 +21,8 @@ struct Span {
   std::uintptr_t key;
   std::uintptr_t key_end;
   std::uintptr_t value;
+  std::uintptr_t key_twin;  ///< From a key to its twin in the other half of the tile.
+  std::uintptr_t value_twin;
 };
 
 /// The spans that a Prefetcher has yet to walk, each moved to one KV head.
@@ -37,9 +40,12 @@ struct Prefetcher {
   std::uintptr_t value_stride;
   Route* route;
 
-  [[gnu::always_inline]] void step() {
-    prefetch(at.key);
-    prefetch(at.value);
+  /// A step is one line of each stream, in turn from 0.
+  [[gnu::always_inline]] void fetch(int stream) {
+    if (stream == 0) return prefetch(at.key);
+    if (stream == 1) return prefetch(at.value);
+    if (stream == 2) return prefetch(at.key + at.key_twin);
+    prefetch(at.value + at.value_twin);
     at.key += key_stride;
     at.value += value_stride;
     if (at.key >= at.key_end) [[unlikely]] {
@@ -58,12 +64,14 @@ struct Prefetcher {
     at.key = (span.key + route->key_offset) / kCacheLine * kCacheLine;
     at.key_end = span.key_end + route->key_offset;
     at.value = span.value + route->value_offset;
+    at.key_twin = span.key_twin;
+    at.value_twin = span.value_twin;
   }
 
   // The builtin would be bunched with its neighbours by the compiler; this stays in place.
   [[gnu::always_inline]] static void prefetch(std::uintptr_t address) {
 #ifdef __x86_64__
-    asm volatile("prefetcht0 (%0)" : : "r"(address));
+    asm volatile("prefetcht0 %a0" : : "p"(address));
 #elif defined(__aarch64__)
     asm volatile("prfm pldl1keep, [%0]" : : "r"(address));
 #else

@@ -7,9 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, Step, raw
 
 import octavo
+from support import DTYPES, Step, raw
 
 MIXED = [(1, 700), (0, -5), (5, 18), (70, 90), (3, 1), (2, 0)]
 

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import torch
-from models import tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import octavo
+from models import tiny_model
 from octavo.bench import contenders
 from octavo.bench.cases import Shape
 from octavo.bench.pool import Pool

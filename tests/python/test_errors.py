@@ -1,4 +1,4 @@
-"""Bad input gives an error that names the argument, the value and the rule, with nothing written."""
+"""Bad input gives an error that names the argument, value and rule, with nothing written."""
 
 import math
 import re
@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from support import Step
 
 import octavo
+from support import Step
 
 
 @pytest.fixture

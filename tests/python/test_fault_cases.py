@@ -8,9 +8,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import DTYPES, Memory, Step, raw
 
 import octavo
+from support import DTYPES, Memory, Step, raw
 
 
 def first_channel(step):

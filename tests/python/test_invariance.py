@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, Step
 
 import octavo
+from support import DTYPES, Step
 
 SHAPES = [(1, 3000), (5, 2100), (30, 1700), (256, 1100), (300, 400)]
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Step
 
 import octavo
+from support import Step
 
 
 def python(code, **environment):

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from models import VOCAB, eager_logits, random_prompts, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import octavo
+from models import VOCAB, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._sampling import Sampler
 from octavo.runner._support import MODEL_TYPES

@@ -41,7 +41,7 @@ def _attend(
     k_cache, v_cache = octavo_step.caches[octavo_step.layers_run]
     octavo_step.layers_run += 1
     octavo_step.binding.append(k, v, k_cache, v_cache)
-    out: Any = octavo_step.binding.run(q, k_cache, v_cache, scale=scaling)
+    out = octavo_step.binding.run(q, k_cache, v_cache, scale=scaling)
     return out[None], None
 
 
@@ -68,7 +68,7 @@ def block_bytes(model: PreTrainedModel, block_size: int) -> int:
 
 
 class PagedModel:
-    """Owns the caches, the plan and the scratch. Between steps, the model is as its owner left it."""
+    """Owns the caches, the plan and the scratch. Between steps the model is unchanged."""
 
     def __init__(
         self, model: PreTrainedModel, layout: octavo.CacheLayout, max_tokens: int, max_seqs: int
@@ -92,7 +92,7 @@ class PagedModel:
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk], table: Integers) -> torch.Tensor:
-        """Run the chunks as one flat batch; return a row of logits for each that ends its request."""
+        """Run the chunks as one flat batch; return logits for each that ends its request."""
         query_lens = [len(chunk.tokens) for chunk in chunks]
         batch = octavo.Batch(query_lens, [chunk.end for chunk in chunks], table)
         step = _Step(self._plan.bind(self._scratch, batch), self._caches)

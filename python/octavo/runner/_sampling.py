@@ -8,7 +8,7 @@ import torch
 
 
 class Sampler:
-    """Each draw is seeded by its request and position, so batch mates and preemption change none."""
+    """Each draw is seeded by its request and position, so batching changes none."""
 
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
         if not 0 <= temperature < math.inf:

@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-# In these, attention is the only layer that mixes tokens, and each is tested against its eager self.
+# In these, attention is the only layer that mixes tokens. Each is tested against eager attention.
 MODEL_TYPES = ("gpt2", "llama", "qwen2", "qwen3", "qwen3_moe")
 
 

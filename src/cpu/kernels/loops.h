@@ -31,7 +31,7 @@ void with_constant(int value, const Body& body) {
 
 /// Stands in for the Prefetcher in a kernel that leaves the fetching to others.
 struct NoPrefetch {
-  void step() {}
+  void fetch(int /*stream*/) {}
 };
 
 /// Calls `body(i)` for i below `count`, where each call loads kBytes of K or V, and steps the
@@ -42,11 +42,15 @@ template <int kBytes, class Ahead, class Body>
   constexpr int kSteps = ((kCalls * kBytes) + kBytesPerStep - 1) / kBytesPerStep;
   std::ptrdiff_t i = 0;
   for (; i + kCalls <= count; i += kCalls) {
-    unroll<kSteps>([&](int) { ahead.step(); });
-    unroll<kCalls>([&](int call) { body(i + call); });
+    unroll<kCalls>([&](int call) {
+      unroll<kSteps * kStreams>([&](int line) {
+        if (line * kCalls / (kSteps * kStreams) == call) ahead.fetch(line % kStreams);
+      });
+      body(i + call);
+    });
   }
   if (i == count) return;
-  ahead.step();
+  unroll<kStreams>([&](int stream) { ahead.fetch(stream); });
   for (; i < count; ++i) body(i);
 }
 

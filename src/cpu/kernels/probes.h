@@ -16,14 +16,14 @@ float sum_of(const Vec (&vectors)[kCount]) {
   return lanes[0];
 }
 
-template <int kStreams>
+template <int kCount>
 [[gnu::flatten]] float read_streams(const float* data, std::int64_t count) {
   constexpr int kLine = kCacheLine / sizeof(float);
   constexpr int kLinesAhead = 8;
-  const std::int64_t length = count / kStreams;
-  Vec sums[kStreams] = {};
+  const std::int64_t length = count / kCount;
+  Vec sums[kCount] = {};
   for (std::int64_t i = 0; i + kLine <= length; i += kLine) {
-    unroll<kStreams>([&](int stream) {
+    unroll<kCount>([&](int stream) {
       const float* line = data + (stream * length) + i;
       __builtin_prefetch(line + (kLinesAhead * kLine));
       sums[stream] += load(line);

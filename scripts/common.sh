@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# Sourced by the scripts beside it. Builds Octavo into .venv, and puts .venv on the PATH.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+die() {
+  printf '%s\n' "$@" >&2
+  exit 1
+}
+
+find_python() {
+  local python
+  for python in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  die "Python 3.11 or newer is needed. Install it, or name it: PYTHON=/path/to/python"
+}
+
+check_python() {
+  "$1" -c 'import ensurepip, os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2>/dev/null ||
+    die "$1 lacks venv or its C headers. On Debian and Ubuntu: apt-get install python3-venv python3-dev"
+}
+
+check_compiler() {
+  printf '#include <omp.h>\n#include <bit>\n#include <span>\nint main() {}\n' |
+    "${CXX:-c++}" -std=c++20 -fopenmp -x c++ - -o /dev/null 2>/dev/null ||
+    die "A C++20 compiler with OpenMP is needed: GCC 11 or Clang 14, or newer. CXX names it." \
+      "On Debian and Ubuntu: apt-get install g++"
+}
+
+# set_up EXTRAS: installs what is missing, and rebuilds if a source has changed.
+set_up() {
+  local python stamp=$venv/.built-${1//,/-}
+  if [[ ! -x $venv/bin/pip ]]; then
+    python=$(find_python)
+    check_python "$python"
+    check_compiler
+    "$python" -m venv "$venv"
+  fi
+  export PATH=$venv/bin:$PATH
+  if [[ ! -e $stamp || -n $(cd "$root" &&
+    find CMakeLists.txt pyproject.toml bindings cmake include src -newer "$stamp") ]]; then
+    check_compiler
+    echo "Setting up in $venv. The first time takes a few minutes, mostly for torch." >&2
+    pip install --quiet cmake ninja 'nanobind>=3.1,<4' 'scikit-build-core>=1.0' >&2
+    pip install --quiet --no-build-isolation --editable "${root}[$1]" >&2
+    touch "$stamp"
+  fi
+}
