@@ -46,9 +46,11 @@ def measure(cases: Iterable[Case], rounds: int, pool_bytes: int) -> Iterator[Tim
     pool = Pool(pool_bytes)
     size = min(_PROBE_BYTES, pool_bytes)
     parts = itertools.cycle(pool.bytes[: pool_bytes // size * size].view(-1, size).numpy())
-    readers = [partial(lambda n: _core._read_memory(next(parts), n), streams) for streams in (4, 8)]
+    readers: list[Call] = [
+        partial(lambda n: _core._read_memory(next(parts), n), streams) for streams in (4, 8)
+    ]
     flops = _PROBE_FLOPS_PER_THREAD * octavo.num_threads()
-    multiplier = partial(_core._multiply_registers, flops)
+    multiplier: Call = partial(_core._multiply_registers, flops)
 
     for case in cases:
         own = octavo_call(case.shape, pool)

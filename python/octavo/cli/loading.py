@@ -40,11 +40,12 @@ def _load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
     check_config(config)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise OSError(f"cannot load model {name!r}: {_first_line(error)}") from error
+    model, loading = loaded
     if loading["missing_keys"]:
         raise OSError(
             f"cannot load model {name!r}: it has no weight {min(loading['missing_keys'])}"
