@@ -32,6 +32,7 @@ add_library(octavo STATIC
   src/testing.cpp
   src/cache/block_pool.cpp
   src/cache/cache_layout.cpp
+  src/core/batch_reader.cpp
   src/core/check.cpp
   src/core/overlap.cpp
   src/core/schedule.cpp
@@ -43,7 +44,8 @@ add_library(octavo STATIC
   src/cpu/operations.cpp
   src/cpu/pages.cpp
   src/cpu/parallel.cpp
-  src/cpu/tiling.cpp)
+  src/cpu/tiling.cpp
+  src/cpu/workspace.cpp)
 add_library(octavo::octavo ALIAS octavo)
 octavo_configure(octavo)
 target_compile_features(octavo PUBLIC cxx_std_20)

@@ -58,6 +58,9 @@ std::string name_of(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(dtype.code);
   if (code == Code::Bool) return "bool";
+  if (code == Code::Float8_E4M3FN) return "float8_e4m3fn";
+  if (code != Code::Int && code != Code::UInt && dtype.bits <= 8)
+    return "another small float than e4m3fn";
   const char* kind = "float";
   if (code == Code::Int) kind = "int";
   if (code == Code::UInt) kind = "uint";
@@ -68,11 +71,33 @@ std::string name_of(nb::dlpack::dtype dtype) {
 
 std::optional<DType> dtype_named(std::string_view name) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kInt32,
-                            DType::kInt64, DType::kUInt8, DType::kBool}) {
+                            DType::kInt64, DType::kUInt8, DType::kBool, DType::kFloat8E4M3}) {
     if (name == dtype_name(dtype)) return dtype;
   }
   return std::nullopt;
 }
+
+// Widens `shape` to hold nested lists; with `to`, copies them there instead.
+void walk(const Check& check, Name name, nb::handle object, int axis, MutableView& view,
+          std::int64_t* to) {
+  if (axis == view.rank) {
+    const std::int64_t value = integer_of(check, name, object);
+    if (to != nullptr) *to = value;
+    return;
+  }
+  if (PySequence_Check(object.ptr()) == 0) {
+    check.fail<TypeError>(name, " holds ", nb::repr(object).c_str(), ", but must be lists ",
+                          view.rank, " deep");
+  }
+  const auto size = static_cast<std::int64_t>(nb::len(object));
+  if (to == nullptr) view.shape[axis] = std::max(view.shape[axis], size);
+  for (std::int64_t i = 0; i < std::min(size, view.shape[axis]); ++i) {
+    walk(check, name, object[i], axis + 1, view,
+         to == nullptr ? to : to + (i * view.strides[axis]));
+  }
+}
+
+}  // namespace
 
 bool is_list(nb::handle object) {
   return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object) ||
@@ -83,13 +108,11 @@ std::int64_t integer_of(const Check& check, Name name, nb::handle item) {
   if (PyIndex_Check(item.ptr()) == 0) {
     check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold integers");
   }
-  // Past 64 bits this saturates, and so stays out of every range.
+
   const Py_ssize_t value = PyNumber_AsSsize_t(item.ptr(), nullptr);
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return value;
 }
-
-}  // namespace
 
 Array Array::input(const Check& check, Name name, nb::handle object, std::optional<DType> dtype) {
   Array array;
@@ -117,7 +140,9 @@ void Array::adopt(const Check& check, Name name, std::optional<DType> dtype) {
                ", but must be on the CPU");
   }
   const std::string stored = name_of(array_.dtype());
-  const auto known = stored == "uint16" && dtype == DType::kBFloat16 ? dtype : dtype_named(stored);
+  const bool is_bits = (stored == "uint16" && dtype == DType::kBFloat16) ||
+                       (stored == "uint8" && dtype == DType::kFloat8E4M3);
+  const auto known = is_bits ? dtype : dtype_named(stored);
   if (!known) {
     check.fail<TypeError>(
         name, " is ", stored,
@@ -137,22 +162,27 @@ void Array::adopt(const Check& check, Name name, std::optional<DType> dtype) {
 Array Array::integers(const Check& check, Name name, nb::handle object, int rank) {
   if (!is_list(object)) return input(check, name, object);
   Array array;
-  if (rank == 1) {
-    for (const nb::handle item : object) array.list_.push_back(integer_of(check, name, item));
-    array.view_ = {array.list_.data(), DType::kInt64, {std::ssize(array.list_)}};
-    return array;
+  MutableView& view = array.view_;
+  view.dtype = DType::kInt64;
+  view.rank = rank;
+  walk(check, name, object, 0, view, nullptr);
+  std::int64_t count = 1;
+  for (int axis = rank - 1; axis >= 0; count *= view.shape[axis--]) view.strides[axis] = count;
+  array.list_.assign(count, -1);
+  view.data = array.list_.data();
+  if (count > 0) walk(check, name, object, 0, view, array.list_.data());
+  return array;
+}
+
+Array Array::floats(const Check& check, Name name, nb::handle object) {
+  if (!is_list(object)) return input(check, name, object);
+  Array array;
+  for (const nb::handle item : object) {
+    if (!nb::try_cast(item, array.float_list_.emplace_back())) {
+      check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold numbers");
+    }
   }
-  std::vector<std::vector<std::int64_t>> rows;
-  std::int64_t columns = 0;
-  for (const nb::handle row : object) {
-    rows.push_back(integer_list(check, {name.text, std::ssize(rows)}, row));
-    columns = std::max<std::int64_t>(columns, std::ssize(rows.back()));
-  }
-  for (auto& row : rows) {
-    row.resize(columns, -1);
-    array.list_.insert(array.list_.end(), row.begin(), row.end());
-  }
-  array.view_ = {array.list_.data(), DType::kInt64, {std::ssize(rows), columns}};
+  array.view_ = {array.float_list_.data(), DType::kFloat32, {std::ssize(array.float_list_)}};
   return array;
 }
 

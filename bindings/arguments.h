@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/check.h"
@@ -31,17 +32,24 @@ struct DTypeObject : nb::object {
   NB_OBJECT_DEFAULT(DTypeObject, object, "octavo._types.DType", accept_any)
 };
 
+struct FloatsObject : nb::object {
+  NB_OBJECT_DEFAULT(FloatsObject, object, "octavo._types.Floats", accept_any)
+};
+
 /// A view that keeps its memory alive.
 class Array {
  public:
-  /// With `dtype` bfloat16, a uint16 array is taken as its bits.
+  /// With a `dtype` that NumPy lacks, unsigned integers of its size are taken as its bits.
   static Array input(const Check& check, Name name, nb::handle object,
                      std::optional<DType> dtype = std::nullopt);
   static Array output(const Check& check, Name name, nb::handle object,
                       std::optional<DType> dtype = std::nullopt);
 
-  /// An array, or a copy of a list. A table's rows may differ in length; -1 fills them up.
+  /// An array, or a copy of nested lists. Those may differ in length; -1 fills them up.
   static Array integers(const Check& check, Name name, nb::handle object, int rank = 1);
+
+  /// An array, or a float32 copy of a list.
+  static Array floats(const Check& check, Name name, nb::handle object);
 
   Array(Array&&) = default;
   Array& operator=(Array&&) = default;
@@ -58,8 +66,23 @@ class Array {
 
   nb::ndarray<nb::ro> array_;
   std::vector<std::int64_t> list_;
+  std::vector<float> float_list_;
   MutableView view_;
 };
+
+/// Keeps the arrays of one call alive.
+class Arrays {
+ public:
+  MutableView hold(Array array) { return arrays_.emplace_back(std::move(array)).view(); }
+
+ private:
+  std::vector<Array> arrays_;
+};
+
+bool is_list(nb::handle object);
+
+/// A Python integer. Past 64 bits it saturates, and so stays out of every range.
+std::int64_t integer_of(const Check& check, Name name, nb::handle item);
 
 /// A copy of a list or a one-dimensional array of integers.
 std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object);

@@ -6,58 +6,78 @@
 #include <vector>
 
 #include "batch.h"
-#include "run_arguments.h"
+#include "options.h"
 
 namespace octavo::python {
 namespace {
 
-std::optional<DType> explicit_dtype(const Check& check, const std::optional<DTypeObject>& dtype) {
-  return dtype ? std::optional(dtype_of(check, *dtype)) : std::nullopt;
+Bits bits_of(const Check& check, const std::optional<DTypeObject>& dtype,
+             const std::optional<std::string>& kv_format = std::nullopt) {
+  const auto values = dtype ? std::optional(dtype_of(check, *dtype)) : std::nullopt;
+  const KvFormat format = kv_format_of(check, kv_format);
+  return {.values = values,
+          .caches = format == KvFormat::kPlain ? values : stored_dtype(format, DType::kFloat32)};
 }
 
-void check_dtype(const Check& check, Name name, const Array& array, std::optional<DType> dtype) {
-  if (dtype) check.dtype(name, array.view().dtype, {*dtype});
+// An array must be of the type that the caller stated, if any.
+void check_stated(const Check& check, Name name, const View& view, std::optional<DType> dtype) {
+  if (dtype) check.dtype(name, view.dtype, {*dtype});
+}
+
+void check_cache(const Check& check, const View& k_cache, Bits bits) {
+  if (k_cache.dtype == DType::kUInt8)
+    check.fail<TypeError>("k_cache is uint8, so it needs kv_format='fp8_e4m3'");
+  if (bits.caches != bits.values) check_stated(check, "k_cache", k_cache, bits.caches);
 }
 
 ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const ArrayObject& v_cache,
                       const IntegersObject& query_lens, const IntegersObject& kv_lens,
                       const IntegersObject& block_table, std::optional<float> scale,
-                      const FlagsObject& causal, const std::optional<DTypeObject>& dtype_object,
+                      const FlagsObject& causal, const std::optional<WindowObject>& window,
+                      std::optional<std::int64_t> chunk, std::int64_t chunk_lookback,
+                      bool clamp_ranges, std::optional<float> softcap,
+                      const std::optional<IntegersObject>& ranges,
+                      const std::optional<IntegersObject>& parents, const OptionalFloats& sinks,
+                      const OptionalFloats& alibi_slopes, const OptionalFloats& k_scale,
+                      const OptionalFloats& v_scale, const std::optional<DTypeObject>& dtype,
+                      const std::optional<std::string>& kv_format,
                       const std::optional<ArrayObject>& out, bool return_lse) {
   const Check check("attention");
-  const auto dtype = explicit_dtype(check, dtype_object);
-  const OwnedBatch batch(check, query_lens, kv_lens, block_table, std::nullopt, causal);
-  RunArguments args(check, q, k_cache, v_cache, out, dtype);
-  check_dtype(check, "q", args.q, dtype);
-  args.options.scale = scale;
-  nb::object result = args.result;
-  if (return_lse) {
-    const ArrayObject lse = empty_like(q, {args.q.size(0), args.q.size(1)}, /*float32=*/true);
-    args.set_lse(check, lse);
-    result = nb::make_tuple(args.result, lse);
-  }
+  const Bits bits = bits_of(check, dtype, kv_format);
+  const Variant variant{.window = window_of(check, window),
+                        .chunk = chunk,
+                        .chunk_lookback = chunk_lookback,
+                        .clamp_ranges = clamp_ranges,
+                        .softcap = softcap};
+  const OwnedBatch batch(check, query_lens, kv_lens, block_table, std::nullopt, causal, ranges,
+                         parents);
+  RunArguments args(check, bits, q, k_cache, v_cache, out);
+  check_stated(check, "q", args.q, bits.values);
+  check_cache(check, args.k_cache, bits);
+  std::optional<ArrayObject> lse;
+  if (return_lse) lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, /*float32=*/true);
+  args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const nb::gil_scoped_release release;
-    octavo::attention(args.q.view(), args.k_cache.view(), args.v_cache.view(), batch.batch(),
-                      args.out.view(), args.options);
+    octavo::attention(args.q, args.k_cache, args.v_cache, batch.batch(), args.out, args.options,
+                      variant);
   }
-  return nb::borrow<ArrayObject>(result);
+  return lse ? nb::borrow<ArrayObject>(nb::make_tuple(args.result, *lse)) : args.result;
 }
 
 void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_cache,
                const ArrayObject& v_cache, const IntegersObject& slots,
-               const std::optional<DTypeObject>& dtype_object) {
+               const OptionalFloats& k_scale, const OptionalFloats& v_scale,
+               const std::optional<DTypeObject>& dtype,
+               const std::optional<std::string>& kv_format) {
   const Check check("append_kv");
-  const auto dtype = explicit_dtype(check, dtype_object);
-  const Array keys = Array::input(check, "k", k, dtype);
-  const Array values = Array::input(check, "v", v, dtype);
-  const Array key_pages = Array::output(check, "k_cache", k_cache, dtype);
-  const Array value_pages = Array::output(check, "v_cache", v_cache, dtype);
+  const Bits bits = bits_of(check, dtype, kv_format);
+  const AppendArguments args(check, bits, k, v, k_cache, v_cache, k_scale, v_scale);
   const Array slot_list = Array::integers(check, "slots", slots);
-  check_dtype(check, "k", keys, dtype);
+  check_stated(check, "k", args.k, bits.values);
+  check_cache(check, args.k_cache, bits);
   const nb::gil_scoped_release release;
-  octavo::append_kv(keys.view(), values.view(), key_pages.view(), value_pages.view(),
-                    slot_list.view());
+  octavo::append_kv(args.k, args.v, args.k_cache, args.v_cache, slot_list.view(), args.scales);
 }
 
 struct Parts {
@@ -77,11 +97,11 @@ std::pair<ArrayObject, ArrayObject> merge_states(const nb::typed<nb::sequence, A
                                                  const nb::typed<nb::sequence, ArrayObject>& lses,
                                                  const std::optional<DTypeObject>& dtype_object) {
   const Check check("merge_states");
-  const auto dtype = explicit_dtype(check, dtype_object);
+  const auto dtype = bits_of(check, dtype_object).values;
   const Parts out_parts(check, "outs", outs, dtype);
   const Parts lse_parts(check, "lses", lses, std::nullopt);
   const Array& first = out_parts.arrays[0];
-  check_dtype(check, {"outs", 0}, first, dtype);
+  check_stated(check, {"outs", 0}, first.view(), dtype);
   const nb::object like = outs[0];
   std::pair result{empty_like(like, {first.size(0), first.size(1), first.size(2)}),
                    empty_like(like, {first.size(0), first.size(1)}, /*float32=*/true)};
@@ -99,7 +119,11 @@ std::pair<ArrayObject, ArrayObject> merge_states(const nb::typed<nb::sequence, A
 void bind_attention(nb::module_& module) {
   module.def("attention", attention, "q"_a, "k_cache"_a, "v_cache"_a, "query_lens"_a, "kv_lens"_a,
              "block_table"_a, nb::kw_only(), "scale"_a = nb::none(), "causal"_a = true,
-             "dtype"_a = nb::none(), "out"_a = nb::none(), "return_lse"_a = false,
+             "window"_a = nb::none(), "chunk"_a = nb::none(), "chunk_lookback"_a = 0,
+             "clamp_ranges"_a = false, "softcap"_a = nb::none(), "ranges"_a = nb::none(),
+             "parents"_a = nb::none(), "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(),
+             "k_scale"_a = nb::none(), "v_scale"_a = nb::none(), "dtype"_a = nb::none(),
+             "kv_format"_a = nb::none(), "out"_a = nb::none(), "return_lse"_a = false,
              R"(Paged attention over a mixed batch, in one call.
 
 Arrays are NumPy or torch, with any strides whose last is 1, and are used in place.
@@ -114,19 +138,37 @@ Args:
     block_table: ``[seqs, max_blocks]`` page ids.
     scale: Multiplies ``q . k``; by default ``head_dim ** -0.5``.
     causal: One flag, or ``[seqs]``.
+    window: A query at ``p`` sees keys ``j`` with ``abs(p - j) < window``. A pair admits
+        ``p - left <= j <= p + right``, with None for no bound.
+    chunk: In place of a window: a query sees no key before its own chunk of this size.
+    chunk_lookback: How many earlier chunks it sees too.
+    clamp_ranges: Whether the window's left bound holds inside ``ranges`` too.
+    softcap: Each scaled score ``s`` becomes ``softcap * tanh(s / softcap)``.
+    ranges: ``[seqs, max_ranges, 2]``: the first and last position of spans whose queries also
+        see the whole span. They lie in order and apart; two equal ends are a filler.
+    parents: ``[tokens]``, for draft trees: each token's parent, counted from its sequence's
+        first token, whose own is -1. A chain (-1, 0, 1, ...) changes nothing.
+    sinks: ``[q_heads]`` float32: one more logit with no value. It counts in ``lse``.
+    alibi_slopes: ``[q_heads]`` float32: ``slope * abs(p - j)`` is taken off each score.
+    k_scale: For an FP8 cache, a number or ``[kv_heads]``: a key is the stored one times this.
+    v_scale: The same for values.
     dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
+    kv_format: ``"fp8_e4m3"`` to take uint8 caches as its bits.
     out: ``[tokens, q_heads, v_head_dim]`` to fill, in the dtype of ``q`` or float32.
     return_lse: Whether to return ``lse`` too: ``[tokens, q_heads]`` float32, base e.
 
 Returns:
-    ``out``, or ``(out, lse)``. A row that is padding or sees no key has out 0 and lse -inf.)");
+    ``out``, or ``(out, lse)``. A row that is padding or sees no key has out 0 and lse -inf,
+    or its sink if it is live and has one.)");
 
   module.def("append_kv", append_kv, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, "slots"_a,
-             nb::kw_only(), "dtype"_a = nb::none(),
+             nb::kw_only(), "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
+             "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
              R"(Store token ``t`` in page ``slots[t] // block_size``, row ``slots[t] % block_size``.
 
 ``k`` and ``v`` are ``[tokens, kv_heads, dim]``. A token with a negative slot is neither read
-nor stored. Of several tokens with one slot, the last wins. ``dtype`` is as in ``attention``.)");
+nor stored. Of several tokens with one slot, the last wins. An FP8 cache gets ``x / scale``,
+saturated at 448. The keywords are as in ``attention``.)");
 
   module.def("merge_states", merge_states, "outs"_a, "lses"_a, nb::kw_only(),
              "dtype"_a = nb::none(),

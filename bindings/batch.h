@@ -15,7 +15,9 @@ struct FlagsObject : nb::object {
 class OwnedBatch {
  public:
   OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_lens, nb::handle block_table,
-             std::optional<std::int64_t> num_seqs, nb::handle causal);
+             std::optional<std::int64_t> num_seqs, nb::handle causal,
+             const std::optional<IntegersObject>& ranges,
+             const std::optional<IntegersObject>& parents);
 
   OwnedBatch(const OwnedBatch&) = delete;
   OwnedBatch& operator=(const OwnedBatch&) = delete;
@@ -24,10 +26,7 @@ class OwnedBatch {
   [[nodiscard]] const Batch& batch() const { return batch_; }
 
  private:
-  /// Keeps an array, and returns its view.
-  View hold(Array array);
-
-  std::vector<Array> arrays_;
+  Arrays arrays_;
   Batch batch_;
 };
 

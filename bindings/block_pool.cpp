@@ -54,6 +54,8 @@ void bind_block_pool(nb::module_& module) {
           "request"_a, "tokens"_a, "Record that these tokens now fill room that was reserved.")
       .def("truncate", &BlockPool::truncate, "request"_a, "n"_a,
            "Keep the first ``n`` committed tokens, and take back the pages after them.")
+      .def("release_before", &BlockPool::release_before, "request"_a, "n"_a,
+           "Take back the pages wholly before position ``n``, which a window has left behind.")
       .def("free", &BlockPool::free, "request"_a, "Forget the request, and take back its pages.")
       .def("table", table, "requests"_a,
            "One row of page ids per request, filled up with the pad block.")

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "batch.h"
-#include "run_arguments.h"
+#include "options.h"
 #include "testing.h"
 
 namespace octavo::python {
@@ -15,7 +15,7 @@ namespace {
 // A Binding with the memory that it borrows.
 struct OwnedBinding {
   Binding binding;
-  DType dtype;
+  Bits bits;
   Array scratch;
   nb::object batch;
 };
@@ -26,33 +26,30 @@ OwnedBinding bind(const Plan& plan, const ArrayObject& scratch_object, const Own
   check.rows("scratch", scratch.view(), {DType::kUInt8}, {{"bytes"}});
   const std::span bytes(static_cast<std::byte*>(scratch.view().data), scratch.size(0));
   return {.binding = plan.bind(bytes, batch.batch()),
-          .dtype = plan.spec().dtype,
+          .bits = {.values = plan.spec().dtype, .caches = plan.spec().cache_dtype()},
           .scratch = std::move(scratch),
           .batch = nb::find(batch)};
 }
 
 void append(const OwnedBinding& self, const ArrayObject& k, const ArrayObject& v,
-            const ArrayObject& k_cache, const ArrayObject& v_cache) {
-  const Check check("append");
-  const Array keys = Array::input(check, "k", k, self.dtype);
-  const Array values = Array::input(check, "v", v, self.dtype);
-  const Array key_pages = Array::output(check, "k_cache", k_cache, self.dtype);
-  const Array value_pages = Array::output(check, "v_cache", v_cache, self.dtype);
+            const ArrayObject& k_cache, const ArrayObject& v_cache, const OptionalFloats& k_scale,
+            const OptionalFloats& v_scale) {
+  const AppendArguments args(Check("append"), self.bits, k, v, k_cache, v_cache, k_scale, v_scale);
   const nb::gil_scoped_release release;
-  self.binding.append(keys.view(), values.view(), key_pages.view(), value_pages.view());
+  self.binding.append(args.k, args.v, args.k_cache, args.v_cache, args.scales);
 }
 
 ArrayObject run(const OwnedBinding& self, const ArrayObject& q, const ArrayObject& k_cache,
                 const ArrayObject& v_cache, const std::optional<ArrayObject>& out,
-                const std::optional<ArrayObject>& lse, std::optional<float> scale) {
+                const std::optional<ArrayObject>& lse, std::optional<float> scale,
+                const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
+                const OptionalFloats& k_scale, const OptionalFloats& v_scale) {
   const Check check("run");
-  RunArguments args(check, q, k_cache, v_cache, out, self.dtype);
-  if (lse) args.set_lse(check, *lse);
-  args.options.scale = scale;
+  RunArguments args(check, self.bits, q, k_cache, v_cache, out);
+  args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const nb::gil_scoped_release release;
-    self.binding.run(args.q.view(), args.k_cache.view(), args.v_cache.view(), args.out.view(),
-                     args.options);
+    self.binding.run(args.q, args.k_cache, args.v_cache, args.out, args.options);
   }
   return args.result;
 }
@@ -79,13 +76,15 @@ void bind_binding(nb::module_& module) {
 
 It is a view of its scratch. After another ``bind`` there with the same plan and table array it
 runs the new step; after any other write there it raises. Both calls release the GIL.)")
-      .def("append", append, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a,
+      .def("append", append, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(),
+           "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
            R"(Store the step's keys and values at the end of each sequence.
 
 ``k`` and ``v`` are ``[tokens, kv_heads, dim]``; rows past ``sum(query_lens)`` are not read.
-Two tokens that the table sends to one slot are refused.)")
+Two tokens that the table sends to one slot are refused. The scales are as in ``attention``.)")
       .def("run", run, "q"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(), "out"_a = nb::none(),
-           "lse"_a = nb::none(), "scale"_a = nb::none(),
+           "lse"_a = nb::none(), "scale"_a = nb::none(), "sinks"_a = nb::none(),
+           "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
            R"(Attend, and return ``out``. The arguments are those of ``attention``.
 
 ``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no

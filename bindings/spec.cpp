@@ -1,9 +1,10 @@
 #include "octavo/spec.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
-#include "arguments.h"
 #include "core/validate.h"
+#include "options.h"
 
 namespace octavo::python {
 
@@ -13,36 +14,62 @@ void bind_spec(nb::module_& module) {
 
 ``q_heads`` is any multiple of ``kv_heads``. ``head_dim`` and ``v_head_dim`` (by default the
 same) are multiples of 8 up to 576. ``block_size`` is the tokens per page, from 1. ``dtype``
-is that of the queries and both caches: float32, bfloat16 or float16.)")
+is that of queries, keys and values: float32, bfloat16 or float16. The other arguments are as
+in ``attention``.)")
       .def(
           "__init__",
           [](AttentionSpec* self, std::int64_t q_heads, std::int64_t kv_heads,
              std::int64_t head_dim, std::int64_t block_size, const DTypeObject& dtype,
-             std::optional<std::int64_t> v_head_dim) {
+             std::optional<std::int64_t> v_head_dim, const std::optional<std::string>& kv_format,
+             const std::optional<WindowObject>& window, std::optional<std::int64_t> chunk,
+             std::int64_t chunk_lookback, bool clamp_ranges, std::optional<float> softcap) {
             const Check check("AttentionSpec");
             const AttentionSpec spec{.q_heads = q_heads,
                                      .kv_heads = kv_heads,
                                      .head_dim = head_dim,
                                      .v_head_dim = v_head_dim,
                                      .block_size = block_size,
-                                     .dtype = dtype_of(check, dtype)};
+                                     .dtype = dtype_of(check, dtype),
+                                     .kv_format = kv_format_of(check, kv_format),
+                                     .variant = {.window = window_of(check, window),
+                                                 .chunk = chunk,
+                                                 .chunk_lookback = chunk_lookback,
+                                                 .clamp_ranges = clamp_ranges,
+                                                 .softcap = softcap}};
             validate_spec(check, spec);
             new (self) AttentionSpec(spec);
           },
           "q_heads"_a, "kv_heads"_a, "head_dim"_a, "block_size"_a, "dtype"_a = "float32",
-          nb::kw_only(), "v_head_dim"_a = nb::none())
+          nb::kw_only(), "v_head_dim"_a = nb::none(), "kv_format"_a = nb::none(),
+          "window"_a = nb::none(), "chunk"_a = nb::none(), "chunk_lookback"_a = 0,
+          "clamp_ranges"_a = false, "softcap"_a = nb::none())
       .def_ro("q_heads", &AttentionSpec::q_heads)
       .def_ro("kv_heads", &AttentionSpec::kv_heads)
       .def_ro("head_dim", &AttentionSpec::head_dim)
       .def_prop_ro("v_head_dim", &AttentionSpec::v_dim)
       .def_ro("block_size", &AttentionSpec::block_size)
       .def_prop_ro("dtype", [](const AttentionSpec& spec) { return dtype_name(spec.dtype); })
-      .def("__repr__", [](const AttentionSpec& spec) {
-        return nb::str(
-                   "AttentionSpec(q_heads={}, kv_heads={}, head_dim={}, block_size={}, "
-                   "dtype={!r}, v_head_dim={})")
-            .format(spec.q_heads, spec.kv_heads, spec.head_dim, spec.block_size,
-                    dtype_name(spec.dtype), spec.v_dim());
+      .def_prop_ro("kv_format", [](const AttentionSpec& spec) { return name_of(spec.kv_format); })
+      .def_prop_ro(
+          "window",
+          [](const AttentionSpec& spec) {
+            return std::pair(spec.variant.window.left, spec.variant.window.right);
+          },
+          "As ``(left, right)``.")
+      .def_prop_ro("chunk", [](const AttentionSpec& spec) { return spec.variant.chunk; })
+      .def_prop_ro("chunk_lookback",
+                   [](const AttentionSpec& spec) { return spec.variant.chunk_lookback; })
+      .def_prop_ro("clamp_ranges",
+                   [](const AttentionSpec& spec) { return spec.variant.clamp_ranges; })
+      .def_prop_ro("softcap", [](const AttentionSpec& spec) { return spec.variant.softcap; })
+      .def("__repr__", [](nb::handle spec) {
+        nb::list fields;
+        for (const char* name :
+             {"q_heads", "kv_heads", "head_dim", "block_size", "dtype", "v_head_dim", "kv_format",
+              "window", "chunk", "chunk_lookback", "clamp_ranges", "softcap"}) {
+          fields.append(nb::str("{}={!r}").format(name, spec.attr(name)));
+        }
+        return nb::str("AttentionSpec({})").format(nb::str(", ").attr("join")(fields));
       });
 }
 

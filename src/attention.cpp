@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "core/access.h"
+#include "core/batch_reader.h"
 #include "core/validate.h"
 #include "cpu/operations.h"
 #include "octavo/runtime.h"
@@ -11,17 +12,21 @@
 namespace octavo {
 namespace {
 
-AttentionSpec spec_of(const Check& check, const View& k_cache, const View& v_cache,
-                      std::optional<std::int64_t> q_heads) {
+AttentionSpec spec_of(const Check& check, const View& k_cache, const View& v_cache, DType dtype,
+                      std::optional<std::int64_t> q_heads, const Variant& variant = {}) {
   const std::initializer_list<Dim> dims = {{"blocks"}, {"block_size"}, {"kv_heads"}, {"head_dim"}};
-  check.array("k_cache", k_cache, kFloatDTypes, dims);
+  check.array("k_cache", k_cache,
+              {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3}, dims);
   check.array("v_cache", v_cache, {k_cache.dtype}, dims);
+  const bool fp8 = k_cache.dtype == DType::kFloat8E4M3;
   const AttentionSpec spec{.q_heads = q_heads.value_or(k_cache.shape[2]),
                            .kv_heads = k_cache.shape[2],
                            .head_dim = k_cache.shape[3],
                            .v_head_dim = v_cache.shape[3],
                            .block_size = k_cache.shape[1],
-                           .dtype = k_cache.dtype};
+                           .dtype = fp8 ? dtype : k_cache.dtype,
+                           .kv_format = fp8 ? KvFormat::kFp8E4M3 : KvFormat::kPlain,
+                           .variant = variant};
   validate_spec(check, spec);
   return spec;
 }
@@ -41,10 +46,10 @@ Limits limits_of(const Check& check, const Batch& batch, std::int64_t num_blocks
 }  // namespace
 
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
-               const MutableView& out, const RunOptions& options) {
+               const MutableView& out, const RunOptions& options, const Variant& variant) {
   const Check check("attention");
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"q_heads"}, {"head_dim"}});
-  const AttentionSpec spec = spec_of(check, k_cache, v_cache, q.shape[1]);
+  const AttentionSpec spec = spec_of(check, k_cache, v_cache, q.dtype, q.shape[1], variant);
   const Limits limits = limits_of(check, batch, k_cache.shape[0]);
   validate_batch(check, spec, limits, batch);
   check.range("sum(query_lens)", limits.max_tokens, 0, q.shape[0], "the number of rows of q");
@@ -56,18 +61,19 @@ void attention(const View& q, const View& k_cache, const View& v_cache, const Ba
 }
 
 void append_kv(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
-               const View& slots) {
+               const View& slots, const KvScales& scales) {
   const Check check("append_kv");
-  const AttentionSpec spec = spec_of(check, k_cache, v_cache, std::nullopt);
+  check.dtype("k", k.dtype, kFloatDTypes);
+  const AttentionSpec spec = spec_of(check, k_cache, v_cache, k.dtype, std::nullopt);
   const std::int64_t num_blocks = k_cache.shape[0];
   check.range("the number of blocks", num_blocks, 0, kMaxBlocks);
-  validate_append(check, spec, num_blocks, {"tokens"}, k, v, k_cache, v_cache);
+  validate_append(check, spec, num_blocks, {"tokens"}, k, v, k_cache, v_cache, scales);
   check.range("the number of tokens", k.shape[0], 0, kMaxTokens);
   check.integers("slots", slots, {{"tokens", k.shape[0]}});
   check.output("k_cache", k_cache, {{"slots", slots}});
   check.output("v_cache", v_cache, {{"slots", slots}});
   validate_slots(check, slots, num_blocks, spec.block_size);
-  cpu::append(k, v, k_cache, v_cache, slots, num_threads());
+  cpu::append(k, v, k_cache, v_cache, slots, scales, num_threads());
 }
 
 void merge_states(std::span<const View> outs, std::span<const View> lses, const MutableView& out,

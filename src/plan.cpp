@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/access.h"
+#include "core/batch_reader.h"
 #include "core/step.h"
 #include "core/validate.h"
 #include "cpu/operations.h"
@@ -52,27 +53,27 @@ Binding Plan::bind(std::span<std::byte> scratch, const Batch& batch) const {
   check.output("scratch", bytes_of(scratch),
                {{"query_lens", batch.query_lens},
                 {"kv_lens", batch.kv_lens},
-                {"block_table", batch.block_table}});
-  if (const auto* flags = std::get_if<View>(&batch.causal)) {
-    check.output("scratch", bytes_of(scratch), {{"causal", *flags}});
-  }
+                {"block_table", batch.block_table},
+                {"causal", batch.causal},
+                {"ranges", batch.ranges},
+                {"parents", batch.parents}});
   const auto threads = std::min<std::int64_t>(limits_.max_threads.value_or(1), num_threads());
   step_in(*this, scratch).write(batch, static_cast<int>(threads), split_);
   return {*this, scratch, batch.block_table};
 }
 
 void Binding::append(const View& k, const View& v, const MutableView& k_cache,
-                     const MutableView& v_cache) const {
+                     const MutableView& v_cache, const KvScales& scales) const {
   const Check check("append");
   const Step step = bound_step(check, plan_, scratch_, table_);
   const std::int64_t num_blocks = plan_.limits().num_blocks;
   validate_append(check, plan_.spec(), num_blocks, {"tokens", step.tokens(), true}, k, v, k_cache,
-                  v_cache);
+                  v_cache, scales);
   check.output("k_cache", k_cache, {{"scratch", bytes_of(scratch_)}, {"block_table", table_}});
   check.output("v_cache", v_cache, {{"scratch", bytes_of(scratch_)}, {"block_table", table_}});
   const View slots = step.slots(check);
   validate_slots(check, slots, num_blocks, plan_.spec().block_size);
-  cpu::append(k, v, k_cache, v_cache, slots, step.threads());
+  cpu::append(k, v, k_cache, v_cache, slots, scales, step.threads());
 }
 
 void Binding::run(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
@@ -85,9 +86,20 @@ void Binding::run(const View& q, const View& k_cache, const View& v_cache, const
              {{"tokens", step.tokens(), true}, heads, {"head_dim", spec.head_dim}});
   validate_caches(check, spec, plan_.limits().num_blocks, k_cache, v_cache);
 
+  validate_scales(check, spec, options.kv_scales);
+  if (options.sinks) validate_per_head(check, spec, "sinks", *options.sinks, true);
+  if (options.alibi_slopes)
+    validate_per_head(check, spec, "alibi_slopes", *options.alibi_slopes, false);
+
   const Dim tokens{"tokens", q.shape[0]};
-  const std::initializer_list<NamedView> inputs = {
-      {"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"block_table", table_}};
+  const std::initializer_list<NamedView> inputs = {{"q", q},
+                                                   {"k_cache", k_cache},
+                                                   {"v_cache", v_cache},
+                                                   {"block_table", table_},
+                                                   {"sinks", options.sinks},
+                                                   {"alibi_slopes", options.alibi_slopes},
+                                                   {"k_scale", options.kv_scales.k},
+                                                   {"v_scale", options.kv_scales.v}};
   check.output("scratch", bytes_of(scratch_), inputs);
   check.rows("out", out, {spec.dtype, DType::kFloat32},
              {tokens, heads, {"v_head_dim", spec.v_dim()}});
@@ -112,9 +124,9 @@ void Binding::run(const View& q, const View& k_cache, const View& v_cache, const
             .v_cache = v_cache,
             .table = table_,
             .scale = scale,
+            .options = options,
             .output = {out, options.lse},
-            .partials = step.partials()},
-           step);
+            .step = step});
 }
 
 Description Binding::describe() const {
@@ -124,7 +136,8 @@ Description Binding::describe() const {
                           .tasks = step.totals().tasks,
                           .sequences = {}};
   for (const Request& request : step.requests()) {
-    description.sequences.push_back(octavo::describe(plan_.spec(), request));
+    description.sequences.push_back(
+        octavo::describe(plan_.spec(), request, step.visibility(request)));
   }
   return description;
 }

@@ -10,8 +10,9 @@
 namespace octavo {
 
 /// Plans, binds and runs one step on scratch of its own, with the same bits as Binding::run.
+/// The caches' dtype gives their format.
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
-               const MutableView& out, const RunOptions& options = {});
+               const MutableView& out, const RunOptions& options = {}, const Variant& variant = {});
 
 /// Stores token t in page `slots[t] / block_size`, row `slots[t] % block_size`.
 ///
@@ -22,7 +23,7 @@ void attention(const View& q, const View& k_cache, const View& v_cache, const Ba
 /// @param k_cache, v_cache  [blocks, block_size, kv_heads, dim], any strides with the last 1.
 /// @param slots  [tokens], int32 or int64.
 void append_kv(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
-               const View& slots);
+               const View& slots, const KvScales& scales = {});
 
 /// Joins results over disjoint sets of keys into the result over their union.
 ///

@@ -24,6 +24,13 @@ struct Batch {
   std::optional<std::int64_t> num_seqs = std::nullopt;
   /// Whether a query sees only the keys up to its own position: one flag, or [seqs] of them.
   std::variant<bool, View> causal = true;
+  /// [seqs, max_ranges, 2]: the first and last position of spans, such as an image's tokens, whose
+  /// queries also see the whole span. They lie in order and apart; two equal ends are a filler.
+  std::optional<View> ranges = std::nullopt;
+  /// [tokens], for draft trees: each token's parent, counted from its sequence's first token, whose
+  /// own is -1. Of the step's keys, a token sees only itself and its ancestors. A chain
+  /// (-1, 0, 1, ...) is no tree, and changes nothing. A window and ALiBi go by position, not depth.
+  std::optional<View> parents = std::nullopt;
 };
 
 }  // namespace octavo

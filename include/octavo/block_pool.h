@@ -25,7 +25,7 @@ class BlockPool {
 
   /// Registers a request with its prompt, and returns how many of those tokens are in the cache
   /// already. No page is shared between requests, so that is 0.
-  /// @throws std::invalid_argument if the prompt is empty or larger than the whole cache.
+  /// @throws std::invalid_argument if the prompt is empty.
   std::int64_t admit(std::int64_t request, std::span<const std::int64_t> tokens);
 
   /// Makes room for n tokens after the committed ones. If the pool cannot, it takes no page.
@@ -36,6 +36,10 @@ class BlockPool {
 
   /// Keeps the first n committed tokens, and takes back the pages after them.
   void truncate(std::int64_t request, std::int64_t n);
+
+  /// Takes back the pages that lie wholly before position n, which a window has left behind. Their
+  /// entries in the table become the pad block.
+  void release_before(std::int64_t request, std::int64_t n);
 
   /// Forgets the request, and takes back its pages.
   void free(std::int64_t request);
@@ -49,6 +53,7 @@ class BlockPool {
   struct Lease {
     std::vector<std::int32_t> blocks;
     std::int64_t committed = 0;
+    std::int64_t released = 0;  // Leading blocks that have gone back.
   };
 
   void shrink(Lease& lease, std::int64_t tokens);

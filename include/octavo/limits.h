@@ -14,6 +14,8 @@ inline constexpr std::int64_t kMaxSeqs = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxKvLen = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxBlocks = (std::int64_t{1} << 31) - 1;
 inline constexpr std::int64_t kMaxThreads = 1024;
+inline constexpr std::int64_t kMaxTreeNodes = 1024;
+inline constexpr std::int64_t kMaxRanges = std::int64_t{1} << 16;
 
 /// Limits fix the size of the scratch. They never change a result's bits.
 struct Limits {

@@ -27,6 +27,12 @@ struct RunOptions {
   std::optional<float> scale = std::nullopt;
   /// [tokens, q_heads] float32, to receive the natural log of each row's softmax denominator.
   std::optional<MutableView> lse = std::nullopt;
+  /// [q_heads] float32: one more logit with no value, neither scaled nor capped. It counts in the
+  /// lse, so a caller who merges parts gives the sinks to exactly one of them.
+  std::optional<View> sinks = std::nullopt;
+  /// [q_heads] float32: `slope * |query position - key position|` is taken off each capped score.
+  std::optional<View> alibi_slopes = std::nullopt;
+  KvScales kv_scales = {};
 };
 
 /// A spec and its limits. It is immutable, so threads may share it, each with its own scratch.
@@ -43,7 +49,7 @@ class Plan {
   /// Checks a step and writes its schedule into `scratch`.
   ///
   /// The lengths are copied. The table and the scratch are borrowed, and must outlive the binding.
-  Binding bind(std::span<std::byte> scratch, const Batch& batch) const;
+  [[nodiscard]] Binding bind(std::span<std::byte> scratch, const Batch& batch) const;
 
  private:
   friend struct detail::PlanAccess;
@@ -62,11 +68,11 @@ class Binding {
   ///
   /// @param k, v  [tokens, kv_heads, dim]. Rows past sum(query_lens) are not read.
   /// @param k_cache, v_cache  [blocks, block_size, kv_heads, dim], any strides with the last 1.
-  void append(const View& k, const View& v, const MutableView& k_cache,
-              const MutableView& v_cache) const;
+  void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
+              const KvScales& scales = {}) const;
 
   /// Computes `softmax(scale * q K^T) V` over the keys that each query sees.
-  /// A row that is padding, or that sees no key, gets out 0 and lse -inf.
+  /// A row that is padding, or that sees no key, gets out 0 and lse -inf (or, if live, its sink).
   ///
   /// @param q    [tokens, q_heads, head_dim]. Rows past sum(query_lens) are not read.
   /// @param out  [tokens, q_heads, v_dim], in the spec's dtype or float32. It overlaps no input.

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "octavo/kv_format.h"
 #include "octavo/tensor.h"
+#include "octavo/variant.h"
 
 namespace octavo {
 
@@ -18,11 +20,14 @@ struct AttentionSpec {
   std::optional<std::int64_t> v_head_dim = std::nullopt;
   /// Tokens per page of the cache, from 1.
   std::int64_t block_size = 0;
-  /// Of the queries and both caches: float32, bfloat16 or float16. All sums are in float32.
+  /// Of queries, keys and values: float32, bfloat16 or float16. All sums are in float32.
   DType dtype = DType::kFloat32;
+  KvFormat kv_format = KvFormat::kPlain;
+  Variant variant = {};
 
   [[nodiscard]] constexpr std::int64_t group() const { return q_heads / kv_heads; }
   [[nodiscard]] constexpr std::int64_t v_dim() const { return v_head_dim.value_or(head_dim); }
+  [[nodiscard]] constexpr DType cache_dtype() const { return stored_dtype(kv_format, dtype); }
 };
 
 }  // namespace octavo

@@ -10,7 +10,16 @@
 
 namespace octavo {
 
-enum class DType : std::int32_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kUInt8, kBool };
+enum class DType : std::int32_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kBool,
+  kFloat8E4M3
+};
 
 /// The name that NumPy and torch use, such as "bfloat16".
 std::string_view dtype_name(DType dtype);
@@ -28,6 +37,7 @@ constexpr int dtype_size(DType dtype) {
       return 2;
     case DType::kUInt8:
     case DType::kBool:
+    case DType::kFloat8E4M3:
       break;
   }
   return 1;

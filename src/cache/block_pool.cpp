@@ -1,6 +1,7 @@
 #include "octavo/block_pool.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
@@ -19,8 +20,7 @@ auto& lease_of(const Check& check, auto& leases, std::int64_t request) {
 
 std::int64_t BlockPool::admit(std::int64_t request, std::span<const std::int64_t> tokens) {
   const Check check("admit");
-  check.range("the number of tokens", std::ssize(tokens), 1,
-              layout_.kv_blocks() * layout_.kv_block_size(), "the size of the whole cache");
+  check.range("the number of tokens", std::ssize(tokens), 1, kMaxKvLen);
   const auto [lease, is_new] = leases_.try_emplace(request);
   if (!is_new) check.fail("request ", request, " is in the pool already; free it first");
   return lease->second.committed;
@@ -51,8 +51,19 @@ void BlockPool::commit(std::int64_t request, std::span<const std::int64_t> token
 void BlockPool::truncate(std::int64_t request, std::int64_t n) {
   const Check check("truncate");
   Lease& lease = lease_of(check, leases_, request);
-  check.range("n", n, 0, lease.committed, "the number of committed tokens");
+  check.range("n", n, lease.released * layout_.kv_block_size(), lease.committed,
+              "the committed tokens that have not been released");
   shrink(lease, n);
+}
+
+void BlockPool::release_before(std::int64_t request, std::int64_t n) {
+  const Check check("release_before");
+  Lease& lease = lease_of(check, leases_, request);
+  check.range("n", n, 0, lease.committed, "the number of committed tokens");
+  for (; lease.released < n / layout_.kv_block_size(); ++lease.released) {
+    returned_.push_back(std::exchange(lease.blocks[lease.released],
+                                      static_cast<std::int32_t>(layout_.pad_block())));
+  }
 }
 
 void BlockPool::free(std::int64_t request) {
@@ -83,7 +94,8 @@ std::int64_t BlockPool::free_blocks() const {
 
 void BlockPool::shrink(Lease& lease, std::int64_t tokens) {
   const std::int64_t kept = ceil_div(tokens, layout_.kv_block_size());
-  returned_.insert(returned_.end(), lease.blocks.rbegin(), lease.blocks.rend() - kept);
+  returned_.insert(returned_.end(), lease.blocks.rbegin(),
+                   lease.blocks.rend() - std::max(kept, lease.released));
   lease.blocks.resize(kept);
   lease.committed = tokens;
 }

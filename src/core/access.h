@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "octavo/kv_format.h"
 #include "octavo/tensor.h"
 
 namespace octavo {
@@ -22,9 +23,10 @@ inline std::int64_t stride_bytes(const View& view, int axis) {
   return view.strides[axis] * dtype_size(view.dtype);
 }
 
-/// `view[i, j]` of an integer or bool array.
-inline std::int64_t integer_at(const View& view, std::int64_t i, std::int64_t j = 0) {
-  const void* at = address(view, i, j);
+/// `view[i, j, k]` of an integer or bool array.
+inline std::int64_t integer_at(const View& view, std::int64_t i, std::int64_t j = 0,
+                               std::int64_t k = 0) {
+  const void* at = address(view, i, j, k);
   if (view.dtype == DType::kInt32) return *static_cast<const std::int32_t*>(at);
   if (view.dtype == DType::kInt64) return *static_cast<const std::int64_t*>(at);
   return *static_cast<const std::uint8_t*>(at);
@@ -35,6 +37,11 @@ template <class Void>
 auto& float_at(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0) {
   using Float = std::conditional_t<std::is_const_v<Void>, const float, float>;
   return *reinterpret_cast<Float*>(address(view, i, j));
+}
+
+inline float scale_of(const Scale& scale, std::int64_t kv_head) {
+  const auto* per_head = std::get_if<View>(&scale);
+  return per_head != nullptr ? float_at(*per_head, kv_head) : *std::get_if<float>(&scale);
 }
 
 }  // namespace octavo

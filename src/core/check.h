@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <ostream>
 #include <sstream>
 #include <stdexcept>
 #include <string_view>
+#include <variant>
 
 #include "octavo/tensor.h"
 
@@ -19,7 +21,17 @@ struct Name {
   std::int64_t index;
 };
 
+/// An argument that may be absent, or a number, and is then an empty array.
 struct NamedView {
+  NamedView(Name label, const View& array) : name(label), view(array) {}
+  NamedView(Name label, const MutableView& array) : name(label), view(array) {}
+  template <class Void>
+  NamedView(Name label, const std::optional<BasicView<Void>>& array)
+      : name(label), view(array ? View(*array) : View()) {}
+  template <class Number>
+  NamedView(Name label, const std::variant<Number, View>& array)
+      : name(label), view(holds_alternative<View>(array) ? get<View>(array) : View()) {}
+
   Name name;
   View view;
 };
@@ -43,7 +55,8 @@ class Check {
   template <class Error = std::invalid_argument, class... Parts>
   [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) const {
     std::ostringstream message;
-    ((message << call_ << ": ") << ... << parts);
+    message << call_ << ": ";
+    ((message << parts), ...);
     throw Error(message.str());
   }
 

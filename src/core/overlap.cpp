@@ -71,7 +71,7 @@ class Lattice {
 };
 
 bool is_empty(const View& view) {
-  return std::count(view.shape.begin(), view.shape.begin() + view.rank, 0) > 0;
+  return view.rank == 0 || std::count(view.shape.begin(), view.shape.begin() + view.rank, 0) > 0;
 }
 
 }  // namespace

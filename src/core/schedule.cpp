@@ -38,7 +38,7 @@ struct Cuts {
   [[nodiscard]] std::int64_t tasks() const { return tiles * head_groups * segment_groups; }
 };
 
-// Of `rows` rows of one KV head over all of the request's keys.
+// Of `rows` rows of one KV head over all of the keys that the request needs.
 double cost_of(const AttentionSpec& spec, const Request& request, std::int64_t rows) {
   return static_cast<double>(std::max(rows, kRowsPerLoad) * (spec.head_dim + spec.v_dim())) *
          request.grid.keys.size();
@@ -119,7 +119,8 @@ const Request& owner_of_split_row(std::span<const Request> requests, std::int64_
   return last_at_or_before(requests, &Request::first_split_row, row);
 }
 
-SequenceDescription describe(const AttentionSpec& spec, const Request& request) {
+SequenceDescription describe(const AttentionSpec& spec, const Request& request,
+                             const Visibility& visibility) {
   const Sequence& sequence = request.sequence;
   const TileShape& tile = request.tile;
   SequenceDescription description{.index = request.table_row,
@@ -139,7 +140,7 @@ SequenceDescription describe(const AttentionSpec& spec, const Request& request) 
   const std::int64_t rows = rows_of(spec, request);
   for (std::int64_t row = 0; row < rows; row += tile.rows) {
     const auto [any, all] =
-        sight_of_rows(spec, sequence, row, std::min<std::int64_t>(tile.rows, rows - row));
+        sight_of_rows(spec, visibility, row, std::min<std::int64_t>(tile.rows, rows - row));
     // A tile is cut to the keys that some row sees, so those ends need no mask.
     const std::int32_t first = any.begin / tile.keys;
     const std::int32_t last = any.empty() ? first : ceil_div(any.end, tile.keys);

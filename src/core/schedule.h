@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/segments.h"
 #include "core/visibility.h"
 #include "octavo/description.h"
 #include "octavo/spec.h"
@@ -68,12 +69,13 @@ Task task_at(const AttentionSpec& spec, std::span<const Request> requests, std::
 const Request& owner_of_split_row(std::span<const Request> requests, std::int64_t row);
 
 /// What `count` rows from `first` on see.
-constexpr Sight sight_of_rows(const AttentionSpec& spec, const Sequence& sequence,
+constexpr Sight sight_of_rows(const AttentionSpec& spec, const Visibility& visibility,
                               std::int64_t first, std::int64_t count) {
-  return sight_of(sequence, static_cast<std::int32_t>(first / spec.group()),
-                  static_cast<std::int32_t>((first + count - 1) / spec.group()));
+  return visibility.sight(static_cast<std::int32_t>(first / spec.group()),
+                          static_cast<std::int32_t>((first + count - 1) / spec.group()));
 }
 
-SequenceDescription describe(const AttentionSpec& spec, const Request& request);
+SequenceDescription describe(const AttentionSpec& spec, const Request& request,
+                             const Visibility& visibility);
 
 }  // namespace octavo

@@ -7,7 +7,7 @@
 
 #include "core/access.h"
 #include "core/arithmetic.h"
-#include "core/validate.h"
+#include "core/batch_reader.h"
 
 namespace octavo {
 namespace {
@@ -37,11 +37,12 @@ std::uint64_t hash(std::span<const T> items) {
 
 struct Step::Offsets {
   std::size_t end = 0;
-  std::size_t header, requests, slots, partials, workspace_stride, workspaces;
+  std::size_t header, requests, marks, slots, partials, workspace_stride, workspaces;
 
   Offsets(const AttentionSpec& spec, const Limits& limits, const Backend& backend)
       : header(take(sizeof(Header))),
         requests(take(limits.max_seqs * sizeof(Request))),
+        marks(take(limits.max_tokens * sizeof(Mark))),
         slots(take(2 * limits.max_tokens * sizeof(std::int64_t))),
         partials(take(max_partials(spec, limits, backend) * backend.partial_bytes)),
         workspace_stride(round_up(backend.workspace_bytes, kAlignment)),
@@ -67,6 +68,7 @@ Step::Step(const AttentionSpec& spec, const Limits& limits, const Backend& backe
       scratch.data() + (-reinterpret_cast<std::uintptr_t>(scratch.data()) % kAlignment);
   header_ = reinterpret_cast<Header*>(base + offsets.header);
   requests_ = reinterpret_cast<Request*>(base + offsets.requests);
+  marks_ = reinterpret_cast<Mark*>(base + offsets.marks);
   slots_ = reinterpret_cast<std::int64_t*>(base + offsets.slots);
   partials_ = base + offsets.partials;
   workspaces_ = base + offsets.workspaces;
@@ -78,14 +80,16 @@ void Step::write(const Batch& batch, int threads, bool split) const {
   std::int32_t tokens = 0;
   for (std::int32_t i = 0; i < batch.num_seqs.value_or(batch.query_lens.shape[0]); ++i) {
     if (integer_at(batch.query_lens, i) == 0) continue;
-    const Sequence sequence = sequence_at(batch, i);
-    const TileShape tile = backend_.tile_shape(spec_, sequence.query_len);
-    requests_[count++] = {.sequence = sequence,
-                          .table_row = i,
-                          .first_token = tokens,
-                          .tile = tile,
-                          .grid = segment_grid(sequence, tile.keys, tile.min_segment, split)};
-    tokens += sequence.query_len;
+    Request& request = requests_[count++];
+    request = {.sequence = read_sequence(batch, i, tokens, marks_ + tokens),
+               .table_row = i,
+               .first_token = tokens,
+               .tile = {},
+               .grid = {}};
+    request.tile = backend_.tile_shape(spec_, request.sequence.query_len);
+    request.grid =
+        segment_grid(visibility(request), request.tile.keys, request.tile.min_segment, split);
+    tokens += request.sequence.query_len;
   }
   header_->requests = count;
   header_->tokens = tokens;
@@ -101,7 +105,7 @@ std::int64_t Step::write_slots(const View& table) const {
   std::int64_t* slot = slots_;
   for (const Request& request : requests()) {
     const Sequence& sequence = request.sequence;
-    for (std::int64_t p = sequence.kv_len - sequence.query_len; p < sequence.kv_len; ++p) {
+    for (std::int64_t p = sequence.context(); p < sequence.kv_len; ++p) {
       *slot++ =
           p < 0 ? -1
                 : (integer_at(table, request.table_row, p / spec_.block_size) * spec_.block_size) +
@@ -117,22 +121,26 @@ std::int64_t Step::write_slots(const View& table) const {
 
 std::uint64_t Step::checksum(const View& table) const {
   const Header& header = *header_;
+  const Variant& variant = spec_.variant;
   const std::int64_t facts[] = {
       header.requests, header.tokens, header.threads, header.totals.tasks, header.totals.split_rows,
       header.shared_slot,
       // The plan.
       spec_.q_heads, spec_.kv_heads, spec_.head_dim, spec_.v_dim(), spec_.block_size,
-      static_cast<std::int64_t>(spec_.dtype), limits_.num_blocks, limits_.max_tokens,
-      limits_.max_seqs, limits_.max_kv_len, limits_.max_threads.value_or(1),
+      static_cast<std::int64_t>(spec_.dtype), static_cast<std::int64_t>(spec_.kv_format),
+      variant.window.left.value_or(-1), variant.window.right.value_or(-1),
+      variant.chunk.value_or(-1), variant.chunk_lookback, variant.clamp_ranges ? 1 : 0,
+      limits_.num_blocks, limits_.max_tokens, limits_.max_seqs, limits_.max_kv_len,
+      limits_.max_threads.value_or(1),
       // The table.
       reinterpret_cast<std::intptr_t>(table.data), static_cast<std::int64_t>(table.dtype),
       table.shape[0], table.shape[1], table.strides[0], table.strides[1]};
-  return hash<std::int64_t>(facts) ^ hash(requests());
+  return hash<std::int64_t>(facts) ^ hash(requests()) ^ hash<Mark>({marks_, marks_ + tokens()});
 }
 
 void Step::verify(const Check& check, const View& table) const {
-  if (header_->requests < 0 || header_->requests > limits_.max_seqs ||
-      header_->checksum != checksum(table)) {
+  if (header_->requests < 0 || header_->requests > limits_.max_seqs || tokens() < 0 ||
+      tokens() > limits_.max_tokens || header_->checksum != checksum(table)) {
     check.fail(
         "scratch no longer holds this binding: it was overwritten, or bound with another "
         "plan or block_table; use the binding that the latest bind returned");

@@ -20,8 +20,8 @@ struct Backend {
   std::size_t partial_bytes = 0;    ///< For the state of one row over one segment.
 };
 
-/// Scratch holds, in order: the header, the requests, the write slots, room to sort those, the
-/// partial states, and each thread's workspace. Only the first three outlast a call.
+/// Scratch holds, in order: the header, the requests, the tokens' marks, the write slots, room to
+/// sort those, the partial states, and each thread's workspace. Only the first four outlast a call.
 class Step {
  public:
   static std::size_t scratch_bytes(const AttentionSpec& spec, const Limits& limits,
@@ -41,6 +41,11 @@ class Step {
   [[nodiscard]] View slots(const Check& check) const;
 
   [[nodiscard]] std::span<const Request> requests() const;
+  [[nodiscard]] Visibility visibility(const Request& request) const {
+    return {.variant = spec_.variant,
+            .sequence = request.sequence,
+            .marks = marks_ + request.first_token};
+  }
   [[nodiscard]] std::int64_t tokens() const { return header_->tokens; }
   [[nodiscard]] int threads() const { return static_cast<int>(header_->threads); }
   [[nodiscard]] Totals totals() const { return header_->totals; }
@@ -68,6 +73,7 @@ class Step {
   Backend backend_;
   Header* header_;
   Request* requests_;
+  Mark* marks_;
   std::int64_t* slots_;
   std::byte* partials_;
   std::byte* workspaces_;

@@ -1,5 +1,7 @@
 #include "core/validate.h"
 
+#include <cmath>
+
 #include "core/access.h"
 
 namespace octavo {
@@ -12,7 +14,43 @@ void validate_head_dim(const Check& check, Name name, std::int64_t size) {
   }
 }
 
+void validate_variant(const Check& check, const Variant& variant) {
+  check.range("the left of window", variant.window.left.value_or(0), 0, kMaxKvLen);
+  check.range("the right of window", variant.window.right.value_or(0), 0, kMaxKvLen);
+  check.range("chunk", variant.chunk.value_or(1), 1, kMaxKvLen);
+  check.range("chunk_lookback", variant.chunk_lookback, 0, variant.chunk ? kMaxKvLen : 0,
+              variant.chunk ? "" : "as there is no chunk");
+  if (variant.chunk && (variant.window.left || variant.window.right)) {
+    check.fail("chunk is ", *variant.chunk,
+               " and there is a window too, but a layer has one or the other");
+  }
+  if (variant.softcap && !(std::isnormal(*variant.softcap) && *variant.softcap > 0)) {
+    check.fail("softcap is ", *variant.softcap, ", but must be finite and above 0, or left out");
+  }
+}
+
+void validate_scale(const Check& check, const AttentionSpec& spec, const char* name,
+                    const Scale& scale) {
+  const auto* per_head = std::get_if<View>(&scale);
+  if (per_head != nullptr)
+    check.array(name, *per_head, {DType::kFloat32}, {{"kv_heads", spec.kv_heads}});
+  for (std::int64_t head = 0; head < (per_head != nullptr ? spec.kv_heads : 1); ++head) {
+    const Name item{name, per_head != nullptr ? head : -1};
+    const float value = scale_of(scale, head);
+    if (!(std::isnormal(value) && value > 0))
+      check.fail(item, " is ", value, ", but must be finite and above 0");
+    if (spec.kv_format == KvFormat::kPlain && value != 1) {
+      check.fail(item, " is ", value, ", but a ", spec.dtype, " cache is stored without a scale");
+    }
+  }
+}
+
 }  // namespace
+
+Window Window::of(std::int64_t size) {
+  Check("Window").range("window", size, 1, kMaxKvLen);
+  return {.left = size - 1, .right = size - 1};
+}
 
 void validate_spec(const Check& check, const AttentionSpec& spec) {
   check.range("q_heads", spec.q_heads, 1, kMaxHeads);
@@ -25,6 +63,7 @@ void validate_spec(const Check& check, const AttentionSpec& spec) {
   validate_head_dim(check, "v_head_dim", spec.v_dim());
   check.range("block_size", spec.block_size, 1, kMaxKvLen);
   check.dtype("dtype", spec.dtype, kFloatDTypes);
+  validate_variant(check, spec.variant);
 }
 
 void validate_limits(const Check& check, const Limits& limits) {
@@ -33,66 +72,6 @@ void validate_limits(const Check& check, const Limits& limits) {
   check.range("max_seqs", limits.max_seqs, 0, kMaxSeqs);
   check.range("max_kv_len", limits.max_kv_len, 0, kMaxKvLen);
   check.range("max_threads", limits.max_threads.value_or(1), 1, kMaxThreads);
-}
-
-std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
-  check.integers("query_lens", batch.query_lens, {{"seqs"}});
-  const Dim seqs{"seqs", batch.query_lens.shape[0]};
-  check.integers("kv_lens", batch.kv_lens, {seqs});
-  check.integers("block_table", batch.block_table, {seqs, {"max_blocks"}});
-  if (const auto* flags = std::get_if<View>(&batch.causal)) {
-    check.array("causal", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
-                {seqs});
-  }
-  const std::int64_t count = batch.num_seqs.value_or(seqs.size);
-  check.range("num_seqs", count, 0, seqs.size, "the length of query_lens");
-  check.range("the number of sequences", count, 0, kMaxSeqs);
-  return count;
-}
-
-void validate_batch(const Check& check, const AttentionSpec& spec, const Limits& limits,
-                    const Batch& batch) {
-  const std::int64_t count = validate_batch_shape(check, batch);
-  check.range("the number of sequences", count, 0, limits.max_seqs, "the plan's max_seqs");
-  std::int64_t tokens = 0;
-  for (std::int64_t i = 0; i < count; ++i) {
-    const std::int64_t query_len = integer_at(batch.query_lens, i);
-    check.range({"query_lens", i}, query_len, 0, kMaxTokens);
-    if (query_len == 0) continue;
-    tokens += query_len;
-    const std::int64_t kv_len = integer_at(batch.kv_lens, i);
-    check.range({"kv_lens", i}, kv_len, 0, kMaxKvLen);
-    check.range({"kv_lens", i}, kv_len, 0, limits.max_kv_len, "the plan's max_kv_len");
-    if (ceil_div(kv_len, spec.block_size) > batch.block_table.shape[1]) {
-      check.fail("kv_lens[", i, "] is ", kv_len, ", but a row of block_table holds only ",
-                 batch.block_table.shape[1], " pages of ", spec.block_size, " tokens");
-    }
-    validate_pages(check, spec, limits, batch.block_table, i, needed_keys(sequence_at(batch, i)));
-  }
-  check.range("sum(query_lens)", tokens, 0, kMaxTokens);
-  check.range("sum(query_lens)", tokens, 0, limits.max_tokens, "the plan's max_tokens");
-}
-
-Sequence sequence_at(const Batch& batch, std::int64_t index) {
-  const auto* flags = std::get_if<View>(&batch.causal);
-  const bool causal = flags != nullptr ? integer_at(*flags, index) != 0 : get<bool>(batch.causal);
-  return {.query_len = static_cast<std::int32_t>(integer_at(batch.query_lens, index)),
-          .kv_len = static_cast<std::int32_t>(integer_at(batch.kv_lens, index)),
-          .causal = causal ? 1 : 0};
-}
-
-void validate_pages(const Check& check, const AttentionSpec& spec, const Limits& limits,
-                    const View& table, std::int64_t row, KeyRange keys) {
-  if (keys.empty()) return;
-  const std::int64_t last = (keys.end - 1) / spec.block_size;
-  for (std::int64_t column = keys.begin / spec.block_size; column <= last; ++column) {
-    const std::int64_t page = integer_at(table, row, column);
-    if (page < 0 || page >= limits.num_blocks) {
-      check.fail("block_table[", row, "][", column, "] is ", page,
-                 ", but a page that a query sees must be at least 0 and below num_blocks, ",
-                 limits.num_blocks);
-    }
-  }
 }
 
 void validate_slots(const Check& check, const View& slots, std::int64_t num_blocks,
@@ -106,26 +85,46 @@ void validate_slots(const Check& check, const View& slots, std::int64_t num_bloc
   }
 }
 
+void validate_scales(const Check& check, const AttentionSpec& spec, const KvScales& scales) {
+  validate_scale(check, spec, "k_scale", scales.k);
+  validate_scale(check, spec, "v_scale", scales.v);
+}
+
+void validate_per_head(const Check& check, const AttentionSpec& spec, Name name, const View& values,
+                       bool may_be_absent) {
+  check.array(name, values, {DType::kFloat32}, {{"q_heads", spec.q_heads}});
+  for (std::int64_t head = 0; head < spec.q_heads; ++head) {
+    const float value = float_at(values, head);
+    if (std::isfinite(value) || (may_be_absent && value < 0)) continue;
+    check.fail(Name(name.text, head), " is ", value, ", but must be finite",
+               may_be_absent ? " or -inf" : "");
+  }
+}
+
 void validate_caches(const Check& check, const AttentionSpec& spec, std::int64_t num_blocks,
                      const View& k_cache, const View& v_cache) {
   const Dim blocks{"blocks", num_blocks, true};
   const Dim tokens{"block_size", spec.block_size};
   const Dim heads{"kv_heads", spec.kv_heads};
-  check.rows("k_cache", k_cache, {spec.dtype},
+  check.rows("k_cache", k_cache, {spec.cache_dtype()},
              {blocks, tokens, heads, {"head_dim", spec.head_dim}});
-  check.rows("v_cache", v_cache, {spec.dtype},
+  check.rows("v_cache", v_cache, {spec.cache_dtype()},
              {blocks, tokens, heads, {"v_head_dim", spec.v_dim()}});
 }
 
 void validate_append(const Check& check, const AttentionSpec& spec, std::int64_t num_blocks,
                      Dim tokens, const View& k, const View& v, const View& k_cache,
-                     const View& v_cache) {
+                     const View& v_cache, const KvScales& scales) {
   validate_caches(check, spec, num_blocks, k_cache, v_cache);
+  validate_scales(check, spec, scales);
   const Dim heads{"kv_heads", spec.kv_heads};
   check.rows("k", k, {spec.dtype}, {tokens, heads, {"head_dim", spec.head_dim}});
   check.rows("v", v, {spec.dtype}, {{"tokens", k.shape[0]}, heads, {"v_head_dim", spec.v_dim()}});
-  check.output("k_cache", k_cache, {{"k", k}, {"v", v}, {"v_cache", v_cache}});
-  check.output("v_cache", v_cache, {{"k", k}, {"v", v}});
+  check.output(
+      "k_cache", k_cache,
+      {{"k", k}, {"v", v}, {"k_scale", scales.k}, {"v_scale", scales.v}, {"v_cache", v_cache}});
+  check.output("v_cache", v_cache,
+               {{"k", k}, {"v", v}, {"k_scale", scales.k}, {"v_scale", scales.v}});
 }
 
 }  // namespace octavo

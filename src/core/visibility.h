@@ -1,14 +1,14 @@
-// Which keys a query sees, and how they are cut into segments.
+// Which keys a query sees.
 //
-// The checks, the scheduler, the kernels and the merge all ask here, so they cannot disagree.
-// Everything is constexpr and free of state, so that any back end can call it.
+// The checks, the scheduler and the kernels all ask here, so they cannot disagree. Everything is
+// constexpr and free of state, so that any back end can call it.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "octavo/limits.h"
+#include "octavo/variant.h"
 
 namespace octavo {
 
@@ -30,66 +30,88 @@ struct KeyRange {
 struct Sequence {
   std::int32_t query_len = 0;
   std::int32_t kv_len = 0;
-  std::int32_t causal = 0;
+  std::int16_t causal = 0;
+  std::int16_t branches = 0;  ///< Whether its queries form a tree that is no plain chain.
+
+  /// The position of query 0.
+  [[nodiscard]] constexpr std::int32_t context() const { return kv_len - query_len; }
 };
 
-/// The keys that one query of the step sees. Neither end falls as `query` rises.
-constexpr KeyRange visible_keys(const Sequence& sequence, std::int32_t query) {
-  const std::int32_t position = sequence.kv_len - sequence.query_len + query;
-  return {.begin = 0, .end = sequence.causal != 0 ? std::max(position + 1, 0) : sequence.kv_len};
+/// What a batch says about one token.
+struct Mark {
+  KeyRange range;  ///< The bidirectional range that it lies in, or an empty one.
+  std::int32_t parent = -1;
+};
+
+/// Bit i stands for key i of some range of at most 64.
+using KeyMask = std::uint64_t;
+
+constexpr KeyMask mask_of(KeyRange part, KeyRange keys) {
+  part = part & keys;
+  return part.empty() ? 0 : ~KeyMask{0} >> (64 - part.size()) << (part.begin - keys.begin);
 }
 
 /// What a run of queries sees.
 struct Sight {
-  KeyRange any;  ///< Seen by at least one of them.
-  KeyRange all;  ///< Seen by every one, so free of masks.
+  KeyRange any;  ///< No query sees a key outside.
+  KeyRange all;  ///< Every query sees every key inside, so no mask is needed.
 };
 
-constexpr Sight sight_of(const Sequence& sequence, std::int32_t first, std::int32_t last) {
-  const KeyRange low = visible_keys(sequence, first);
-  const KeyRange high = visible_keys(sequence, last);
-  return {.any = {.begin = low.begin, .end = high.end},
-          .all = {.begin = high.begin, .end = low.end}};
-}
+/// The rules for one sequence.
+struct Visibility {
+  const Variant& variant;
+  Sequence sequence;
+  /// One for each query. Ranges lie in order and apart, and a parent comes before its child.
+  const Mark* marks;
 
-/// The keys that the step reads. Every other slot of the sequence is padding.
-constexpr KeyRange needed_keys(const Sequence& sequence) {
-  return sight_of(sequence, 0, sequence.query_len - 1).any;
-}
-
-/// Segments of equal length that start on tile boundaries and cover the needed keys once.
-struct SegmentGrid {
-  KeyRange keys;
-  std::int32_t origin = 0;
-  std::int32_t length = 0;
-  std::int32_t count = 0;
-
-  constexpr KeyRange operator[](std::int32_t segment) const {
-    const std::int32_t begin = origin + (segment * length);
-    return keys & KeyRange{.begin = begin, .end = begin + length};
+  /// The keys that a query sees, but for a tree's other branches. Every rule admits the query's own
+  /// position, so they combine into one range, and neither end falls as `query` rises.
+  [[nodiscard]] constexpr KeyRange reach(std::int32_t query) const {
+    return reach(query, marks[query].range);
   }
+
+  [[nodiscard]] constexpr KeyRange reach(std::int32_t query, KeyRange range) const {
+    const std::int64_t position = sequence.context() + query;
+    const std::int64_t window_begin = position - variant.window.left.value_or(kMaxKvLen);
+    std::int64_t begin = window_begin;
+    if (variant.chunk)
+      begin = ((position / *variant.chunk) - variant.chunk_lookback) * *variant.chunk;
+    std::int64_t end = position + 1;
+    if (sequence.causal == 0) end += variant.window.right.value_or(2 * kMaxKvLen);
+    if (!range.empty()) {
+      begin = std::min<std::int64_t>(begin, range.begin);
+      end = std::max<std::int64_t>(end, range.end);
+      if (variant.clamp_ranges) begin = std::max(begin, window_begin);
+    }
+    const auto inside = [&](std::int64_t key) {
+      return static_cast<std::int32_t>(std::clamp<std::int64_t>(key, 0, sequence.kv_len));
+    };
+    return {.begin = inside(begin), .end = inside(end)};
+  }
+
+  /// Which of up to 64 keys a query sees.
+  [[nodiscard]] constexpr KeyMask seen(std::int32_t query, KeyRange keys) const {
+    const KeyMask reached = mask_of(reach(query), keys);
+    if (sequence.branches == 0) return reached;
+    KeyMask lineage = mask_of({.begin = 0, .end = sequence.context()}, keys);
+    for (std::int32_t node = query; node >= 0; node = marks[node].parent) {
+      const std::int32_t key = sequence.context() + node;
+      lineage |= mask_of({.begin = key, .end = key + 1}, keys);
+    }
+    return reached & lineage;
+  }
+
+  [[nodiscard]] constexpr Sight sight(std::int32_t first, std::int32_t last) const {
+    const KeyRange low = reach(first);
+    const KeyRange high = reach(last);
+    // In a tree, only the root is sure to be everyone's ancestor.
+    const std::int32_t all_end = sequence.branches == 0 ? low.end : sequence.context() + 1;
+    return {.any = {.begin = low.begin, .end = high.end},
+            .all = {.begin = high.begin, .end = all_end}};
+  }
+
+  /// The keys that the step reads. Every other slot of the sequence is padding.
+  [[nodiscard]] constexpr KeyRange needed() const { return sight(0, sequence.query_len - 1).any; }
 };
-
-/// Enough to occupy a large processor with one KV head of one request.
-inline constexpr std::int32_t kMaxSegments = 64;
-
-/// A longer step has work for every thread in its rows alone.
-inline constexpr std::int32_t kMaxSplitQueries = 256;
-
-/// The grid follows from the sequence and its tile alone, never from the batch or the threads.
-/// That is what keeps a request's bits its own.
-constexpr SegmentGrid segment_grid(const Sequence& sequence, std::int32_t tile_keys,
-                                   std::int32_t min_length, bool split) {
-  const KeyRange keys = needed_keys(sequence);
-  const std::int32_t origin = keys.begin / tile_keys * tile_keys;
-  const std::int32_t span = std::max(keys.end - origin, 1);
-  const std::uint32_t most = split && sequence.query_len <= kMaxSplitQueries
-                                 ? std::clamp(span / min_length, 1, kMaxSegments)
-                                 : 1;
-  // A power of two shares out evenly among the usual numbers of threads.
-  const auto wanted = static_cast<std::int32_t>(std::bit_floor(most));
-  const std::int32_t length = round_up(ceil_div(span, wanted), tile_keys);
-  return {.keys = keys, .origin = origin, .length = length, .count = ceil_div(span, length)};
-}
 
 }  // namespace octavo

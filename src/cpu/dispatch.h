@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "octavo/tensor.h"
+#include "octavo/kv_format.h"
 
 namespace octavo::cpu {
 
@@ -10,6 +10,6 @@ namespace octavo::cpu {
 const KernelSet& kernel_set();
 
 /// Those for one floating-point dtype.
-const Kernels& kernels_for(DType dtype);
+const Kernels& kernels_for(DType dtype, KvFormat format = KvFormat::kPlain);
 
 }  // namespace octavo::cpu

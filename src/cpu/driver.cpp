@@ -2,16 +2,20 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 #include <span>
 
 #include "core/access.h"
-#include "cpu/dispatch.h"
+#include "cpu/lookahead.h"
 #include "cpu/pages.h"
 #include "cpu/tiling.h"
+#include "cpu/workspace.h"
 
 namespace octavo::cpu {
 namespace {
+
+static_assert(kMaxTileKeys <= std::numeric_limits<KeyMask>::digits);
 
 constexpr auto kOnes = [] {
   std::array<float, kMaxPanelRows> ones{};
@@ -19,11 +23,24 @@ constexpr auto kOnes = [] {
   return ones;
 }();
 
+// Calls `body(run)` for each run of neighbouring keys in a mask over `keys`.
+template <class Body>
+void for_each_run(KeyMask mask, KeyRange keys, const Body& body) {
+  while (mask != 0) {
+    const int first = std::countr_zero(mask);
+    const KeyRange run{.begin = keys.begin + first,
+                       .end = keys.begin + first + std::countr_one(mask >> first)};
+    body(run);
+    mask &= ~mask_of(run, keys);
+  }
+}
+
 // One head's keys and values for a tile, from the cache or staged.
 struct Operands {
   KeyRange range;
   Rows keys;
   Rows values;
+  float scale;
 
   [[nodiscard]] Rows slice(const Rows& rows, KeyRange part) const {
     return {.at = rows.at + (part.begin - range.begin),
@@ -41,16 +58,17 @@ class Driver {
         task_(task),
         request_(*task.request),
         shape_(request_.tile),
-        kernels_(kernels_for(spec_.dtype)),
+        kernels_(problem.kernels),
         products_(is_wide(shape_) ? kernels_.wide : kernels_.narrow),
         work_(spec_, memory),
         panels_(work_.panels, ceil_div(task.rows, shape_.panel_rows)),
-        pages_(problem.table, task, problem.k_cache, problem.v_cache) {}
+        pages_(problem.table, task, problem.k_cache, problem.v_cache),
+        ahead_(pages_, task, std::ssize(panels_) * stepping_bytes()) {}
 
   void run() {
     prepare();
     const int last_segment = task_.first_segment + task_.segments - 1;
-    const KeyRange keys = sight_of_rows(spec_, request_.sequence, task_.first_row, task_.rows).any &
+    const KeyRange keys = sight_of_rows(spec_, visibility_, task_.first_row, task_.rows).any &
                           KeyRange{.begin = request_.grid[task_.first_segment].begin,
                                    .end = request_.grid[last_segment].end};
     Tile* tile = tiles_.data();
@@ -62,7 +80,7 @@ class Driver {
       while (!(tile->keys & request_.grid[segment]).empty()) {
         locate(*next, {.begin = tile->keys.end, .end = keys.end});
         for (int head = 0; head < task_.heads; ++head) {
-          look_ahead(*tile, *next, head);
+          ahead_.begin(*tile, *next, head);
           attend_tile(*tile, head);
         }
         std::swap(tile, next);
@@ -110,7 +128,7 @@ class Driver {
       panel = {.first_row = first,
                .rows = rows,
                .width = panel_width(kernels_, shape_, rows),
-               .sight = sight_of_rows(spec_, request_.sequence, task_.first_row + first, rows)};
+               .sight = sight_of_rows(spec_, visibility_, task_.first_row + first, rows)};
       for (int head = 0; head < task_.heads; ++head) {
         std::array<const std::byte*, kMaxPanelRows> queries;
         for_each_row(head, panel, [&](int row, std::int64_t query, std::int64_t q_head) {
@@ -121,35 +139,18 @@ class Driver {
       }
       first += rows;
     }
-    // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
-    const int bytes =
-        is_wide(shape_) ? k_dim_ * int{sizeof(float)} : (k_dim_ + v_dim_) * dtype_size(spec_.dtype);
-    const std::int64_t per_key = std::ssize(panels_) * bytes * 2;  // A step takes a twin along.
-    key_step_ = ceil_div(pages_.k.row * kBytesPerStep, per_key);
-    value_step_ = ceil_div(pages_.v.row * kBytesPerStep, per_key);
+  }
+
+  // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
+  [[nodiscard]] int stepping_bytes() const {
+    return is_wide(shape_) ? k_dim_ * int{sizeof(float)}
+                           : (k_dim_ + v_dim_) * dtype_size(spec_.cache_dtype());
   }
 
   // The first tile of `keys`. Tiles start at multiples of their size, as segments and pages do.
   void locate(Tile& tile, KeyRange keys) const {
     keys.end = std::min(keys.end, round_up(keys.begin + 1, shape_.keys));
     pages_.locate(keys, tile);
-  }
-
-  // Memory is fetched in address order. Where heads lie apart, that is one head ahead of the
-  // arithmetic, into L1; where they lie together, one tile of all heads ahead.
-  void look_ahead(const Tile& tile, const Tile& next, int head) {
-    if (pages_.heads_together && head > 0) return;
-    const bool on_next = pages_.heads_together || head + 1 == task_.heads;
-    const Tile& target = on_next ? next : tile;
-    if (target.span_count == 0) return;
-    const std::int64_t kv_head = task_.first_head + (on_next ? 0 : head + 1);
-    route_ = {.next = target.spans.data(),
-              .end = target.spans.data() + target.span_count,
-              .key_offset = static_cast<std::uintptr_t>(kv_head * pages_.k.head),
-              .value_offset = static_cast<std::uintptr_t>(kv_head * pages_.v.head)};
-    prefetcher_.key_stride = key_step_;
-    prefetcher_.value_stride = value_step_;
-    prefetcher_.enter_next_span();
   }
 
   static Rows stage(void (*kernel)(const Rows&, float*, int), const Rows& rows, float* staged,
@@ -166,24 +167,29 @@ class Driver {
     const int count = tile.keys.size();
     Operands operands{.range = tile.keys,
                       .keys = {tile.k.data(), kv_head * pages_.k.head, count, k_dim_},
-                      .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_}};
+                      .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_},
+                      .scale = problem_.score_scale(kv_head)};
     if (is_wide(shape_)) {
       operands.keys = stage(kernels_.stage_keys, operands.keys, work_.staged_keys, work_.key_stride,
                             staged_keys_);
       operands.values = stage(kernels_.stage_values, operands.values, work_.staged_values,
                               work_.value_stride, staged_values_);
     }
-    for (const Panel& panel : panels_) attend_panel(operands, panel, panel_index(head, panel));
+    for (const Panel& panel : panels_) attend_panel(operands, head, panel);
   }
 
-  void attend_panel(const Operands& tile, const Panel& panel, std::int64_t index) {
+  void attend_panel(const Operands& tile, int head, const Panel& panel) {
     const KeyRange keys = tile.range & panel.sight.any;
     if (keys.empty()) return;
     const bool on_edge = !panel.sight.all.covers(keys);
+    const std::int64_t index = panel_index(head, panel);
     SoftmaxState& state = work_.softmax[index];
 
-    products_.score(queries_of(index), panel.rows, tile.slice(tile.keys, keys), problem_.scale,
-                    work_.scores, prefetcher_);
+    products_.score(queries_of(index), panel.rows, tile.slice(tile.keys, keys), tile.scale,
+                    work_.scores, ahead_.prefetcher);
+    if (const auto& cap = spec_.variant.softcap)
+      kernels_.cap_scores(work_.scores, keys.size() * panel.width, *cap);
+    if (const auto& slopes = problem_.options.alibi_slopes) add_alibi(*slopes, head, panel, keys);
     if (on_edge) mask(panel, keys);
     kernels_.softmax(work_.scores, keys.size(), panel.width, state);
 
@@ -191,7 +197,7 @@ class Driver {
       const float* weights = work_.scores + ((part.begin - keys.begin) * panel.width) + first;
       products_.accumulate({.at = weights, .width = panel.width, .rows = rows},
                            tile.slice(tile.values, part), rescale, sums_of(index, first),
-                           work_.value_stride, prefetcher_);
+                           work_.value_stride, ahead_.prefetcher);
     };
     // Every row takes the keys that all of them see, and then each query its own few more.
     KeyRange common = keys & panel.sight.all;
@@ -199,23 +205,30 @@ class Driver {
     accumulate(0, panel.rows, common, state.rescale);
     if (!on_edge) return;
     for_each_query(panel, [&](int first, int rows, std::int32_t query) {
-      const KeyRange seen = visible_keys(request_.sequence, query);
-      for (const KeyRange side :
-           {KeyRange{keys.begin, common.begin}, KeyRange{common.end, keys.end}}) {
-        if (!(side & seen).empty()) accumulate(first, rows, side & seen, kOnes.data());
+      for_each_run(visibility_.seen(query, keys) & ~mask_of(common, keys), keys,
+                   [&](KeyRange run) { accumulate(first, rows, run, kOnes.data()); });
+    });
+  }
+
+  void add_alibi(const View& slopes, int head, const Panel& panel, KeyRange keys) const {
+    Alibi alibi{};
+    const int lanes = std::max(panel.width, kernels_.lanes);
+    for_each_row(head, panel, [&](int row, std::int64_t query, std::int64_t q_head) {
+      std::int64_t offset = request_.sequence.context() + query - keys.begin;
+      for (int lane = row; lane < lanes; lane += panel.width) {
+        alibi.slope[lane] = float_at(slopes, q_head);
+        alibi.offset[lane] = static_cast<float>(offset--);
       }
     });
+    kernels_.add_alibi(work_.scores, keys.size(), panel.width, alibi);
   }
 
   void mask(const Panel& panel, KeyRange keys) const {
     for_each_query(panel, [&](int first, int rows, std::int32_t query) {
-      const KeyRange seen = visible_keys(request_.sequence, query);
-      for (const KeyRange side : {KeyRange{keys.begin, seen.begin}, KeyRange{seen.end, keys.end}}) {
-        const KeyRange hidden = side & keys;
-        for (std::int32_t key = hidden.begin; key < hidden.end; ++key) {
-          std::fill_n(work_.scores + ((key - keys.begin) * panel.width) + first, rows,
-                      kMinusInfinity);
-        }
+      for (KeyMask hidden = mask_of(keys, keys) & ~visibility_.seen(query, keys); hidden != 0;
+           hidden &= hidden - 1) {
+        std::fill_n(work_.scores + (std::countr_zero(hidden) * panel.width) + first, rows,
+                    kMinusInfinity);
       }
     });
   }
@@ -247,9 +260,9 @@ class Driver {
                Normalizer part, const float* sums) const {
     const std::int64_t token = request_.first_token + query;
     if (request_.grid.count == 1) {
-      problem_.output.write(token, q_head, part, sums);
+      problem_.finish(token, q_head, part, sums);
     } else if (request_.split()) {
-      const Partial partial(spec_, problem_.partials, request_, segment,
+      const Partial partial(spec_, problem_.step.partials(), request_, segment,
                             (query * spec_.q_heads) + q_head);
       *partial.normalizer = part;
       std::copy_n(sums, v_dim_, partial.values);
@@ -258,8 +271,9 @@ class Driver {
       float* total_sums = work_.total_sums + (row * work_.value_stride);
       if (segment == 0) total = {};
       fold(kernels_, total, total_sums, part, sums, v_dim_);
-      if (segment + 1 == request_.grid.count)
-        problem_.output.write(token, q_head, total, total_sums);
+      if (segment + 1 == request_.grid.count) {
+        problem_.finish(token, q_head, total, total_sums);
+      }
     }
   }
 
@@ -273,27 +287,15 @@ class Driver {
   const int group_ = static_cast<int>(spec_.group());
   const int k_dim_ = static_cast<int>(spec_.head_dim);
   const int v_dim_ = static_cast<int>(spec_.v_dim());
-
+  const Visibility visibility_ = problem_.step.visibility(request_);
   const Workspace work_;
   const std::span<Panel> panels_;
-
   const Pages pages_;
 
+  Lookahead ahead_;
   std::array<Tile, 2> tiles_;
   RowList staged_keys_;
   RowList staged_values_;
-  Route route_{};
-  // Until there is something to fetch, it rests on the workspace.
-  Prefetcher prefetcher_{.at = {.key = reinterpret_cast<std::uintptr_t>(work_.base),
-                                .key_end = UINTPTR_MAX,
-                                .value = reinterpret_cast<std::uintptr_t>(work_.base),
-                                .key_twin = 0,
-                                .value_twin = 0},
-                         .key_stride = 0,
-                         .value_stride = 0,
-                         .route = &route_};
-  std::uintptr_t key_step_ = 0;
-  std::uintptr_t value_step_ = 0;
 };
 
 }  // namespace

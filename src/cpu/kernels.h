@@ -45,6 +45,13 @@ struct Weights {
   int rows;
 };
 
+/// ALiBi for each lane of a panel's first scores: its head's slope, and how far its query stands
+/// after its key.
+struct Alibi {
+  float slope[kMaxPanelRows];
+  float offset[kMaxPanelRows];
+};
+
 /// One way of multiplying a panel with a tile.
 struct Products {
   /// Lays queries out for score(), with zeros in the rows from `queries.count` up to `width`.
@@ -57,9 +64,11 @@ struct Products {
                      int stride, Prefetcher& ahead);
 };
 
-/// The kernels for one element type.
+/// The kernels for one element type of the queries, and one format of the cache.
 struct Kernels {
   int lanes;
+  /// What the products must be multiplied by to make up for the way that the cache is widened.
+  float gain;
 
   /// For few rows: vectors run along the channels, and K and V are widened in registers.
   Products narrow;
@@ -68,20 +77,31 @@ struct Kernels {
   void (*stage_keys)(const Rows& keys, float* staged, int stride);
   void (*stage_values)(const Rows& values, float* staged, int stride);
 
+  /// `to = from / scale`, in the cache's format.
+  void (*encode)(const std::byte* from, float scale, std::byte* to, int count);
+
+  /// These may write to the end of the last vector.
+  void (*cap_scores)(float* scores, int count, float cap);
+  void (*add_alibi)(float* scores, int keys, int width, const Alibi& alibi);
   /// Turns `keys` scores of each row into weights, and brings the state up to date.
   void (*softmax)(float* scores, int keys, int width, SoftmaxState& state);
 
-  /// `to = from` and `to = from / divisor`, between this element type and float.
+  /// `to = from` and `to = from / divisor`, between the queries' element type and float.
   void (*widen)(const std::byte* from, float* to, int count);
   void (*store)(const float* from, float divisor, std::byte* to, int count);
   /// `to = to * a + from * b`.
   void (*blend)(float* to, float a, const float* from, float b, int count);
 };
 
-struct KernelSet {
+struct FormatKernels {
   Kernels float32;
   Kernels bfloat16;
   Kernels float16;
+};
+
+struct KernelSet {
+  FormatKernels plain;
+  FormatKernels fp8;
 
   // For the benchmark. Each returns a sum, so that its work cannot be optimized away.
   float (*read_probe)(const float* data, std::int64_t count, int streams);

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "core/access.h"
 #include "cpu/dispatch.h"
+#include "cpu/driver.h"
 #include "cpu/parallel.h"
 #include "octavo/limits.h"
 
@@ -26,9 +26,10 @@ void for_each_row(std::int64_t rows, std::int64_t row_bytes, int threads, const 
   });
 }
 
-void merge_partials(const Problem& problem, const Step& step) {
+void merge_partials(const Problem& problem) {
+  const Step& step = problem.step;
   const AttentionSpec& spec = problem.spec;
-  const Kernels& kernels = kernels_for(DType::kFloat32);
+
   const std::int64_t row_bytes = spec.v_dim() * std::int64_t{sizeof(float)} * kMaxSegments / 2;
   for_each_row(step.totals().split_rows, row_bytes, step.threads(), [&](std::int64_t row) {
     const Request& request = owner_of_split_row(step.requests(), row);
@@ -36,16 +37,17 @@ void merge_partials(const Problem& problem, const Step& step) {
     Normalizer total;
     std::array<float, kMaxHeadDim> values;
     for (std::int32_t segment = 0; segment < request.grid.count; ++segment) {
-      const Partial part(spec, problem.partials, request, segment, row);
-      fold(kernels, total, values.data(), *part.normalizer, part.values,
+      const Partial part(spec, step.partials(), request, segment, row);
+      fold(problem.kernels, total, values.data(), *part.normalizer, part.values,
            static_cast<int>(spec.v_dim()));
     }
-    problem.output.write(request.first_token + (row / spec.q_heads), row % spec.q_heads, total,
-                         values.data());
+    problem.finish(request.first_token + (row / spec.q_heads), row % spec.q_heads, total,
+                   values.data());
   });
 }
 
-void clear_padding(const Problem& problem, const Step& step) {
+void clear_padding(const Problem& problem) {
+  const Step& step = problem.step;
   const AttentionSpec& spec = problem.spec;
   for_each_row(problem.output.tokens() - step.tokens(),
                spec.q_heads * spec.v_dim() * dtype_size(spec.dtype), step.threads(),
@@ -58,23 +60,26 @@ void clear_padding(const Problem& problem, const Step& step) {
 
 }  // namespace
 
-void run(const Problem& problem, const Step& step) {
+void run(const Problem& problem) {
+  const Step& step = problem.step;
   parallel_for(step.totals().tasks, step.threads(), [&](std::int64_t index, int thread) {
     attend(problem, task_at(problem.spec, step.requests(), index), step.workspace(thread));
   });
-  merge_partials(problem, step);
-  clear_padding(problem, step);
+  merge_partials(problem);
+  clear_padding(problem);
 }
 
 void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
-            const View& slots, int threads) {
+            const View& slots, const KvScales& scales, int threads) {
+  const auto encode =
+      kernels_for(k.dtype, k_cache.dtype == k.dtype ? KvFormat::kPlain : KvFormat::kFp8E4M3).encode;
   const std::int64_t tokens = slots.shape[0];
   const std::int64_t block_size = k_cache.shape[1];
   const std::int64_t heads = k.shape[1];
-  const std::int64_t k_bytes = k.shape[2] * dtype_size(k.dtype);
-  const std::int64_t v_bytes = v.shape[2] * dtype_size(v.dtype);
-  const std::int64_t shares =
-      std::clamp<std::int64_t>(tokens * heads * (k_bytes + v_bytes) / kGrainBytes, 1, threads);
+  const auto k_dim = static_cast<int>(k.shape[2]);
+  const auto v_dim = static_cast<int>(v.shape[2]);
+  const std::int64_t shares = std::clamp<std::int64_t>(
+      tokens * heads * (k_dim + v_dim) * dtype_size(k.dtype) / kGrainBytes, 1, threads);
   // Threads share out the slots, not the tokens, so that the last token of a slot always wins.
   constexpr std::int64_t kSlotsTogether = 16;
   parallel_for(shares, threads, [&](std::int64_t share, int) {
@@ -84,8 +89,10 @@ void append(const View& k, const View& v, const MutableView& k_cache, const Muta
       const std::int64_t page = slot / block_size;
       const std::int64_t row = slot % block_size;
       for (std::int64_t head = 0; head < heads; ++head) {
-        std::memcpy(address(k_cache, page, row, head), address(k, token, head), k_bytes);
-        std::memcpy(address(v_cache, page, row, head), address(v, token, head), v_bytes);
+        encode(address(k, token, head), scale_of(scales.k, head), address(k_cache, page, row, head),
+               k_dim);
+        encode(address(v, token, head), scale_of(scales.v, head), address(v_cache, page, row, head),
+               v_dim);
       }
     }
   });

@@ -19,13 +19,17 @@ class Output {
   Output(const MutableView& out, const std::optional<MutableView>& lse)
       : out_(out), lse_(lse), kernels_(kernels_for(out.dtype)) {}
 
-  void write(std::int64_t token, std::int64_t head, Normalizer total, const float* values) const {
+  /// Writes `gain * values / total.sum`, less the share of the sink.
+  void write(std::int64_t token, std::int64_t head, Normalizer total, const float* values,
+             float gain = 1, float sink = kMinusInfinity) const {
     std::byte* to = address(out_, token, head);
     if (total.empty()) {
       std::memset(to, 0, out_.shape[2] * dtype_size(out_.dtype));
-    } else {
-      kernels_.store(values, total.sum, to, static_cast<int>(out_.shape[2]));
+      if (lse_) float_at(*lse_, token, head) = sink;
+      return;
     }
+    if (sink != kMinusInfinity) gain *= total.join({.max = sink, .sum = 1}).first;
+    kernels_.store(values, total.sum / gain, to, static_cast<int>(out_.shape[2]));
     if (lse_) float_at(*lse_, token, head) = total.lse();
   }
 

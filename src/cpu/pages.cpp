@@ -59,7 +59,8 @@ void Pages::find_spans(Tile& tile) const {
               .value = value(i),
               .key_twin = key(i + twin) - key(i),
               .value_twin = value(i + twin) - value(i)};
-    while (++i < half && key(i) == span.key_end && key(i + twin) == span.key_end + span.key_twin) {
+    for (++i; i < half && key(i) == span.key_end && key(i + twin) == span.key_end + span.key_twin;
+         ++i) {
       span.key_end += span_bytes_;
     }
     tile.spans[tile.span_count++] = span;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "cpu/kernels.h"
 
@@ -18,7 +19,16 @@ struct Normalizer {
   float sum = 0;
 
   [[nodiscard]] bool empty() const { return sum == 0; }
-  [[nodiscard]] float lse() const { return empty() ? kMinusInfinity : max + std::log(sum); }
+  [[nodiscard]] float lse() const { return max + std::log(sum); }
+
+  /// Takes in other keys, and returns the factors for its own weighted values and for theirs.
+  std::pair<float, float> join(Normalizer other) {
+    const float top = std::max(max, other.max);
+    const float own = std::exp(max - top);
+    const float theirs = std::exp(other.max - top);
+    *this = {.max = top, .sum = (sum * own) + (other.sum * theirs)};
+    return {own, theirs};
+  }
 };
 
 /// Adds `part` to `total`. Workers, the merge of a split step and merge_states all come here, so
@@ -31,10 +41,7 @@ inline void fold(const Kernels& kernels, Normalizer& total, float* total_values,
     std::copy_n(part_values, count, total_values);
     return;
   }
-  const float max = std::max(total.max, part.max);
-  const float a = std::exp(total.max - max);
-  const float b = std::exp(part.max - max);
-  total = {.max = max, .sum = (total.sum * a) + (part.sum * b)};
+  const auto [a, b] = total.join(part);
   kernels.blend(total_values, a, part_values, b, count);
 }
 

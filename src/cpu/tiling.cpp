@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "cpu/dispatch.h"
 #include "cpu/output.h"
+#include "cpu/workspace.h"
 
 namespace octavo::cpu {
 namespace {
@@ -27,20 +28,13 @@ constexpr std::int64_t kHeadGroupBytes = 256 << 10;
 // Starting, storing and folding a segment costs about as much as 20 keys.
 constexpr std::int32_t kMinSegment = 512;
 
-// The same for every instruction set, and a whole number of its panels.
-int rows_that_fit(const AttentionSpec& spec) {
-  const std::int64_t rows =
-      kRowBytes / ((spec.head_dim + spec.v_dim()) * std::int64_t{sizeof(float)});
-  return static_cast<int>(std::min(rows, kMaxRows) / kMaxPanelRows * kMaxPanelRows);
-}
-
 TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
   const Kernels& kernels = kernels_for(spec.dtype);
   const std::int64_t rows = query_len * spec.group();
   const int max_rows = rows_that_fit(spec);
   TileShape tile{.min_segment = kMinSegment};
   if (rows <= std::int64_t{kMaxNarrowVectors} * kernels.lanes - 1) {
-    const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.dtype);
+    const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.cache_dtype());
     const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
     const auto fit = static_cast<std::uint64_t>(kNarrowTileBytes / key_bytes);
     tile.rows = static_cast<std::int32_t>(rows);
@@ -63,12 +57,6 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
   return tile;
 }
 
-// Whole cache lines, and an odd number of them, so that a column spreads over all sets of L1.
-int padded_stride(std::int64_t channels) {
-  constexpr int kLineFloats = kCacheLine / sizeof(float);
-  return static_cast<int>((ceil_div(channels, kLineFloats) | 1) * kLineFloats);
-}
-
 }  // namespace
 
 Backend backend(const AttentionSpec& spec) {
@@ -82,26 +70,11 @@ int panel_width(const Kernels& kernels, const TileShape& tile, int rows) {
                        : static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
 }
 
-template <class T>
-T* Workspace::take(std::int64_t count) {
-  T* part = base == nullptr ? nullptr : reinterpret_cast<T*>(base + bytes);
-  bytes += round_up(count * sizeof(T), kCacheLine);
-  return part;
+// The same for every instruction set, and a whole number of its panels.
+int rows_that_fit(const AttentionSpec& spec) {
+  const std::int64_t rows =
+      kRowBytes / ((spec.head_dim + spec.v_dim()) * std::int64_t{sizeof(float)});
+  return static_cast<int>(std::min(rows, kMaxRows) / kMaxPanelRows * kMaxPanelRows);
 }
-
-Workspace::Workspace(const AttentionSpec& spec, std::byte* memory)
-    : base(memory),
-      key_stride(padded_stride(spec.head_dim)),
-      value_stride(padded_stride(spec.v_dim())),
-      max_rows(rows_that_fit(spec)),
-      panels(take<Panel>(max_rows / kNarrowPanelRows)),
-      softmax(take<SoftmaxState>(max_rows / kNarrowPanelRows)),
-      queries(take<float>(max_rows * key_stride)),
-      sums(take<float>(max_rows * value_stride)),
-      totals(take<Normalizer>(max_rows)),
-      total_sums(take<float>(max_rows * value_stride)),
-      scores(take<float>((kMaxTileKeys + kSpareRows) * kMaxPanelRows)),
-      staged_keys(take<float>(kMaxTileKeys * key_stride)),
-      staged_values(take<float>(kMaxTileKeys * value_stride)) {}
 
 }  // namespace octavo::cpu

@@ -1,12 +1,8 @@
-// The sizes of the CPU's tiles, and the memory in which one thread works on them.
+// The sizes of the CPU's tiles.
 #pragma once
-
-#include <cstddef>
-#include <cstdint>
 
 #include "core/step.h"
 #include "cpu/kernels.h"
-#include "cpu/row_state.h"
 #include "octavo/spec.h"
 
 namespace octavo::cpu {
@@ -18,38 +14,7 @@ inline bool is_wide(const TileShape& tile) { return tile.panel_rows > kNarrowPan
 /// The rows that a panel's scores make room for.
 int panel_width(const Kernels& kernels, const TileShape& tile, int rows);
 
-/// Some rows of a tile, and what they see.
-struct Panel {
-  int first_row;
-  int rows;
-  int width;
-  Sight sight;
-};
-
-/// One thread's memory. Rows and panels are numbered through all of a task's heads.
-struct Workspace {
-  Workspace(const AttentionSpec& spec, std::byte* memory);
-
-  std::byte* base;
-  std::size_t bytes = 0;
-
-  int key_stride;    ///< Floats per packed query or staged key.
-  int value_stride;  ///< Floats per staged value or row of sums.
-  int max_rows;
-
-  Panel* panels;
-  SoftmaxState* softmax;
-  float* queries;
-  float* sums;  ///< The weighted values of the current segment.
-  Normalizer* totals;
-  float* total_sums;  ///< The same, folded over the segments so far.
-  float* scores;
-  float* staged_keys;
-  float* staged_values;
-
- private:
-  template <class T>
-  T* take(std::int64_t count);
-};
+/// The most rows that a task holds.
+int rows_that_fit(const AttentionSpec& spec);
 
 }  // namespace octavo::cpu

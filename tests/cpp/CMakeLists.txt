@@ -15,7 +15,8 @@ add_executable(octavo_tests
   main.cpp
   overlap_test.cpp
   scenario.cpp
-  schedule_test.cpp)
+  schedule_test.cpp
+  visibility_test.cpp)
 octavo_configure(octavo_tests)
 target_link_libraries(octavo_tests PRIVATE octavo GTest::gtest)
 

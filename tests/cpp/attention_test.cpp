@@ -98,6 +98,31 @@ TEST_P(Attention, BlockSizesInBothLayouts) {
   }
 }
 
+TEST_P(Attention, Fp8CachesAtEveryHeightAndWidth) {
+  for (const auto& [head_dim, v_dim] : {std::pair{8, 24}, {72, 40}, {128, 136}}) {
+    Setting s = setting({{1, 70}, {2, 19}, {3, 5}, {4, 35}, {53, 53}});
+    s.spec = {.q_heads = 1,
+              .kv_heads = 1,
+              .head_dim = head_dim,
+              .v_head_dim = v_dim,
+              .block_size = 16,
+              .dtype = GetParam(),
+              .kv_format = KvFormat::kFp8E4M3};
+    EXPECT_TRUE(is_right(s)) << head_dim << " and " << v_dim;
+  }
+}
+
+TEST_P(Attention, SoftcapAlibiAndAWindow) {
+  for (const float softcap : {0.1F, 2.0F, 50.0F}) {
+    Setting s = setting({{1, 150}, {2, 19}, {3, 90, false}, {9, 35}, {53, 70}});
+    s.spec.q_heads = 2;
+    s.spec.head_dim = 32;
+    s.spec.variant = {.window = {.left = 40}, .softcap = softcap};
+    s.alibi_slopes = {0.25F, 0.01F};
+    EXPECT_TRUE(is_right(s)) << softcap;
+  }
+}
+
 TEST_P(Attention, ANanReachesOnlyTheQueriesThatSeeIt) {
   for (const std::int32_t length : {4, 60}) {
     Scenario scenario(setting({{length, length + 3}, {2, 9}}));

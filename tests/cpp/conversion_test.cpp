@@ -45,6 +45,45 @@ void check_rounding(DType dtype) {
 TEST(Conversion, RoundsBFloat16ToNearestEven) { check_rounding(DType::kBFloat16); }
 TEST(Conversion, RoundsFloat16ToNearestEven) { check_rounding(DType::kFloat16); }
 
+TEST(Conversion, WidensEveryFp8Value) {
+  const cpu::Kernels& kernels = cpu::kernels_for(DType::kFloat32, KvFormat::kFp8E4M3);
+  std::vector<std::uint8_t> bits(256);
+  std::iota(bits.begin(), bits.end(), 0);
+  std::vector<float> wide(bits.size());
+  const auto* row = reinterpret_cast<const std::byte*>(bits.data());
+  kernels.stage_values({.at = &row, .offset = 0, .count = 1, .channels = 256}, wide.data(), 0);
+  for (const std::uint8_t b : bits)
+    ASSERT_TRUE(same(wide[b] * kernels.gain, decode_fp8(b))) << int{b};
+}
+
+TEST(Conversion, RoundsFp8ToNearestEvenAndSaturates) {
+  std::vector<float> values = {NAN, INFINITY, -INFINITY, 448, 464, 465, -1e9, 1e-20F, -0.0F};
+  for (std::uint8_t b = 0; b < 0x7e; ++b) {
+    const auto tie = static_cast<float>((decode_fp8(b) + decode_fp8(b + 1)) / 2);
+    values.insert(values.end(),
+                  {tie, -tie, std::nextafter(tie, 0.0F), std::nextafter(tie, FLT_MAX)});
+  }
+  std::vector<std::uint8_t> bits(values.size());
+  cpu::kernels_for(DType::kFloat32, KvFormat::kFp8E4M3)
+      .encode(reinterpret_cast<std::byte*>(values.data()), 1,
+              reinterpret_cast<std::byte*>(bits.data()), static_cast<int>(bits.size()));
+  for (std::size_t i = 0; i < bits.size(); ++i)
+    ASSERT_TRUE(same(decode_fp8(bits[i]), round_to(DType::kFloat8E4M3, values[i]))) << values[i];
+}
+
+TEST(Conversion, SoftcapIsWithinFourStepsAtEverySize) {
+  std::vector<float> scores = {0, NAN, INFINITY, -INFINITY};
+  while (scores.size() < 1024)
+    scores.push_back(std::pow(-1.05F, static_cast<float>(scores.size()) - 600));
+  std::vector<float> capped = scores;
+  cpu::kernels_for(DType::kFloat32).cap_scores(capped.data(), 1024, 32);
+  EXPECT_TRUE(std::isnan(capped[1]));
+  for (std::size_t i = 2; i < scores.size(); ++i) {
+    const double exact = 32 * std::tanh(double{scores[i]} / 32);
+    ASSERT_NEAR(capped[i], exact, 4 * FLT_EPSILON * std::abs(exact)) << scores[i];
+  }
+}
+
 TEST(Conversion, SoftmaxWeightsAreWithinThreeSteps) {
   constexpr int kCount = 4096;
   std::vector<float> scores(kCount);

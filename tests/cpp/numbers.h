@@ -39,7 +39,25 @@ struct Format {
   }
 };
 
+inline double decode_fp8(std::uint8_t bits) {
+  const int magnitude = bits & 0x7f;
+  const int exponent = std::max(magnitude >> 3, 1);
+  const double value =
+      magnitude == 0x7f ? NAN : std::ldexp(magnitude - ((exponent - 1) << 3), exponent - 10);
+  return bits >= 0x80 ? -value : value;
+}
+
+inline std::uint8_t encode_fp8(double value) {
+  if (std::isnan(value)) return 0x7f;
+  const double magnitude = std::min(std::abs(value), 448.0);
+  const int exponent = std::max(std::ilogb(magnitude), -6);
+  const auto steps = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 3 - exponent)));
+  return static_cast<std::uint8_t>((((exponent + 6) << 3) + steps) |
+                                   (std::signbit(value) ? 0x80 : 0));
+}
+
 inline double round_to(DType dtype, double value) {
+  if (dtype == DType::kFloat8E4M3) return decode_fp8(encode_fp8(value));
   if (dtype == DType::kFloat32) return static_cast<float>(value);
   return Format(dtype).decode(Format(dtype).encode(value));
 }
@@ -52,6 +70,8 @@ inline double get(const void* row, DType dtype, std::int64_t index = 0) {
 inline void put(void* row, DType dtype, std::int64_t index, double value) {
   if (dtype == DType::kFloat32) {
     static_cast<float*>(row)[index] = static_cast<float>(value);
+  } else if (dtype == DType::kFloat8E4M3) {
+    static_cast<std::uint8_t*>(row)[index] = encode_fp8(value);
   } else {
     static_cast<std::uint16_t*>(row)[index] = Format(dtype).encode(value);
   }

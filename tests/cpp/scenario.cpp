@@ -87,8 +87,10 @@ Scenario::Scenario(const Setting& setting)
       q_(spec_.dtype, {limits_.max_tokens, spec_.q_heads, spec_.head_dim}),
       k_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.head_dim}),
       v_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.v_dim()}),
-      k_cache_(spec_.dtype, {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.head_dim}),
-      v_cache_(spec_.dtype, {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.v_dim()}),
+      k_cache_(spec_.cache_dtype(),
+               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.head_dim}),
+      v_cache_(spec_.cache_dtype(),
+               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.v_dim()}),
       out_(setting.float_out ? DType::kFloat32 : spec_.dtype,
            {limits_.max_tokens, spec_.q_heads, spec_.v_dim()}),
       lse_(DType::kFloat32, {limits_.max_tokens, spec_.q_heads}) {
@@ -118,8 +120,8 @@ void Scenario::fill(std::size_t seq, std::int64_t first_token,
   std::minstd_rand random(seed + (kv_len * 7919) + query_len + 1);
   const Data& data = data_.emplace_back(Data{
       first_token, random_values(query_len * spec_.q_heads * spec_.head_dim, spec_.dtype, random),
-      random_values(kv_len * spec_.kv_heads * spec_.head_dim, spec_.dtype, random),
-      random_values(kv_len * spec_.kv_heads * spec_.v_dim(), spec_.dtype, random)});
+      random_values(kv_len * spec_.kv_heads * spec_.head_dim, spec_.cache_dtype(), random),
+      random_values(kv_len * spec_.kv_heads * spec_.v_dim(), spec_.cache_dtype(), random)});
   for (std::int64_t i = 0; i < query_len; ++i) put_token(q_.view, first_token + i, 0, data.q, i);
 
   for (std::int64_t p = 0; p < kv_len; ++p) {
@@ -148,7 +150,10 @@ Binding Scenario::run() {
                                     .block_table = {table_.data(), DType::kInt32, {seqs, columns_}},
                                     .causal = View(causal_.data(), DType::kInt32, {seqs})});
   if (appends_) binding.append(k_.view, v_.view, k_cache_.view, v_cache_.view);
-  binding.run(q_.view, k_cache_.view, v_cache_.view, out_.view, {.lse = lse_.view});
+  RunOptions options{.lse = lse_.view};
+  if (!setting_.alibi_slopes.empty())
+    options.alibi_slopes = View(setting_.alibi_slopes.data(), DType::kFloat32, {spec_.q_heads});
+  binding.run(q_.view, k_cache_.view, v_cache_.view, out_.view, options);
   return binding;
 }
 
@@ -161,7 +166,8 @@ Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int6
   };
   const Seq& s = setting_.seqs[seq];
   const Data& data = data_[seq];
-  const std::int64_t seen = s.causal ? s.kv_len - s.query_len + query + 1 : s.kv_len;
+  const std::int64_t position = s.kv_len - s.query_len + query;
+  const std::int64_t seen = s.causal ? position + 1 : s.kv_len;
   const std::int64_t kv_head = head / spec_.group();
   if (seen <= 0) return {.out = std::vector<double>(spec_.v_dim()), .lse = -INFINITY};
 
@@ -172,6 +178,10 @@ Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int6
     Real dot = 0;
     for (std::int64_t c = 0; c < spec_.head_dim; ++c) dot += Real{q[c]} * k[c];
     scores[j] = dot / std::sqrt(static_cast<Real>(spec_.head_dim));
+    if (const auto cap = spec_.variant.softcap) scores[j] = *cap * std::tanh(scores[j] / *cap);
+    if (!setting_.alibi_slopes.empty())
+      scores[j] -= setting_.alibi_slopes[head] * static_cast<Real>(std::abs(position - j));
+    if (position - j > spec_.variant.window.left.value_or(kMaxKvLen)) scores[j] = -INFINITY;
   }
   const Real top = *std::ranges::max_element(scores);
   Real sum = 0;

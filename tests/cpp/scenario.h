@@ -40,6 +40,7 @@ struct Setting {
   std::vector<Seq> seqs;
   bool head_major = false;
   bool float_out = false;
+  std::vector<float> alibi_slopes = {};
   std::int64_t threads = 2;
   std::int64_t padding = 3;  ///< Rows of q, pages and table entries beyond what is needed.
   std::uint32_t page_seed = 0;
@@ -77,7 +78,8 @@ class Scenario {
 
   void fill(std::size_t seq, std::int64_t first_token, std::vector<std::int32_t>& free_pages);
   template <class Real>
-  Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head, DType rounding) const;
+  [[nodiscard]] Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head,
+                              DType rounding) const;
 
   Setting setting_;
   const AttentionSpec& spec_ = setting_.spec;

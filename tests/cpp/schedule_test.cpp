@@ -18,9 +18,11 @@ Request random_request(const AttentionSpec& spec, std::minstd_rand& random) {
   Request request;
   request.sequence = {.query_len = pick(random, 1, 1 << pick(random, 0, 9)),
                       .kv_len = pick(random, 0, 1 << pick(random, 0, 30)),
-                      .causal = pick(random, 0, 1)};
+                      .causal = static_cast<std::int16_t>(pick(random, 0, 1))};
   request.tile = cpu::backend(spec).tile_shape(spec, request.sequence.query_len);
-  request.grid = segment_grid(request.sequence, request.tile.keys, request.tile.min_segment, true);
+  const std::vector<Mark> marks(request.sequence.query_len);
+  request.grid = segment_grid({spec.variant, request.sequence, marks.data()}, request.tile.keys,
+                              request.tile.min_segment, true);
   return request;
 }
 
@@ -29,7 +31,7 @@ TEST(Schedule, SegmentsCoverTheNeededKeysOnce) {
   std::minstd_rand random(1);
   for (int i = 0; i < 5000; ++i) {
     const Request request = random_request(spec, random);
-    const KeyRange needed = needed_keys(request.sequence);
+    const KeyRange needed = {.begin = 0, .end = request.sequence.kv_len};
     ASSERT_LE(request.grid.count, request.sequence.query_len > 256 ? 1 : kMaxSegments);
     std::int32_t next = needed.begin;
     for (std::int32_t segment = 0; segment < request.grid.count; ++segment) {

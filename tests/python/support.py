@@ -6,6 +6,7 @@ import torch
 
 import octavo
 
+FP8 = torch.float8_e4m3fn
 GUARD = 64
 WILD_PAGE = 2_147_480_000
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -40,7 +41,8 @@ class Step:
     """Sequences given as (query_len, kv_len). Each one's data follow from its lengths alone.
 
     With `ramp`, q is 0 and the value at position j is j, so that a row's output is the mean of the
-    positions that it sees, and its lse the log of their count.
+    positions that it sees, and its lse the log of their count. `kv_scales`, a pair, makes the caches
+    FP8. `trees` maps a sequence to its parents. Slots and pages that no query sees are poisoned.
     """
 
     def __init__(
@@ -58,10 +60,28 @@ class Step:
         padding=3,
         page_seed=0,
         ramp=False,
+        ranges=None,
+        trees=None,
+        sinks=None,
+        alibi_slopes=None,
+        kv_scales=None,
+        **variant,
     ):
-        self.seqs, self.scale, self.causal = seqs, scale, causal
+        self.seqs, self.causal = seqs, causal
         self.memory = memory = Memory()
-        self.spec = octavo.AttentionSpec(*heads, dims[0], block_size, dtype, v_head_dim=dims[1])
+        self.variant, self.ranges, self.trees = variant, ranges, trees or {}
+        self.spec = octavo.AttentionSpec(
+            *heads,
+            dims[0],
+            block_size,
+            dtype,
+            v_head_dim=dims[1],
+            kv_format=kv_scales and "fp8_e4m3",
+            **variant,
+        )
+        self.scales = dict(zip(("k_scale", "v_scale"), kv_scales or (), strict=False))
+        self.options = {"scale": scale, "sinks": sinks, "alibi_slopes": alibi_slopes, **self.scales}
+        stored = FP8 if kv_scales else dtype
         self.query_lens = [query_len for query_len, _ in seqs]
         self.kv_lens = [kv_len for _, kv_len in seqs]
         self.tokens = sum(self.query_lens)
@@ -77,10 +97,10 @@ class Step:
 
         def cache(dim):
             if head_major:
-                return memory.array(self.blocks, heads[1], block_size, dim, dtype=dtype).transpose(
+                return memory.array(self.blocks, heads[1], block_size, dim, dtype=stored).transpose(
                     1, 2
                 )
-            return memory.array(self.blocks, block_size, heads[1], dim, dtype=dtype)
+            return memory.array(self.blocks, block_size, heads[1], dim, dtype=stored)
 
         rows = self.tokens + padding
         self.k_cache, self.v_cache = cache(dims[0]), cache(dims[1])
@@ -103,17 +123,51 @@ class Step:
                 v[:] = positions[:, None, None]
             self.table[i, : counts[i]], free = free[: counts[i]], free[counts[i] :]
             pages = self.table[i, positions // block_size].long()
-            self.k_cache[pages, positions % block_size] = k
-            self.v_cache[pages, positions % block_size] = v
+            seen = self.visible(i).any(0) if query_len else positions.bool()
+            values = []
+            for cache, x, factor in zip(
+                (self.k_cache, self.v_cache), (k, v), kv_scales or (1, 1), strict=True
+            ):
+                factor = torch.as_tensor(factor).reshape(-1, 1)
+                held = (x.float() / factor).clamp(-448, 448).to(FP8) if kv_scales else x
+                cache[pages[seen], positions[seen] % block_size] = held[seen]
+                values.append(held.double() * factor)
+            self.table[i, : counts[i]][torch.bincount(positions // block_size, seen) == 0] = (
+                WILD_PAGE
+            )
             self.q[self.rows(i)] = q
             if 0 < query_len <= kv_len:
                 self.k[self.rows(i)], self.v[self.rows(i)] = k[-query_len:], v[-query_len:]
                 self.slots += (pages * block_size + positions % block_size)[-query_len:].tolist()
-            self.data.append((q, k, v))
+            self.data.append((q, *values))
 
     def rows(self, seq):
         start = sum(self.query_lens[:seq])
         return slice(start, start + self.query_lens[seq])
+
+    def visible(self, seq):
+        """[queries, keys]: the rules, written out as they are documented."""
+        query_len, kv_len = self.seqs[seq]
+        p, j = torch.arange(kv_len - query_len, kv_len)[:, None], torch.arange(kv_len)
+        causal = self.causal if isinstance(self.causal, bool) else self.causal[seq]
+        window = self.variant.get("window") or (None, None)
+        left, right = (window - 1,) * 2 if isinstance(window, int) else window
+        within_left = p - j <= (math.inf if left is None else left)
+        see = within_left & (j - p <= (0 if causal else math.inf if right is None else right))
+        if chunk := self.variant.get("chunk"):
+            see &= p // chunk - j // chunk <= self.variant.get("chunk_lookback", 0)
+        for first, last in self.ranges[seq] if self.ranges else ():
+            inside = (first < last) & (first <= p) & (p <= last) & (first <= j) & (j <= last)
+            see |= inside & within_left if self.variant.get("clamp_ranges") else inside
+        if (parents := self.parents(seq)) != list(range(-1, query_len - 1)):
+            lineage = torch.eye(query_len, dtype=torch.bool)
+            for node in range(1, query_len):
+                lineage[node] |= lineage[parents[node]]
+            see[:, -query_len:] &= lineage
+        return see
+
+    def parents(self, seq):
+        return self.trees.get(seq, list(range(-1, self.query_lens[seq] - 1)))
 
     def erase_own_keys(self):
         """Take the step's own keys and values out of the cache again, for append to write."""
@@ -124,14 +178,19 @@ class Step:
     def plan(self, **limits):
         return octavo.Plan(self.spec, **self.limits | limits)
 
-    def batch(self, **changes):
-        arguments = {
+    def batch_arguments(self):
+        parents = [parent for seq in range(len(self.seqs)) for parent in self.parents(seq)]
+        return {
             "query_lens": self.query_lens,
             "kv_lens": self.kv_lens,
             "block_table": self.table,
             "causal": self.causal,
+            "ranges": self.ranges,
+            "parents": [*parents, WILD_PAGE] if self.trees else None,
         }
-        return octavo.Batch(**arguments | changes)
+
+    def batch(self, **changes):
+        return octavo.Batch(**self.batch_arguments() | changes)
 
     def bind(self, plan=None):
         plan = plan or self.plan()
@@ -140,9 +199,7 @@ class Step:
 
     def run(self, binding=None):
         binding = binding or self.bind()
-        binding.run(
-            self.q, self.k_cache, self.v_cache, out=self.out, lse=self.lse, scale=self.scale
-        )
+        binding.run(self.q, self.k_cache, self.v_cache, out=self.out, lse=self.lse, **self.options)
         self.memory.check_guards()
         return self
 
@@ -151,17 +208,25 @@ class Step:
 
     def plain(self, seq, dtype):
         """Attention as the textbook has it, with every intermediate stored in `dtype`."""
-        q, k, v = (x.transpose(0, 1).to(dtype) for x in self.data[seq])
-        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
         wide = torch.promote_types(dtype, torch.float32)
-        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        scores = (q.to(wide) @ k.to(wide).mT * scale).to(dtype).to(wide)
+        q, k, v = (x.transpose(0, 1).to(wide) for x in self.data[seq])
+        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
+        scale = q.shape[-1] ** -0.5 if self.options["scale"] is None else self.options["scale"]
+        scores = (q @ k.mT * scale).to(dtype).to(wide)
         query_len, kv_len = scores.shape[1:]
-        if self.causal if isinstance(self.causal, bool) else self.causal[seq]:
-            positions = torch.arange(kv_len - query_len, kv_len)
-            scores[:, torch.arange(kv_len) > positions[:, None]] = -math.inf
-        weights = scores.softmax(-1).nan_to_num(0).to(dtype)
-        out = (weights.to(wide) @ v.to(wide)).to(dtype)
+        if cap := self.variant.get("softcap"):
+            scores = cap * torch.tanh(scores / cap)
+        if (slopes := self.options["alibi_slopes"]) is not None:
+            distance = (
+                torch.arange(kv_len - query_len, kv_len)[:, None] - torch.arange(kv_len)
+            ).abs()
+            scores -= torch.as_tensor(slopes).to(wide)[:, None, None] * distance
+        scores[:, ~self.visible(seq)] = -math.inf
+        if (sinks := self.options["sinks"]) is not None:
+            column = torch.as_tensor(sinks).to(wide)[:, None, None].expand(-1, query_len, 1)
+            scores = torch.cat([scores, column], dim=-1)
+        weights = scores.softmax(-1).nan_to_num(0)[..., :kv_len].to(dtype)
+        out = (weights.to(wide) @ v).to(dtype)
         return out.transpose(0, 1).double(), scores.logsumexp(-1).T.double()
 
     def check(self):

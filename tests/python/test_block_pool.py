@@ -39,7 +39,7 @@ def test_a_request_from_start_to_end(pool):
     [
         (lambda p: p.admit(1, [1]), "request 1 is in the pool already"),
         (lambda p: p.admit(2, []), "the number of tokens is 0"),
-        (lambda p: p.admit(2, range(65)), "is 65, but must be from 1 to 64"),
+        (lambda p: p.release_before(1, 1), "n is 1, but must be from 0 to 0"),
         (lambda p: p.reserve(2, 1), "request 2 is not in the pool"),
         (lambda p: p.reserve(1, -1), "n is -1"),
         (lambda p: p.commit(1, range(17)), "is 17, but must be from 0 to 16"),
@@ -76,3 +76,18 @@ def test_no_page_is_lost_or_owned_twice():
         table = pool.table(list(lengths))
         assert (table != 40).sum(1).tolist() == [-(-n // 4) for n in lengths.values()]
         assert len(set(table[table != 40])) == (table != 40).sum() == 40 - pool.free_blocks
+
+
+def test_a_window_needs_only_the_pages_under_it(pool):
+    pool.admit(0, range(1000))
+    for end in range(10, 1001, 10):
+        assert pool.reserve(0, 10)
+        pool.commit(0, range(10))
+        pool.release_before(0, max(end - 32, 0))
+    [row] = pool.table([0]).tolist()
+    assert row[:60] == [4] * 60
+    assert len(set(row[60:]) - {4}) == 3 == 4 - pool.free_blocks
+    with pytest.raises(ValueError, match="n is 959, but must be from 960 to 1000"):
+        pool.truncate(0, 959)
+    pool.free(0)
+    assert pool.free_blocks == 4

@@ -62,6 +62,25 @@ BAD_BATCHES = [
     ({"block_table": np.int32([0, 1])}, ValueError, "block_table has shape [2], but must be"),
     ({"causal": [True]}, ValueError, "causal has shape [1], but must be [seqs=2]"),
     ({"causal": "no"}, TypeError, "causal is 'no', but must be a bool"),
+    ({"ranges": [[(5, 3)], []]}, ValueError, "ranges[0][0] is (5, 3), but a range must"),
+    ({"ranges": [[], [(-1, 3)]]}, ValueError, "ranges[1][0] is (-1, 3)"),
+    (
+        {"ranges": [[(2, 6), (6, 9)], []]},
+        ValueError,
+        "ranges[0][1] is (6, 9), but a range must start at 7",
+    ),
+    ({"ranges": [[(2, 2**40)], []]}, ValueError, "ranges[0][0] is (2, 1099511627776)"),
+    ({"ranges": [[(2, 6, 9)], []]}, ValueError, "ranges has shape [2, 1, 3]"),
+    ({"ranges": [(2, 6), (1, 3)]}, TypeError, "ranges holds 2, but must be lists 3 deep"),
+    ({"parents": [-1, 0]}, ValueError, "parents has 2 entries, but needs one for each live token"),
+    ({"parents": [-1, 1, -1]}, ValueError, "parents[1] is 1, but must be from 0 to 0"),
+    ({"parents": [-1, -1, -1]}, ValueError, "parents[1] is -1"),
+    ({"parents": [-1, 0, 1]}, ValueError, "parents[2] is 1, but must be from -1 to -1"),
+    (
+        {"query_lens": [3, 0], "parents": [-1, 0, 0], "causal": False},
+        ValueError,
+        "a tree must be causal",
+    ),
 ]
 
 
@@ -115,6 +134,30 @@ BAD_ARRAYS = [
     ("out", lambda s: s.v_cache.view(-1, 4, 64)[7:13], ValueError, "out overlaps v_cache"),
     ("out", lambda s: s.out[:1].expand(6, -1, -1), ValueError, "must not overlap itself"),
     ("scale", lambda s: math.nan, ValueError, "scale is nan, but must be finite"),
+    ("sinks", lambda s: [0.0] * 3, ValueError, "sinks has shape [3], but must be [q_heads=4]"),
+    ("sinks", lambda s: torch.zeros(4).half(), TypeError, "sinks is float16, but must be float32"),
+    (
+        "sinks",
+        lambda s: [0, 0, math.inf, 0],
+        ValueError,
+        "sinks[2] is inf, but must be finite or -inf",
+    ),
+    ("sinks", lambda s: s.out[0, 0, :4].zero_(), ValueError, "out overlaps sinks"),
+    ("alibi_slopes", lambda s: [0, math.nan, 0, 0], ValueError, "alibi_slopes[1] is nan"),
+    (
+        "k_scale",
+        lambda s: 0.5,
+        ValueError,
+        "k_scale is 0.5, but a float32 cache is stored without a scale",
+    ),
+    ("v_scale", lambda s: [1, 0], ValueError, "v_scale[1] is 0, but must be finite and above 0"),
+    ("v_scale", lambda s: [1, 1, 1], ValueError, "v_scale has shape [3], but must be [kv_heads=2]"),
+    (
+        "k_cache",
+        lambda s: s.k_cache.to(torch.float8_e5m2),
+        TypeError,
+        "k_cache is another small float",
+    ),
 ]
 
 
@@ -286,6 +329,23 @@ def test_a_table_that_went_bad_after_bind(step):
         ({"kv_heads": 3}, ValueError, "q_heads is 4, but must be a multiple of kv_heads, 3"),
         ({"kv_heads": 0}, ValueError, "kv_heads is 0"),
         ({"block_size": 0}, ValueError, "block_size is 0"),
+        ({"window": 0}, ValueError, "window is 0, but must be from 1"),
+        ({"window": (-1, 0)}, ValueError, "the left of window is -1"),
+        (
+            {"window": (1, 2, 3)},
+            ValueError,
+            "window is (1, 2, 3), but must be a size or (left, right)",
+        ),
+        ({"window": 1.5}, TypeError, "window holds 1.5"),
+        ({"window": 4, "chunk": 8}, ValueError, "chunk is 8 and there is a window too"),
+        ({"chunk": 0}, ValueError, "chunk is 0"),
+        (
+            {"chunk_lookback": 1},
+            ValueError,
+            "chunk_lookback is 1, but must be from 0 to 0, as there is no chunk",
+        ),
+        ({"softcap": 0}, ValueError, "softcap is 0, but must be finite and above 0"),
+        ({"kv_format": "int4"}, ValueError, "kv_format is 'int4', but must be 'fp8_e4m3' or None"),
         ({"dtype": np.float64}, TypeError, "dtype is float64"),
         ({"dtype": torch.int32}, TypeError, "dtype is int32"),
     ],

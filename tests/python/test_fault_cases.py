@@ -186,3 +186,37 @@ def test_the_split_does_not_follow_the_batch():
     alone = Step([(1, 3000)], **options).run().bits(0)
     assert Step([(1, 3000), *others], **options).run().bits(0) == alone
     assert Step([*others, (1, 3000)], **options).run().bits(32) == alone
+
+
+@pytest.mark.parametrize("heads", [(4, 2), (64, 1)])
+@pytest.mark.parametrize(("window", "expected"), [(4, 7.5), ((3, 0), 7.5), (1, 9)])
+def test_a_window_counts_the_query_itself(heads, window, expected):
+    assert (
+        first_channel(Step([(1, 10)], ramp=True, heads=heads, window=window).run())[0] == expected
+    )
+
+
+@pytest.mark.parametrize("softcap", [None, 1.0])
+@pytest.mark.parametrize("window", [3, 1100, 4096])
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_sink_counts_once_and_is_not_capped(softcap, window, threads):
+    octavo.set_num_threads(threads)
+    step = Step(
+        [(1, 4096)], ramp=True, window=window, softcap=softcap, sinks=[math.log(window)] * 4
+    )
+    step.v_cache[~step.v_cache.isnan()] = 1
+    assert first_channel(step.run()) == pytest.approx([0.5, 0, 0, 0])
+
+
+@pytest.mark.parametrize("heads", [(4, 2), (64, 1)])
+def test_fp8_scales_reach_every_entry_point(heads):
+    step = Step([(1, 2)], heads=heads, kv_scales=(0.25, 0.5), scale=1.0)
+    step.q[0] = torch.eye(64)[0]
+    page = step.table[0, 0]
+    step.k_cache[page, 0], step.k_cache[page, 1] = 0, 4
+    step.v_cache[page, 0], step.v_cache[page, 1] = 0, 8
+    out = octavo.attention(
+        step.q, step.k_cache, step.v_cache, **step.batch_arguments(), **step.options
+    )
+    assert first_channel(step.run())[0] == pytest.approx(4 * math.e / (1 + math.e))
+    assert raw(out) == raw(step.out)

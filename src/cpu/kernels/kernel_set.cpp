@@ -4,6 +4,8 @@
 // be linked into callers on a processor that cannot run it; the test `isolation` checks for that.
 
 #include "cpu/kernels.h"
+#include "cpu/kernels/encode.h"
+#include "cpu/kernels/logits.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/scores.h"
@@ -13,36 +15,44 @@
 namespace octavo::cpu::OCTAVO_TARGET {
 namespace {
 
-#ifdef OCTAVO_BF16_DOT
-using BFloat16Operand = BFloat16Pair;
-#else
-using BFloat16Operand = BFloat16;
-#endif
-
-// Operand is what QK multiplies. Weights are floats, so PV always widens.
-template <class T, class Operand = T>
+// T is the queries' type and Stored the cache's. QK takes Query and Key in each lane, which are the
+// same again or pairs of them. Weights are floats, so PV always widens.
+template <class T, class Stored = T, class Query = T, class Key = Stored>
 constexpr Kernels kKernels = {
     .lanes = kLanes,
-    .narrow = {.pack = pack_narrow<Operand>,
-               .score = score_narrow<Operand>,
-               .accumulate = accumulate_narrow<T>},
-    .wide = {.pack = pack_wide<Operand>,
-             .score = score_wide<std::conditional_t<std::is_same_v<T, Operand>, float, Operand>>,
+    .gain = std::is_same_v<Stored, Float8> ? Float8::kGain : 1,
+    .narrow = {.pack = pack_narrow<Query, Key>,
+               .score = score_narrow<Key>,
+               .accumulate = accumulate_narrow<Stored>},
+    .wide = {.pack = pack_wide<Query>,
+             .score = score_wide<std::conditional_t<std::is_same_v<Key, Stored>, float, Key>>,
              .accumulate = accumulate_wide},
-    .stage_keys = stage<Operand>,
-    .stage_values = stage<T>,
+    .stage_keys = stage<Key>,
+    .stage_values = stage<Stored>,
+    .encode = encode<T, Stored>,
+    .cap_scores = cap_scores,
+    .add_alibi = add_alibi,
     .softmax = softmax,
     .widen = widen<T>,
     .store = store_quotient<T>,
     .blend = blend,
 };
 
+#ifdef OCTAVO_BF16_DOT
+constexpr Kernels kBFloat16Kernels = kKernels<BFloat16, BFloat16, BFloat16Pair, BFloat16Pair>;
+#else
+constexpr Kernels kBFloat16Kernels = kKernels<BFloat16>;
+#endif
+
 }  // namespace
 
 extern const KernelSet kKernelSet = {
-    .float32 = kKernels<float>,
-    .bfloat16 = kKernels<BFloat16, BFloat16Operand>,
-    .float16 = kKernels<Float16>,
+    .plain = {.float32 = kKernels<float>,
+              .bfloat16 = kBFloat16Kernels,
+              .float16 = kKernels<Float16>},
+    .fp8 = {.float32 = kKernels<float, Float8>,
+            .bfloat16 = kKernels<BFloat16, Float8>,
+            .float16 = kKernels<Float16, Float8>},
     .read_probe = read_probe,
     .multiply_probe = multiply_probe,
 };

@@ -30,7 +30,7 @@ Vec load_up_to(const T* from, int left) {
 // Narrow panels. Queries are packed as [vector][row][lane], and loaded just as keys are: two
 // vectors at a time, and then what is left.
 
-template <class T>
+template <class T, class Key>
 void pack_narrow(const Rows& queries, int /*width*/, float* packed) {
   const int count = elements_in<T>(queries);
   for (int row = 0; row < queries.count; ++row) {
@@ -39,7 +39,8 @@ void pack_narrow(const Rows& queries, int /*width*/, float* packed) {
       store(v, packed + (element * queries.count) + (row * kLanes));
     };
     int i = 0;
-    for (Vec two[2]; i + (2 * kLanes) <= count; i += 2 * kLanes) {
+    // Keys of another type than the queries widen in the channels' own order.
+    for (Vec two[2]; std::is_same_v<T, Key> && i + (2 * kLanes) <= count; i += 2 * kLanes) {
       load_two(query + i, two);
       put(i, two[0]);
       put(i + kLanes, two[1]);

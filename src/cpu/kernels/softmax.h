@@ -3,26 +3,9 @@
 
 #include <limits>
 
-#include "cpu/kernels/loops.h"
+#include "cpu/kernels/exp.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
-
-/// e^x for x <= 0. It is exactly 1 at 0, and NaN for NaN.
-inline Vec exp(Vec x) {
-  constexpr float kLog2E = 1.44269504F;
-  // Adding this rounds to an integer n, and leaves n plus the exponent's bias in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  // Smaller weights become 0 before their products with values can turn subnormal, and so slow.
-  constexpr float kSmallest = -64;
-  // The minimax fit of 2^r on [-1/2, 1/2] with a constant term of 1; its relative error is 9e-8.
-  constexpr float kFit[] = {0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1};
-
-  const Vec rounded = fma(x, splat(kLog2E), splat(kRounder));
-  const Vec r = fma(x, splat(kLog2E), splat(kRounder) - rounded);
-  Vec power = splat(kFit[0]);
-  unroll<5>([&](int i) { power = fma(power, r, splat(kFit[i + 1])); });
-  return zero_where_less(power * to_exponent(rounded), x, splat(kSmallest));
-}
 
 /// Combines the lanes that belong to one row, where a vector holds several keys of `width` rows.
 template <int kDistance = kLanes / 2, class Combine>

@@ -29,6 +29,26 @@ inline Vec load(const BFloat16* from) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bits(from)), to_high_halves));
 }
 
+// FP8 to the bits of a half: the sign extends and all moves up by 7. That leaves a copy of the sign
+// in the top bit of the exponent, which must be 0, or 1 for NaN. Only NaN's all-ones code carries
+// into that bit when 1 is added.
+inline __m256i halves_of(__m128i bytes) {
+  const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
+  const __m256i carried = _mm256_add_epi16(moved, _mm256_set1_epi16(0x80));
+  return _mm256_xor_si256(moved, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)));
+}
+
+inline Vec load(const Float8* from) {
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  return _mm256_cvtph_ps(_mm256_castsi256_si128(halves_of(bytes)));
+}
+
+inline void load_two(const Float8* from, Vec* to) {
+  const __m256i halves = halves_of(load_bits(from));
+  to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
 // Interleaving with zeros widens in one instruction, the load included. It works within each half
 // of a vector, so the channels come out as 0-3 8-11 and 4-7 12-15.
 inline void load_two(const BFloat16* from, Vec* to) {

@@ -37,6 +37,26 @@ inline Vec load_first(const BFloat16* from, int count) {
   return widen_bfloat16(_mm256_maskz_loadu_epi16(first_lanes(count), from));
 }
 
+// FP8 to the bits of a half, as in avx2.h.
+inline __m512i halves_of(__m256i bytes) {
+  const __m512i moved = _mm512_slli_epi16(_mm512_cvtepi8_epi16(bytes), 7);
+  const __m512i carried = _mm512_add_epi16(moved, _mm512_set1_epi16(0x80));
+  return _mm512_xor_si512(moved, _mm512_and_si512(carried, _mm512_set1_epi16(0x4000)));
+}
+
+inline Vec load_first(const Float8* from, int count) {
+  const __m256i bytes = _mm256_maskz_loadu_epi8(first_lanes(count), from);
+  return _mm512_cvtph_ps(_mm512_castsi512_si256(halves_of(bytes)));
+}
+
+inline Vec load(const Float8* from) { return load_first(from, kLanes); }
+
+inline void load_two(const Float8* from, Vec* to) {
+  const __m512i halves = halves_of(load_bits(from));
+  to[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+  to[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+}
+
 // Interleaving with zeros widens in one instruction. It works within each quarter of a vector, so
 // the two vectors take four channels each in turn.
 inline void load_two(const BFloat16* from, Vec* to) {

@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/elements.h"
 
@@ -23,6 +24,25 @@ inline Vec load(const Float16* from) {
 
 inline Vec load(const BFloat16* from) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16));
+}
+
+// FP8 to halves, as in avx2.h.
+inline float16x8_t halves_of(int8x8_t bytes) {
+  const int16x8_t moved = vshll_n_s8(bytes, 7);
+  const int16x8_t carried = vaddq_s16(moved, vdupq_n_s16(0x80));
+  return vreinterpretq_f16_s16(veorq_s16(moved, vandq_s16(carried, vdupq_n_s16(0x4000))));
+}
+
+inline Vec load(const Float8* from) {
+  std::uint32_t bytes = 0;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return vcvt_f32_f16(vget_low_f16(halves_of(vreinterpret_s8_u32(vdup_n_u32(bytes)))));
+}
+
+inline void load_two(const Float8* from, Vec* to) {
+  const float16x8_t halves = halves_of(vreinterpret_s8_u8(vld1_u8(&from->bits)));
+  to[0] = vcvt_f32_f16(vget_low_f16(halves));
+  to[1] = vcvt_high_f32_f16(halves);
 }
 
 inline void load_two(const BFloat16* from, Vec* to) {

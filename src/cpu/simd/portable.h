@@ -45,6 +45,13 @@ inline Vec load(const Float16* from) {
   return float_of(bits_of(magnitude) | special | ((half & 0x8000) << 16));
 }
 
+inline Vec load(const Float8* from) {
+  const Bits code{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
+  const Vec magnitude = float_of((code & 0x7f) << 20) * 0x1p112F;
+  const Bits nan = reinterpret_cast<Bits>((code & 0x7f) == 0x7f);
+  return float_of(bits_of(magnitude) | nan | ((code & 0x80) << 24));
+}
+
 inline void store(Vec v, float* to) { std::memcpy(to, &v, sizeof v); }
 
 inline Bits is_nan(Vec v) { return reinterpret_cast<Bits>((bits_of(v) << 1) > 0xff000000); }

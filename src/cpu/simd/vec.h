@@ -3,7 +3,8 @@
 // Each header defines `Vec`, a vector of kLanes floats, and:
 //   splat(x), load(const T*), store(Vec, T*)   unaligned, for float, BFloat16 and Float16 in the
 //                                              channels' own order; stores round to nearest even
-//   + - * /, fma(a, b, c), max(a, b)           max may return either operand for a NaN
+//   load(const Float8*)
+//   + - * /, fma(a, b, c), max(a, b)           max is NaN if b is
 //   to_exponent(v)                             each lane's low bits, shifted into the exponent
 //   zero_where_less(v, a, b)                   a < b ? 0 : v
 //   swap_lanes<k>(v)                           lane i takes lane i ^ k

@@ -1,0 +1,158 @@
+#include "core/batch_reader.h"
+
+#include "core/access.h"
+#include "core/arithmetic.h"
+
+namespace octavo {
+namespace {
+
+// Without its tree.
+Sequence sequence_at(const Batch& batch, std::int64_t index) {
+  const auto* flags = std::get_if<View>(&batch.causal);
+  const bool causal = flags != nullptr ? integer_at(*flags, index) != 0 : get<bool>(batch.causal);
+  return {.query_len = static_cast<std::int32_t>(integer_at(batch.query_lens, index)),
+          .kv_len = static_cast<std::int32_t>(integer_at(batch.kv_lens, index)),
+          .causal = causal ? std::int16_t{1} : std::int16_t{0}};
+}
+
+// Calls `body(i, first, last)` for each range of a sequence that is no filler.
+template <class Body>
+void for_each_range(const Batch& batch, std::int64_t index, const Body& body) {
+  if (!batch.ranges) return;
+  for (std::int64_t i = 0; i < batch.ranges->shape[1]; ++i) {
+    const std::int64_t first = integer_at(*batch.ranges, index, i, 0);
+    const std::int64_t last = integer_at(*batch.ranges, index, i, 1);
+    if (first != last) body(i, first, last);
+  }
+}
+
+KeyRange inclusive(std::int64_t first, std::int64_t last) {
+  return {.begin = static_cast<std::int32_t>(first), .end = static_cast<std::int32_t>(last + 1)};
+}
+
+// Returns the keys that the sequence needs.
+KeyRange validate_ranges(const Check& check, const AttentionSpec& spec, const Batch& batch,
+                         std::int64_t index, const Sequence& sequence) {
+  KeyRange of_first_query;
+  KeyRange of_last_query;
+  std::int64_t previous = -1;
+  for_each_range(batch, index, [&](std::int64_t i, std::int64_t first, std::int64_t last) {
+    if (first <= previous || last < first || last >= kMaxKvLen) {
+      check.fail("ranges[", index, "][", i, "] is (", first, ", ", last,
+                 "), but a range must start at ", previous + 1,
+                 " or later, after the one before, "
+                 "and end between its start and ",
+                 kMaxKvLen - 1);
+    }
+    previous = last;
+    const auto holds = [&](std::int64_t position) { return first <= position && position <= last; };
+    if (holds(sequence.context())) of_first_query = inclusive(first, last);
+    if (holds(sequence.kv_len - 1)) of_last_query = inclusive(first, last);
+  });
+  const Visibility visibility{.variant = spec.variant, .sequence = sequence, .marks = nullptr};
+  return {.begin = visibility.reach(0, of_first_query).begin,
+          .end = visibility.reach(sequence.query_len - 1, of_last_query).end};
+}
+
+void validate_tree(const Check& check, const View& parents, std::int64_t index,
+                   std::int64_t first_token, const Sequence& sequence) {
+  if (first_token + sequence.query_len > parents.shape[0]) {
+    check.fail("parents has ", parents.shape[0], " entries, but needs one for each live token");
+  }
+  bool branches = false;
+  for (std::int64_t query = 0; query < sequence.query_len; ++query) {
+    const std::int64_t parent = integer_at(parents, first_token + query);
+    check.range({"parents", first_token + query}, parent, query == 0 ? -1 : 0, query - 1,
+                query == 0 ? "as a sequence's first token is its root"
+                           : "an earlier token, counted from the first of its sequence");
+    branches = branches || parent != query - 1;
+  }
+  if (branches &&
+      (sequence.causal == 0 || sequence.context() < 0 || sequence.query_len > kMaxTreeNodes)) {
+    check.fail("parents makes sequence ", index, " a tree of ", sequence.query_len, " tokens over ",
+               sequence.kv_len,
+               " keys, but a tree must be causal, have a key for each token, and at most ",
+               kMaxTreeNodes, " tokens");
+  }
+}
+
+}  // namespace
+
+std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
+  check.integers("query_lens", batch.query_lens, {{"seqs"}});
+  const Dim seqs{"seqs", batch.query_lens.shape[0]};
+  check.integers("kv_lens", batch.kv_lens, {seqs});
+  check.integers("block_table", batch.block_table, {seqs, {"max_blocks"}});
+  if (const auto* flags = std::get_if<View>(&batch.causal)) {
+    check.array("causal", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
+                {seqs});
+  }
+  if (batch.ranges) {
+    check.integers("ranges", *batch.ranges, {seqs, {"max_ranges"}, {"ends", 2}});
+    check.range("max_ranges", batch.ranges->shape[1], 0, kMaxRanges);
+  }
+  if (batch.parents) check.integers("parents", *batch.parents, {{"tokens"}});
+  const std::int64_t count = batch.num_seqs.value_or(seqs.size);
+  check.range("num_seqs", count, 0, seqs.size, "the length of query_lens");
+  check.range("the number of sequences", count, 0, kMaxSeqs);
+  return count;
+}
+
+void validate_batch(const Check& check, const AttentionSpec& spec, const Limits& limits,
+                    const Batch& batch) {
+  const std::int64_t count = validate_batch_shape(check, batch);
+  check.range("the number of sequences", count, 0, limits.max_seqs, "the plan's max_seqs");
+  std::int64_t tokens = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t query_len = integer_at(batch.query_lens, i);
+    check.range({"query_lens", i}, query_len, 0, kMaxTokens);
+    if (query_len == 0) continue;
+    const std::int64_t kv_len = integer_at(batch.kv_lens, i);
+    check.range({"kv_lens", i}, kv_len, 0, kMaxKvLen);
+    check.range({"kv_lens", i}, kv_len, 0, limits.max_kv_len, "the plan's max_kv_len");
+    if (ceil_div(kv_len, spec.block_size) > batch.block_table.shape[1]) {
+      check.fail("kv_lens[", i, "] is ", kv_len, ", but a row of block_table holds only ",
+                 batch.block_table.shape[1], " pages of ", spec.block_size, " tokens");
+    }
+    const Sequence sequence = sequence_at(batch, i);
+    if (batch.parents) validate_tree(check, *batch.parents, i, tokens, sequence);
+    const KeyRange needed = validate_ranges(check, spec, batch, i, sequence);
+    validate_pages(check, spec, limits, batch.block_table, i, needed);
+    tokens += query_len;
+  }
+  check.range("sum(query_lens)", tokens, 0, kMaxTokens);
+  check.range("sum(query_lens)", tokens, 0, limits.max_tokens, "the plan's max_tokens");
+}
+
+void validate_pages(const Check& check, const AttentionSpec& spec, const Limits& limits,
+                    const View& table, std::int64_t row, KeyRange keys) {
+  if (keys.empty()) return;
+  const std::int64_t last = (keys.end - 1) / spec.block_size;
+  for (std::int64_t column = keys.begin / spec.block_size; column <= last; ++column) {
+    const std::int64_t page = integer_at(table, row, column);
+    if (page < 0 || page >= limits.num_blocks) {
+      check.fail("block_table[", row, "][", column, "] is ", page,
+                 ", but a page that a query sees must be at least 0 and below num_blocks, ",
+                 limits.num_blocks);
+    }
+  }
+}
+
+Sequence read_sequence(const Batch& batch, std::int64_t index, std::int64_t first_token,
+                       Mark* marks) {
+  Sequence sequence = sequence_at(batch, index);
+  for (std::int32_t query = 0; query < sequence.query_len; ++query) {
+    const std::int64_t parent =
+        batch.parents ? integer_at(*batch.parents, first_token + query) : query - 1;
+    marks[query] = {.range = {}, .parent = static_cast<std::int32_t>(parent)};
+    if (parent != query - 1) sequence.branches = 1;
+  }
+  for_each_range(batch, index, [&](std::int64_t /*i*/, std::int64_t first, std::int64_t last) {
+    const KeyRange range = inclusive(first, last);
+    const KeyRange own = range & KeyRange{.begin = sequence.context(), .end = sequence.kv_len};
+    for (std::int32_t p = own.begin; p < own.end; ++p) marks[p - sequence.context()].range = range;
+  });
+  return sequence;
+}
+
+}  // namespace octavo

@@ -1,0 +1,29 @@
+// Checks a batch, and reads it into the scheduler's terms.
+#pragma once
+
+#include <cstdint>
+
+#include "core/check.h"
+#include "core/visibility.h"
+#include "octavo/batch.h"
+#include "octavo/limits.h"
+#include "octavo/spec.h"
+
+namespace octavo {
+
+/// Checks the shapes of a batch, and returns how many of its sequences count.
+std::int64_t validate_batch_shape(const Check& check, const Batch& batch);
+
+/// Checks all of a batch that is not padding.
+void validate_batch(const Check& check, const AttentionSpec& spec, const Limits& limits,
+                    const Batch& batch);
+
+/// Checks the entries of one table row that hold `keys`.
+void validate_pages(const Check& check, const AttentionSpec& spec, const Limits& limits,
+                    const View& table, std::int64_t row, KeyRange keys);
+
+/// One live sequence of a batch that has been validated. Fills in one mark for each of its queries.
+Sequence read_sequence(const Batch& batch, std::int64_t index, std::int64_t first_token,
+                       Mark* marks);
+
+}  // namespace octavo

@@ -1,0 +1,26 @@
+// What a layer may do to a panel's scores before the softmax.
+#pragma once
+
+#include "cpu/kernels/exp.h"
+
+namespace octavo::cpu::OCTAVO_TARGET {
+
+[[gnu::flatten]] inline void cap_scores(float* scores, int count, float cap) {
+  const Vec inverse = splat(1 / cap);
+  for (int i = 0; i < count; i += kLanes)
+    store(tanh(load(scores + i) * inverse) * splat(cap), scores + i);
+}
+
+inline void add_alibi(float* scores, int keys, int width, const Alibi& alibi) {
+  const int stride = width > kLanes ? width : kLanes;
+  const auto keys_per_vector = static_cast<float>(stride / width);
+  for (int lane = 0; lane < stride; lane += kLanes) {
+    const Vec slope = -load(alibi.slope + lane);
+    Vec offset = load(alibi.offset + lane);
+    for (int i = lane; i < keys * width; i += stride, offset -= splat(keys_per_vector)) {
+      store(fma(slope, max(offset, -offset), load(scores + i)), scores + i);
+    }
+  }
+}
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

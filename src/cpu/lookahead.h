@@ -1,0 +1,58 @@
+// Tells the prefetcher what lies ahead of a task's arithmetic, and how fast to walk it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "core/schedule.h"
+#include "cpu/pages.h"
+#include "cpu/prefetcher.h"
+
+namespace octavo::cpu {
+
+class Lookahead {
+ public:
+  /// For each key of one head, the microkernels that step the prefetcher load `bytes_per_key`.
+  Lookahead(const Pages& pages, const Task& task, std::int64_t bytes_per_key)
+      : pages_(pages),
+        task_(task),
+        // A step takes a twin along, so it has half as far to go.
+        key_stride_(ceil_div(pages.k.row * kBytesPerStep, 2 * bytes_per_key)),
+        value_stride_(ceil_div(pages.v.row * kBytesPerStep, 2 * bytes_per_key)) {
+    // Until there is something to fetch, it rests here.
+    prefetcher.at.key = prefetcher.at.value = reinterpret_cast<std::uintptr_t>(this);
+    prefetcher.at.key_end = UINTPTR_MAX;
+    prefetcher.route = &route_;
+  }
+  Lookahead(const Lookahead&) = delete;
+  Lookahead& operator=(const Lookahead&) = delete;
+  ~Lookahead() = default;
+
+  /// Memory is fetched in address order. Where heads lie apart, that is one head ahead of the
+  /// arithmetic, into L1; where they lie together, one tile of all heads ahead.
+  void begin(const Tile& tile, const Tile& next, int head) {
+    if (pages_.heads_together && head > 0) return;
+    const bool on_next = pages_.heads_together || head + 1 == task_.heads;
+    const Tile& target = on_next ? next : tile;
+    if (target.span_count == 0) return;
+    const std::int64_t kv_head = task_.first_head + (on_next ? 0 : head + 1);
+    route_ = {.next = target.spans.data(),
+              .end = target.spans.data() + target.span_count,
+              .key_offset = static_cast<std::uintptr_t>(kv_head * pages_.k.head),
+              .value_offset = static_cast<std::uintptr_t>(kv_head * pages_.v.head)};
+    prefetcher.key_stride = key_stride_;
+    prefetcher.value_stride = value_stride_;
+    prefetcher.enter_next_span();
+  }
+
+  Prefetcher prefetcher{};
+
+ private:
+  const Pages& pages_;
+  const Task& task_;
+  std::uintptr_t key_stride_;
+  std::uintptr_t value_stride_;
+  Route route_{};
+};
+
+}  // namespace octavo::cpu

@@ -1,0 +1,48 @@
+// The memory in which one thread works on its tiles.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/visibility.h"
+#include "cpu/kernels.h"
+#include "cpu/row_state.h"
+#include "octavo/spec.h"
+
+namespace octavo::cpu {
+
+/// Some rows of a tile, and what they see.
+struct Panel {
+  int first_row;
+  int rows;
+  int width;
+  Sight sight;
+};
+
+/// One thread's memory. Rows and panels are numbered through all of a task's heads.
+struct Workspace {
+  Workspace(const AttentionSpec& spec, std::byte* memory);
+
+  std::byte* base;
+  std::size_t bytes = 0;
+
+  int key_stride;    ///< Floats per packed query or staged key.
+  int value_stride;  ///< Floats per staged value or row of sums.
+  int max_rows;
+
+  Panel* panels;
+  SoftmaxState* softmax;
+  float* queries;
+  float* sums;  ///< The weighted values of the current segment.
+  Normalizer* totals;
+  float* total_sums;  ///< The same, folded over the segments so far.
+  float* scores;
+  float* staged_keys;
+  float* staged_values;
+
+ private:
+  template <class T>
+  T* take(std::int64_t count);
+};
+
+}  // namespace octavo::cpu

@@ -1,0 +1,232 @@
+"""Windows, chunks, ranges, trees, softcap, ALiBi, sinks and FP8 caches."""
+
+import itertools
+import math
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import DTYPES, FP8, Step, raw
+
+import octavo
+
+TREE = [-1, 0, 0, 1, 1, 2, 5]
+SEQS = [(1, 2300), (7, 1500), (0, 9), (70, 1200), (300, 330), (5, 2)]
+VARIANTS = {
+    "window": {"window": 1100},
+    "short window": {"window": 20},
+    "bidirectional window": {"window": (1050, 9), "causal": False},
+    "window to the right": {"window": (None, 3), "causal": False},
+    "chunk": {"chunk": 100},
+    "chunk with lookback": {"chunk": 500, "chunk_lookback": 2},
+    "ranges": {
+        "ranges": [
+            [(3, 9)],
+            [],
+            [(9, 1)],
+            [(0, 0), (1100, 1150), (1190, 1300)],
+            [(20, 99), (100, 290)],
+            [],
+        ]
+    },
+    "ranges over a window": {
+        "window": 30,
+        "ranges": [[(9, 2299)], [], [], [(1000, 1150)], [(100, 290)], []],
+    },
+    "clamped ranges": {
+        "window": 30,
+        "clamp_ranges": True,
+        "ranges": [[], [], [], [(1000, 1150)], [(100, 290)], []],
+    },
+    "tree": {"trees": {1: TREE, 3: [-1, *(i // 3 for i in range(69))]}},
+    "softcap": {"softcap": 1.5},
+    "alibi": {"alibi_slopes": [0.5, 0.1, 0.01, 0], "causal": [True, False] * 3},
+    "sinks": {"sinks": [2.0, -math.inf, 9.0, -3.0]},
+    "fp8": {"kv_scales": (0.01, 0.3)},
+    "fp8 per head": {"kv_scales": (torch.tensor([0.005, 2.0]), [0.1, 0.02])},
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_against_the_reference_through_both_ways_in(name, dtype):
+    step = Step(SEQS, dtype=dtype, dims=(32, 40), **VARIANTS[name]).run().check()
+    arguments = step.batch_arguments() | step.variant | step.options
+    out, lse = octavo.attention(step.q, step.k_cache, step.v_cache, **arguments, return_lse=True)
+    assert (raw(out), raw(lse)) == (raw(step.out), raw(step.lse))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_bits_do_not_depend_on_the_batch(name):
+    options = {"dims": (32, 40), **VARIANTS[name]}
+    octavo.set_num_threads(5)
+    together = Step(SEQS, **options).run()
+    octavo.set_num_threads(1)
+    for seq in (0, 1, 3, 4):
+        own = {
+            key: [options[key][seq]]
+            for key in ("ranges", "causal")
+            if isinstance(options.get(key), list)
+        }
+        own["trees"] = {0: together.parents(seq)}
+        alone = Step([SEQS[seq]], padding=0, page_seed=1, head_major=True, **options | own)
+        assert alone.run().bits(0) == together.bits(seq)
+
+
+def random_step(rng):
+    seqs = [
+        (rng.choice([0, 1, 2, 5, 16, 45]), rng.choice([rng.randrange(90), rng.randrange(1400)]))
+        for _ in range(3)
+    ]
+    causal = [rng.random() < 0.7 for _ in seqs]
+    kv_heads, group = rng.randint(1, 2), rng.choice([1, 2, 3, 7, 16])
+
+    def maybe(value):
+        return value if rng.random() < 0.5 else None
+
+    def ranges(kv_len):
+        ends = sorted(rng.sample(range(max(kv_len - 70, 0), kv_len + 10), 2 * rng.randrange(4)))
+        return list(zip(ends[::2], ends[1::2], strict=True))
+
+    locality = rng.choice(
+        [
+            {},
+            {"window": rng.randint(1, 1200)},
+            {"window": (maybe(rng.randrange(40)), maybe(rng.randrange(9)))},
+            {"chunk": rng.randint(1, 70), "chunk_lookback": rng.randrange(3)},
+        ]
+    )
+    return Step(
+        seqs,
+        heads=(kv_heads * group, kv_heads),
+        dims=(8 * rng.randint(1, 9), 8 * rng.randint(1, 9)),
+        block_size=rng.choice([1, 5, 16, 64]),
+        dtype=rng.choice(DTYPES),
+        out_dtype=maybe(torch.float32),
+        causal=causal,
+        ranges=maybe([ranges(kv_len) for _, kv_len in seqs]),
+        clamp_ranges=rng.random() < 0.5,
+        trees={
+            seq: [-1, *(rng.randrange(node) for node in range(1, query_len))]
+            for seq, (query_len, kv_len) in enumerate(seqs)
+            if causal[seq] and 0 < query_len <= kv_len and rng.random() < 0.4
+        },
+        softcap=maybe(rng.choice([0.5, 30.0])),
+        sinks=maybe([rng.gauss(0, 3) for _ in range(kv_heads * group)]),
+        alibi_slopes=maybe([2 ** -rng.uniform(2, 8) for _ in range(kv_heads * group)]),
+        kv_scales=maybe((0.02, [0.5] * kv_heads)),
+        **locality,
+    )
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_random_combinations(seed):
+    random_step(random.Random(seed)).run().check()
+
+
+MATRIX = list(itertools.product([None, 64, 128, 256, 1024], [1, 3, 5], [(4, 4), (8, 2), (8, 1)]))
+
+
+@pytest.mark.parametrize(("window", "queries", "heads"), MATRIX)
+def test_split_and_unsplit(window, queries, heads):
+    rng = random.Random(MATRIX.index((window, queries, heads)))
+    octavo.set_num_threads(8)
+    dim = rng.choice([128, 256])
+    step = Step(
+        [(queries, 2200), (queries, 1300)],
+        heads=heads,
+        dims=(dim, dim),
+        dtype=torch.bfloat16,
+        causal=rng.choice([True, [True, False]]),
+        window=window,
+        softcap=rng.choice([None, 30.0]),
+    )
+    for plan, may_split in ((step.plan(), True), (step.plan()._unsplit(), False)):
+        binding = step.bind(plan)
+        first = binding.describe()["sequences"][0]
+        begin = 0 if window is None else 2200 - queries - window + 1
+        assert (first["segments"][0][0], first["segments"][-1][1]) == (begin, 2200)
+        assert (
+            first["split"] == (len(first["segments"]) > 1) == (may_split and window in (None, 1024))
+        )
+        step.run(binding).check()
+
+
+@pytest.mark.parametrize(("queries", "causal"), [(2, True), (16, True), (24, False), (256, False)])
+def test_verify_steps_and_canvases_are_split(queries, causal):
+    step = Step([(queries, 8192)], heads=(4, 1), dims=(32, 32), causal=causal)
+    binding = step.bind()
+    [sequence] = binding.describe()["sequences"]
+    assert sequence["split"]
+    assert len(sequence["segments"]) == 16
+    step.run(binding).check()
+
+
+def test_a_window_skips_tiles_and_masks_only_its_edges():
+    [sequence] = Step([(2048, 4096)], window=1024, dims=(8, 8)).bind().describe()["sequences"]
+    assert sequence["segments"] == [(1025, 4096)]
+    assert sequence["skipped_tiles"] > 2 * sequence["full_tiles"] > 2 * sequence["masked_tiles"]
+
+
+def test_a_nan_stays_in_its_branch_of_a_tree():
+    step = Step([(7, 30)], trees={0: TREE})
+    step.v_cache[divmod(step.slots[2], 16)] = math.nan
+    assert step.run().out[:7, 0, 0].isnan().tolist() == [node in (2, 5, 6) for node in range(7)]
+
+
+@pytest.mark.parametrize("options", [{"softcap": 2.0}, {"kv_scales": (1.0, 1.0)}])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_live_nan_key_is_not_turned_into_a_number(options, queries):
+    step = Step([(queries, 50)], **options)
+    step.k_cache[step.table[0, 0], 3, 0, 17] = math.nan
+    assert step.run().out[0, :, 0].isnan().tolist() == [True, True, False, False]
+
+
+def test_sinks_go_to_one_of_the_merged_parts():
+    step = Step([(2, 48)], causal=False, sinks=[1.0, 2.0, 3.0, 4.0])
+    arrays, options = (
+        (step.q, step.k_cache, step.v_cache, [2]),
+        {"causal": False, "return_lse": True},
+    )
+    only_sinks = octavo.attention(*arrays, [0], step.table, sinks=step.options["sinks"], **options)
+    only_keys = octavo.attention(*arrays, [48], step.table, **options)
+    step.out, step.lse = octavo.merge_states(*zip(only_sinks, only_keys, strict=True))
+    step.check()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scales", [(0.003, 1.0), (torch.tensor([0.1, 40.0]), torch.tensor(0.7))])
+def test_fp8_append_writes_the_bytes_that_torch_rounds_to(dtype, scales):
+    step = Step([(1, 17), (0, 9), (200, 205)], dtype=dtype, dims=(72, 40), kv_scales=scales)
+    expected = raw(step.k_cache), raw(step.v_cache)
+    caches = step.k_cache, step.v_cache
+    as_numpy = [cache.view(torch.uint8).numpy() for cache in caches]
+    slots = [*step.slots, -1, -1, -1]
+    for write in (
+        lambda: step.bind().append(step.k, step.v, *caches, **step.scales),
+        lambda: octavo.append_kv(step.k, step.v, *caches, slots, **step.scales),
+        lambda: octavo.append_kv(
+            step.k, step.v, *as_numpy, slots, **step.scales, kv_format="fp8_e4m3"
+        ),
+    ):
+        step.erase_own_keys()
+        write()
+        assert (raw(step.k_cache), raw(step.v_cache)) == expected
+    step.memory.check_guards()
+
+
+def test_bytes_need_their_format():
+    step = Step([(1, 20)], kv_scales=(1.0, 1.0)).run()
+    caches = [cache.view(torch.uint8) for cache in (step.k_cache, step.v_cache)]
+    out = octavo.attention(step.q, *caches, **step.batch_arguments(), kv_format="fp8_e4m3")
+    assert step.k_cache.dtype == FP8
+    assert raw(out) == raw(step.out)
+    with pytest.raises(TypeError, match="k_cache is uint8, so it needs kv_format"):
+        octavo.attention(step.q, *caches, **step.batch_arguments())
+
+
+def test_the_example_of_a_sliced_context():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sliced_context.py"))
+    assert example["difference"] < 1e-5
