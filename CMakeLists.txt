@@ -19,11 +19,11 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 # What every one of Octavo's own targets is compiled with. Each FMA is written out, so that two
-# copies of one expression cannot round differently.
+# copies of one expression cannot round differently. A parent project without a build type gets -O3.
 function(octavo_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${target} PRIVATE
-    -ffp-contract=off -Wall -Wextra -Wshadow $<$<BOOL:${OCTAVO_WERROR}>:-Werror>)
+    $<$<CONFIG:>:-O3> -ffp-contract=off -Wall -Wextra -Wshadow $<$<BOOL:${OCTAVO_WERROR}>:-Werror>)
 endfunction()
 
 add_library(octavo STATIC

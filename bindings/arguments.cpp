@@ -99,6 +99,10 @@ void walk(const Check& check, Name name, nb::handle object, int axis, MutableVie
 
 }  // namespace
 
+bool is_bool(nb::handle object) {
+  return nb::isinstance<nb::bool_>(object) || type_of(object) == "numpy.bool";
+}
+
 bool is_list(nb::handle object) {
   return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object) ||
          PyRange_Check(object.ptr());
@@ -106,6 +110,7 @@ bool is_list(nb::handle object) {
 
 std::int64_t integer_of(const Check& check, Name name, nb::handle item) {
   if (PyIndex_Check(item.ptr()) == 0) {
+    if (is_bool(item)) return PyObject_IsTrue(item.ptr());
     check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold integers");
   }
 
@@ -118,7 +123,7 @@ Array Array::input(const Check& check, Name name, nb::handle object, std::option
   Array array;
   if (!import_array(exportable(check, name, object), array.array_))
     refuse_array(check, name, object);
-  array.adopt(check, name, dtype);
+  array.adopt(check, name, object, dtype);
   return array;
 }
 
@@ -130,11 +135,21 @@ Array Array::output(const Check& check, Name name, nb::handle object, std::optio
   }
   Array array;
   array.array_ = nb::ndarray<nb::ro>(writable);
-  array.adopt(check, name, dtype);
+  array.adopt(check, name, object, dtype);
   return array;
 }
 
-void Array::adopt(const Check& check, Name name, std::optional<DType> dtype) {
+void Array::check_unmoved(const Check& check) const {
+  if (!source_.is_valid() || array_.size() == 0 || !torch_of(source_).is_valid()) return;
+  if (nb::cast<std::uintptr_t>(source_.attr("data_ptr")()) !=
+      reinterpret_cast<std::uintptr_t>(view_.data)) {
+    check.fail(name_, " has been resized or moved since it was passed in; pass it again");
+  }
+}
+
+void Array::adopt(const Check& check, Name name, nb::handle source, std::optional<DType> dtype) {
+  name_ = name.text;
+  source_ = nb::borrow(source);
   if (array_.device_type() != nb::device::cpu::value) {
     check.fail(name, " is on DLPack device type ", array_.device_type(),
                ", but must be on the CPU");

@@ -57,13 +57,19 @@ class Array {
   Array& operator=(const Array&) = delete;
   ~Array() = default;
 
+  /// Checks that the memory is still there. Holding a torch tensor does not stop `resize_` from
+  /// moving it.
+  void check_unmoved(const Check& check) const;
+
   [[nodiscard]] const MutableView& view() const { return view_; }
   [[nodiscard]] std::int64_t size(int axis) const { return view_.shape[axis]; }
 
  private:
   Array() = default;
-  void adopt(const Check& check, Name name, std::optional<DType> dtype);
+  void adopt(const Check& check, Name name, nb::handle source, std::optional<DType> dtype);
 
+  const char* name_ = "";
+  nb::object source_;
   nb::ndarray<nb::ro> array_;
   std::vector<std::int64_t> list_;
   std::vector<float> float_list_;
@@ -75,10 +81,15 @@ class Arrays {
  public:
   MutableView hold(Array array) { return arrays_.emplace_back(std::move(array)).view(); }
 
+  void check_unmoved(const Check& check) const {
+    for (const Array& array : arrays_) array.check_unmoved(check);
+  }
+
  private:
   std::vector<Array> arrays_;
 };
 
+bool is_bool(nb::handle object);
 bool is_list(nb::handle object);
 
 /// A Python integer. Past 64 bits it saturates, and so stays out of every range.

@@ -51,6 +51,7 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
                         .softcap = softcap};
   const OwnedBatch batch(check, query_lens, kv_lens, block_table, std::nullopt, causal, ranges,
                          parents);
+  const Batch& sequences = batch.batch(check);
   RunArguments args(check, bits, q, k_cache, v_cache, out);
   check_stated(check, "q", args.q, bits.values);
   check_cache(check, args.k_cache, bits);
@@ -59,7 +60,7 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const nb::gil_scoped_release release;
-    octavo::attention(args.q, args.k_cache, args.v_cache, batch.batch(), args.out, args.options,
+    octavo::attention(args.q, args.k_cache, args.v_cache, sequences, args.out, args.options,
                       variant);
   }
   return lse ? nb::borrow<ArrayObject>(nb::make_tuple(args.result, *lse)) : args.result;

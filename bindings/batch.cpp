@@ -6,9 +6,10 @@ OwnedBatch::OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_
                        nb::handle block_table, std::optional<std::int64_t> num_seqs,
                        nb::handle causal, const std::optional<IntegersObject>& ranges,
                        const std::optional<IntegersObject>& parents)
-    : batch_{.query_lens = arrays_.hold(Array::integers(check, "query_lens", query_lens)),
+    : table_(Array::integers(check, "block_table", block_table, 2)),
+      batch_{.query_lens = arrays_.hold(Array::integers(check, "query_lens", query_lens)),
              .kv_lens = arrays_.hold(Array::integers(check, "kv_lens", kv_lens)),
-             .block_table = arrays_.hold(Array::integers(check, "block_table", block_table, 2)),
+             .block_table = table_.view(),
              .num_seqs = num_seqs} {
   if (parents) batch_.parents = arrays_.hold(Array::integers(check, "parents", *parents));
   if (ranges) {
@@ -16,8 +17,8 @@ OwnedBatch::OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_
     // Lists without any range cannot show their last size.
     if (batch_.ranges->rank == 3 && batch_.ranges->shape[1] == 0) batch_.ranges->shape[2] = 2;
   }
-  if (nb::isinstance<nb::bool_>(causal)) {
-    batch_.causal = nb::cast<bool>(causal);
+  if (is_bool(causal)) {
+    batch_.causal = PyObject_IsTrue(causal.ptr()) == 1;
   } else if (PySequence_Check(causal.ptr()) != 0 && !nb::isinstance<nb::str>(causal)) {
     batch_.causal = View(arrays_.hold(Array::integers(check, "causal", causal)));
   } else {

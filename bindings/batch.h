@@ -23,10 +23,16 @@ class OwnedBatch {
   OwnedBatch& operator=(const OwnedBatch&) = delete;
   ~OwnedBatch() = default;
 
-  [[nodiscard]] const Batch& batch() const { return batch_; }
+  [[nodiscard]] const Batch& batch(const Check& check) const {
+    arrays_.check_unmoved(check);
+    check_table(check);
+    return batch_;
+  }
+  void check_table(const Check& check) const { table_.check_unmoved(check); }
 
  private:
   Arrays arrays_;
+  Array table_;
   Batch batch_;
 };
 

@@ -18,6 +18,12 @@ struct OwnedBinding {
   Bits bits;
   Array scratch;
   nb::object batch;
+
+  [[nodiscard]] const Binding& checked(const Check& check) const {
+    scratch.check_unmoved(check);
+    nb::cast<const OwnedBatch&>(batch).check_table(check);
+    return binding;
+  }
 };
 
 OwnedBinding bind(const Plan& plan, const ArrayObject& scratch_object, const OwnedBatch& batch) {
@@ -25,7 +31,7 @@ OwnedBinding bind(const Plan& plan, const ArrayObject& scratch_object, const Own
   Array scratch = Array::output(check, "scratch", scratch_object);
   check.rows("scratch", scratch.view(), {DType::kUInt8}, {{"bytes"}});
   const std::span bytes(static_cast<std::byte*>(scratch.view().data), scratch.size(0));
-  return {.binding = plan.bind(bytes, batch.batch()),
+  return {.binding = plan.bind(bytes, batch.batch(check)),
           .bits = {.values = plan.spec().dtype, .caches = plan.spec().cache_dtype()},
           .scratch = std::move(scratch),
           .batch = nb::find(batch)};
@@ -34,9 +40,11 @@ OwnedBinding bind(const Plan& plan, const ArrayObject& scratch_object, const Own
 void append(const OwnedBinding& self, const ArrayObject& k, const ArrayObject& v,
             const ArrayObject& k_cache, const ArrayObject& v_cache, const OptionalFloats& k_scale,
             const OptionalFloats& v_scale) {
-  const AppendArguments args(Check("append"), self.bits, k, v, k_cache, v_cache, k_scale, v_scale);
+  const Check check("append");
+  const Binding& binding = self.checked(check);
+  const AppendArguments args(check, self.bits, k, v, k_cache, v_cache, k_scale, v_scale);
   const nb::gil_scoped_release release;
-  self.binding.append(args.k, args.v, args.k_cache, args.v_cache, args.scales);
+  binding.append(args.k, args.v, args.k_cache, args.v_cache, args.scales);
 }
 
 ArrayObject run(const OwnedBinding& self, const ArrayObject& q, const ArrayObject& k_cache,
@@ -45,17 +53,18 @@ ArrayObject run(const OwnedBinding& self, const ArrayObject& q, const ArrayObjec
                 const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
                 const OptionalFloats& k_scale, const OptionalFloats& v_scale) {
   const Check check("run");
+  const Binding& binding = self.checked(check);
   RunArguments args(check, self.bits, q, k_cache, v_cache, out);
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const nb::gil_scoped_release release;
-    self.binding.run(args.q, args.k_cache, args.v_cache, args.out, args.options);
+    binding.run(args.q, args.k_cache, args.v_cache, args.out, args.options);
   }
   return args.result;
 }
 
 nb::typed<nb::dict, nb::str, nb::any> describe(const OwnedBinding& self) {
-  const Description description = self.binding.describe();
+  const Description description = self.checked(Check("describe")).describe();
   const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
   nb::list sequences;
   for (const SequenceDescription& s : description.sequences) {
@@ -75,7 +84,7 @@ void bind_binding(nb::module_& module) {
   nb::class_<OwnedBinding>(module, "Binding", R"(One step, ready to run for each layer.
 
 It is a view of its scratch. After another ``bind`` there with the same plan and table array it
-runs the new step; after any other write there it raises. Both calls release the GIL.)")
+runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.)")
       .def("append", append, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(),
            "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
            R"(Store the step's keys and values at the end of each sequence.

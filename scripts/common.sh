@@ -42,7 +42,7 @@ set_up() {
     check_compiler
     "$python" -m venv "$venv"
   fi
-  export PATH=$venv/bin:$PATH
+  export PATH=$venv/bin:$PATH CMAKE_GENERATOR=Ninja
   if [[ ! -e $stamp || -n $(cd "$root" &&
     find CMakeLists.txt pyproject.toml bindings cmake include src -newer "$stamp") ]]; then
     check_compiler

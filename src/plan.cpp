@@ -29,6 +29,13 @@ Step bound_step(const Check& check, const Plan& plan, std::span<std::byte> scrat
   return step;
 }
 
+// The table is borrowed, so it may have changed since bind.
+void validate_table(const Check& check, const Plan& plan, const Step& step, const View& table) {
+  for (const Request& request : step.requests()) {
+    validate_pages(check, plan.spec(), plan.limits(), table, request.table_row, request.grid.keys);
+  }
+}
+
 }  // namespace
 
 Plan::Plan(const AttentionSpec& spec, const Limits& limits) : spec_(spec), limits_(limits) {
@@ -71,8 +78,8 @@ void Binding::append(const View& k, const View& v, const MutableView& k_cache,
                   v_cache, scales);
   check.output("k_cache", k_cache, {{"scratch", bytes_of(scratch_)}, {"block_table", table_}});
   check.output("v_cache", v_cache, {{"scratch", bytes_of(scratch_)}, {"block_table", table_}});
-  const View slots = step.slots(check);
-  validate_slots(check, slots, num_blocks, plan_.spec().block_size);
+  validate_table(check, plan_, step, table_);
+  const View slots = step.slots(check, table_);
   cpu::append(k, v, k_cache, v_cache, slots, scales, step.threads());
 }
 
@@ -113,10 +120,7 @@ void Binding::run(const View& q, const View& k_cache, const View& v_cache, const
   const float scale =
       options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(spec.head_dim))));
   if (!std::isfinite(scale)) check.fail("scale is ", scale, ", but must be finite");
-  // The table is borrowed, so it may have changed since bind.
-  for (const Request& request : step.requests()) {
-    validate_pages(check, spec, plan_.limits(), table_, request.table_row, request.grid.keys);
-  }
+  validate_table(check, plan_, step, table_);
 
   cpu::run({.spec = spec,
             .q = q,

@@ -49,6 +49,7 @@ class Plan {
   /// Checks a step and writes its schedule into `scratch`.
   ///
   /// The lengths are copied. The table and the scratch are borrowed, and must outlive the binding.
+  /// After changing the table, bind again.
   [[nodiscard]] Binding bind(std::span<std::byte> scratch, const Batch& batch) const;
 
  private:

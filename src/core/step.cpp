@@ -101,19 +101,24 @@ void Step::write(const Batch& batch, int threads, bool split) const {
 }
 
 // Slots come from the live sequences alone, so a padding row has nowhere to write.
-std::int64_t Step::write_slots(const View& table) const {
-  std::int64_t* slot = slots_;
+template <class Body>
+void Step::for_each_slot(const View& table, const Body& body) const {
+  const auto block_size = static_cast<std::int32_t>(spec_.block_size);
   for (const Request& request : requests()) {
-    const Sequence& sequence = request.sequence;
-    for (std::int64_t p = sequence.context(); p < sequence.kv_len; ++p) {
-      *slot++ =
-          p < 0 ? -1
-                : (integer_at(table, request.table_row, p / spec_.block_size) * spec_.block_size) +
-                      (p % spec_.block_size);
+    for (std::int32_t query = 0; query < request.sequence.query_len; ++query) {
+      const std::int32_t p = request.sequence.context() + query;
+      body(slots_[request.first_token + query],
+           p < 0 ? -1
+                 : (integer_at(table, request.table_row, p / block_size) * block_size) +
+                       (p % block_size));
     }
   }
-  std::int64_t* const sorted = slot;
-  std::int64_t* const end = std::copy_if(slots_, slot, sorted, [](auto s) { return s >= 0; });
+}
+
+std::int64_t Step::write_slots(const View& table) const {
+  for_each_slot(table, [](std::int64_t& kept, std::int64_t slot) { kept = slot; });
+  std::int64_t* const sorted = slots_ + tokens();
+  std::int64_t* const end = std::copy_if(slots_, sorted, sorted, [](auto s) { return s >= 0; });
   std::sort(sorted, end);
   const std::int64_t* const shared = std::adjacent_find(sorted, end);
   return shared == end ? -1 : *shared;
@@ -147,13 +152,18 @@ void Step::verify(const Check& check, const View& table) const {
   }
 }
 
-View Step::slots(const Check& check) const {
+View Step::slots(const Check& check, const View& table) const {
   for (const Request& request : requests()) {
     if (request.sequence.kv_len < request.sequence.query_len) {
       check.fail("kv_lens[", request.table_row, "] is ", request.sequence.kv_len,
                  ", but must count the step's own ", request.sequence.query_len, " tokens");
     }
   }
+  for_each_slot(table, [&](const std::int64_t& kept, std::int64_t slot) {
+    if (kept != slot)
+      check.fail("block_table or scratch has changed since bind, at token ", &kept - slots_,
+                 "; bind again");
+  });
   if (const std::int64_t slot = header_->shared_slot; slot >= 0) {
     const std::int64_t* const begin = slots_;
     const std::int64_t* const end = begin + tokens();

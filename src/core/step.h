@@ -37,8 +37,8 @@ class Step {
   /// Checks that the scratch still holds what write() left there for this plan and table.
   void verify(const Check& check, const View& table) const;
 
-  /// The slot of each token. Checks that each has one, and one of its own.
-  [[nodiscard]] View slots(const Check& check) const;
+  /// The slot of each token. Checks that each has one of its own, and that the table still says so.
+  [[nodiscard]] View slots(const Check& check, const View& table) const;
 
   [[nodiscard]] std::span<const Request> requests() const;
   [[nodiscard]] Visibility visibility(const Request& request) const {
@@ -65,6 +65,8 @@ class Step {
   };
   struct Offsets;
 
+  template <class Body>
+  void for_each_slot(const View& table, const Body& body) const;
   [[nodiscard]] std::int64_t write_slots(const View& table) const;
   [[nodiscard]] std::uint64_t checksum(const View& table) const;
 

@@ -208,3 +208,10 @@ def test_scratch_of_a_large_engine_stays_under_64_mib(heads, dims):
     spec = octavo.AttentionSpec(*heads, dims[0], 16, "bfloat16", v_head_dim=dims[1])
     limits = {"max_tokens": 8192, "max_seqs": 256, "max_kv_len": 128 << 10, "max_threads": 64}
     assert octavo.Plan(spec, num_blocks=1 << 21, **limits).scratch_bytes < 64 << 20
+
+
+@pytest.mark.parametrize("causal", [np.False_, [np.False_], np.array([False])])
+def test_numpy_flags(causal):
+    step = Step([(3, 9)], causal=False).run()
+    out = octavo.attention(step.q, step.k_cache, step.v_cache, [3], [9], step.table, causal=causal)
+    assert raw(out) == raw(step.out)

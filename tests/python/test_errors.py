@@ -385,3 +385,22 @@ def test_bad_merge(step):
     ]:
         with refused(step, error, message):
             octavo.merge_states(outs, lses)
+
+
+def test_a_table_that_changed_between_bind_and_append(step):
+    binding = step.bind()
+    step.table[1, 0] = step.table[0, 0]
+    with refused(step, ValueError, "block_table or scratch has changed since bind, at token 2"):
+        binding.append(step.k, step.v, step.k_cache, step.v_cache)
+
+
+@pytest.mark.parametrize("name", ["scratch", "block_table", "kv_lens"])
+def test_a_tensor_that_was_resized_while_held(step, name):
+    plan = step.plan()
+    held = {"block_table": step.table.clone(), "kv_lens": torch.tensor(step.kv_lens)}
+    batch = step.batch(**held)
+    scratch = held["scratch"] = torch.empty(plan.scratch_bytes, dtype=torch.uint8)
+    binding = plan.bind(scratch, batch)
+    held[name].resize_(1 << 23)
+    with refused(step, ValueError, f"{name} has been resized or moved"):
+        plan.bind(scratch, batch) if name == "kv_lens" else step.run(binding)
