@@ -6,6 +6,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB = 97
+_MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_FAMILIES = {
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
+    "gemma3": _MIXED,
+    "gemma3_text": _MIXED,
+    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mistral": {"sliding_window": 9},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
 
 
 def tiny_model(model_type, **changes):
@@ -23,10 +32,17 @@ def tiny_model(model_type, **changes):
     }
     if model_type != "gpt2":
         sizes |= {"num_key_value_heads": 2, "head_dim": 24, "intermediate_size": 96}
-    if model_type == "qwen3_moe":
-        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    sizes |= _FAMILIES.get(model_type, {}) | changes
+    if model_type == "gemma3":
+        vision = {
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+        }
+        sizes = {"text_config": sizes, "vision_config": vision, "initializer_range": 0.2}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **sizes | changes)
+    config = AutoConfig.for_model(model_type, **sizes)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 

@@ -90,6 +90,16 @@ def test_streamed_answers_come_whole_and_in_order(cli, folder):
     assert "prefill: 512 of 1261 tokens\nprefill: 1024 of 1261 tokens\n80 new tokens" in err
 
 
+def test_speculation_on_an_fp8_cache(cli, folder, model, tokenizer):
+    arguments = ["generate", "abc", "-m", folder, "-n", 10, "--no-chat", "--kv-dtype", "fp8"]
+    arguments += ["--speculate", 4, "--draft-model", folder]
+    [result] = json.loads(cli(*arguments, "--json")[1])["results"]
+    assert [result["tokens"]] == Runner(model, kv_dtype="fp8").generate(
+        [tokenizer.encode("abc")], 10
+    )
+    assert "drafts accepted: 8 of 8 (100%)" in cli(*arguments)[2]
+
+
 def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
     answer, texts = Answer("né", tokenizer.encode("né"), tokenizer), []
     for token in tokenizer.encode(" 日x"):
@@ -206,6 +216,27 @@ def test_bench_derives_its_figures_from_its_timings(cli):
     )
     assert "decode b1 2048" in cli(*arguments)[1]
     assert "no case is named 'nothing'" in cli("bench", "nothing")[0]
+
+
+def test_bench_draws_its_picture(cli, tmp_path):
+    arguments = ["bench", "b1 2048 window", "--rounds", 1, "--pool-mib", 32, "--plot", "--picture"]
+    assert cli(*arguments, tmp_path / "bench.svg")[0] == 0
+    assert "verify b1 2048 window 1024" in (tmp_path / "bench.svg").read_text()
+    assert "in a folder that exists" in cli(*arguments, tmp_path / "no" / "bench.png")[0]
+
+
+def test_bench_of_a_model(cli, folder):
+    report = json.loads(cli("bench", "--model", folder, "--context", 128, "--json")[1])
+    eager, same, _, fp8 = report["quality"]
+    assert same["perplexity"] == pytest.approx(eager["perplexity"], rel=1e-4)
+    assert same["greedy agreement"] == 1 > fp8["greedy agreement"] > 0.5
+    assert [(row["batch"], row["context"]) for row in report["speculation"]] == [
+        (batch, context) for batch in (1, 8) for context in (8, 32, 64)
+    ]
+    own, *stock = report["throughput"]
+    assert [row["tokens/s"] * row["octavo's lead"] for row in stock] == pytest.approx(
+        [own["tokens/s"]] * 2
+    )
 
 
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch):

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2DoubleHeadsModel
+from transformers.models.llama import modeling_llama
 
 import octavo
 from models import VOCAB, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
+from octavo.runner._drafts import PromptLookup
 from octavo.runner._sampling import Sampler
+from octavo.runner._scheduler import Chunk, Request
 from octavo.runner._support import MODEL_TYPES
 
 PROMPTS = random_prompts(1, 70, 16, 33, 5)
@@ -52,6 +55,8 @@ def check_against_eager(model, prompts, outputs, logits):
     ("model_type", "changes"),
     [
         *((model_type, {}) for model_type in MODEL_TYPES),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
     ],
@@ -124,6 +129,108 @@ def test_an_end_token_stops_its_request_alone():
     assert Runner(model).generate(PROMPTS, 12, stop_tokens=()) == free
 
 
+def test_stop_tokens_of_any_integer_kind(llama):
+    [free] = Runner(llama).generate(PROMPTS[:1], 5)
+    assert Runner(llama).generate(PROMPTS[:1], 5, stop_tokens=torch.tensor(free[:1])) == [free[:1]]
+
+
+def test_autocast_does_not_reach_the_model(llama):
+    expected = Runner(llama).generate(PROMPTS, 3)
+    with torch.autocast("cpu"):
+        assert Runner(llama).generate(PROMPTS, 3) == expected
+
+
+def test_a_head_that_ignores_logits_to_keep_is_refused():
+    with pytest.raises(
+        ValueError, match="model is a GPT2DoubleHeadsModel, but must be a causal LM"
+    ):
+        Runner(GPT2DoubleHeadsModel(tiny_model("gpt2").config))
+
+
+def test_window_layers_give_their_pages_back(logits):
+    """Each request is over 100 tokens long, in a cache of 24."""
+    model = tiny_model("mistral")
+    runner = Runner(model, layout=octavo.CacheLayout(6, 4), max_tokens=8, speculate=2)
+    check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 100), logits)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "stored"), [("fp8", torch.float8_e4m3fn), ("bfloat16", torch.bfloat16)]
+)
+def test_a_narrow_cache_equals_eager_attention_on_rounded_values(
+    kv_dtype, stored, logits, monkeypatch
+):
+    model = tiny_model("llama", num_hidden_layers=1)
+    outputs = Runner(model, kv_dtype=kv_dtype).generate(PROMPTS, 6)
+    eager = modeling_llama.eager_attention_forward
+
+    def rounded(module, q, k, v, *args, **kwargs):
+        q = q if kv_dtype == "fp8" else q.to(stored).float()
+        return eager(module, q, k.to(stored).float(), v.to(stored).float(), *args, **kwargs)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", rounded)
+    check_against_eager(model, PROMPTS, outputs, logits)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("source", ["lookup", "itself", "another"])
+@pytest.mark.parametrize("blocks", [None, 25])
+def test_speculation_changes_no_token(model_type, source, blocks, logits):
+    model = tiny_model(model_type, initializer_range=0.1)
+    drafter = {"lookup": None, "itself": model, "another": tiny_model("mistral")}[source]
+    layout = blocks and octavo.CacheLayout(blocks, 5)
+    runner = Runner(model, speculate=4, draft_model=drafter, layout=layout, max_tokens=32)
+    outputs = runner.generate(PROMPTS, 50)
+    assert [len(new) for new in outputs] == [50] * 5
+    check_against_eager(model, PROMPTS, outputs, logits)
+    stats = runner.stats
+    assert stats["acceptance_rate"] == stats["accepted"] / stats["drafted"]
+    assert (stats["acceptance_rate"] == 1) == (source == "itself")
+    assert (stats["preemptions"] > 0) == (blocks is not None)
+
+
+def test_accepted_drafts_save_steps_and_stop_at_an_end_token(llama):
+    [free] = Runner(llama).generate([PROMPTS[1]], 20)
+    runner = Runner(llama, speculate=4, draft_model=llama)
+    assert runner.generate([PROMPTS[1]], 20) == [free]
+    assert runner.stats["steps"] == 4
+    assert free[7] not in free[:7]
+    assert runner.generate([PROMPTS[1]], 20, stop_tokens=[free[7]]) == [free[:8]]
+
+
+def test_speculation_keeps_a_seeds_samples(llama):
+    options = {"temperature": 0.3, "seed": 1}
+    runner = Runner(llama, speculate=3, draft_model=llama)
+    assert runner.generate(PROMPTS, 20, **options) == Runner(llama).generate(PROMPTS, 20, **options)
+    assert 0 < runner.stats["acceptance_rate"] < 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 3, 8, 1, 2, 3], [4, 5, 9]),
+        ([7, 8, 7, 8], [7, 8, 7]),
+        ([1, 2, 3, 2], []),
+    ],
+)
+def test_prompt_lookup(tokens, drafts):
+    request = Request(0, tokens, len(tokens), 99)
+    chunk = Chunk(request, 0, tokens, draft_room=3)
+    PromptLookup().propose([chunk], [request])
+    assert chunk.drafts == drafts
+
+
+def test_bad_settings(llama):
+    for options, message in [
+        ({"kv_dtype": "int4"}, "kv_dtype is 'int4', but must be one of"),
+        ({"speculate": -1}, "speculate is -1"),
+        ({"draft_model": llama}, "speculate is 0, but must be at least 1"),
+        ({"speculate": 1, "draft_model": tiny_model("llama", vocab_size=50)}, "a vocabulary of 50"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Runner(llama, **options)
+
+
 def test_nothing_to_do(llama):
     assert Runner(llama).generate([]) == []
     assert Runner(llama).generate([[1], [2]], 0) == [[], []]
@@ -188,7 +295,7 @@ LONGROPE = {
         ("llama", {"is_causal": False}, "llama model uses bidirectional attention"),
         ("llama", {"rope_parameters": LONGROPE}, "llama model uses longrope"),
         ("llama", {"head_dim": 12}, "head_dim is 12"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "uses bidirectional attention"),
     ],
 )
 def test_unsupported_models_are_refused_by_name(model_type, changes, message):
@@ -199,7 +306,9 @@ def test_unsupported_models_are_refused_by_name(model_type, changes, message):
 def test_a_layer_that_bypasses_octavo_is_found():
     model = tiny_model("llama")
     model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
-    with pytest.raises(ValueError, match="LlamaForCausalLM is not supported: 1 of its 2 layers"):
+    with pytest.raises(
+        ValueError, match="LlamaForCausalLM is not supported: 1 of its layers bypass"
+    ):
         Runner(model).generate([[1, 2]])
 
 

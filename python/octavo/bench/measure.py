@@ -16,7 +16,7 @@ _BURST_SECONDS = 0.03
 _PROBE_BYTES = 256 << 20
 _PROBE_FLOPS_PER_THREAD = 1 << 30
 # After two rounds, a way of calling torch that is this far behind its best is dropped.
-_HOPELESS = 1.6
+_HOPELESS = 1.3
 
 
 @dataclass(frozen=True)

@@ -18,19 +18,23 @@ class Pool:
         raw = torch.frombuffer(memory, dtype=torch.uint8)
         start = -raw.data_ptr() % _HUGE_PAGE
         self.bytes = raw[start : start + size_bytes]
-        self._values = self.bytes.view(torch.bfloat16)
         # An odd length, so that no two pages come out alike.
         noise = torch.randn(4_000_037, generator=torch.Generator().manual_seed(0)).bfloat16()
-        for part in self._values.split(len(noise)):
+        # Without this bit, no byte is NaN in FP8 either.
+        noise.view(torch.int16).bitwise_and_(~0x40)
+        for part in self.bytes.view(torch.bfloat16).split(len(noise)):
             part.copy_(noise[: len(part)])
 
-    def layers(self, *shape: int, at_most: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def layers(
+        self, *shape: int, at_most: int, dtype: torch.dtype = torch.bfloat16
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Cut the pool into K and V arrays of this shape, as a model's layers would lie."""
         size = torch.Size(shape).numel()
-        count = min(len(self._values) // (2 * size), at_most)
+        values = self.bytes.view(dtype)
+        count = min(len(values) // (2 * size), at_most)
         if count == 0:
             raise ValueError(
                 f"the pool has {len(self.bytes) >> 20} MiB, but this case needs "
                 f"{(4 * size >> 20) + 1}; raise --pool-mib"
             )
-        return [(k, v) for k, v in self._values[: count * 2 * size].view(count, 2, *shape)]
+        return [(k, v) for k, v in values[: count * 2 * size].view(count, 2, *shape)]

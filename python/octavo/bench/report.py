@@ -27,6 +27,9 @@ class Result:
     milliseconds: float
     torch_milliseconds: float
     torch_variant: str
+    gigaflops: float
+    flops_per_byte: float
+    from_dram: bool
     bound_by: str
     vs_torch: Figure
     of_roofline: Figure
@@ -66,6 +69,9 @@ def _result(timing: Timing, bandwidth: float, peak: float) -> Result:
         milliseconds=timing.seconds * 1e3,
         torch_milliseconds=timing.torch_seconds * 1e3,
         torch_variant=timing.torch_variant,
+        gigaflops=case.shape.flops / 1e9,
+        flops_per_byte=case.shape.flops / case.shape.kv_bytes,
+        from_dram=case.shape.from_dram,
         bound_by=bound_by,
         vs_torch=vs_torch,
         of_roofline=of_roofline,

@@ -9,7 +9,13 @@ from octavo.cli.generate import generate
 from octavo.cli.info import info
 from octavo.cli.terminal import printable
 
-_EXTRAS = {"torch": "torch", "transformers": "models", "psutil": "models"}
+_EXTRAS = {
+    "torch": "torch",
+    "transformers": "models",
+    "psutil": "models",
+    "jinja2": "models",
+    "matplotlib": "plot",
+}
 
 app = typer.Typer(
     help="Paged attention for LLM serving.",
@@ -28,9 +34,10 @@ def main() -> None:
     try:
         app(prog_name="octavo")
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRAS:
             raise
-        extra = "models" if "generate" in sys.argv else _EXTRAS[error.name]
-        sys.exit(f"octavo: this command needs {error.name}: pip install 'octavo[{extra}]'")
+        extra = "models" if "generate" in sys.argv else _EXTRAS[package]
+        sys.exit(f"octavo: this command needs {package}: pip install 'octavo[{extra}]'")
     except (OSError, ValueError) as error:
         sys.exit("octavo: " + printable(" ".join(str(error).split())))

@@ -1,6 +1,7 @@
 """`octavo bench`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,16 +22,38 @@ def bench(
     pool_mib: Annotated[
         int, typer.Option(min=16, help="MiB of keys and values; far more than the caches hold.")
     ] = 1024,
+    plot: Annotated[bool, typer.Option("--plot", help="Draw the roofline and the ratios.")] = False,
+    picture: Annotated[Path, typer.Option(help="Where --plot draws.")] = Path("octavo-bench.png"),
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="Measure this model instead; the cases are quality, speculation and throughput."
+        ),
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=128, help="The longest context for --model. [default: the model's]"),
+    ] = None,
     threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time Octavo against torch SDPA and against this machine's roofline."""
-    for name in names or ():
-        if not any(name in case.name for case in CASES):
+    use_threads(threads)
+    if model is not None:
+        if plot:
+            raise ValueError("--plot draws the kernels' cases, so it does not go with --model")
+        _bench_model(model, names, context, as_json)
+        return
+    chosen = _choose([case.name for case in CASES], names)
+    cases = [case for case in CASES if case.name in chosen]
+    if plot:
+        # Whatever is missing shows before minutes of measuring.
+        from octavo.bench.plot import plot as draw
+
+        if not picture.parent.is_dir() or picture.suffix not in (".png", ".svg", ".pdf"):
             raise ValueError(
-                f"no case is named {name!r}; there are: {', '.join(c.name for c in CASES)}"
+                f"--picture is {picture}, but must be a .png, .svg or .pdf in a folder that exists"
             )
-    cases = [case for case in CASES if not names or any(name in case.name for name in names)]
 
     from rich.console import Console
     from rich.progress import track
@@ -38,7 +61,6 @@ def bench(
     from octavo.bench.measure import measure
     from octavo.bench.report import report
 
-    use_threads(threads)
     machine = facts()
     console = Console(stderr=True)
     # No refresh thread: it would take a core from the kernels.
@@ -52,15 +74,48 @@ def bench(
         disable=not console.is_terminal,
     )
     result = report(list(timings))
+    setting = f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}"
+    if plot:
+        draw(result, f"Octavo on paged bfloat16 KV ({setting})", picture)
     if as_json:
         print_json({**machine, **asdict(result)})
         return
     _print_table(result)
     print(
-        f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}; roofline from "
+        f"{setting}; roofline from "
         f"{result.gigabytes_per_second:.1f} GB/s and {result.gigaflops_per_second:.0f} GFLOP/s. "
         "Targets are in brackets; 80% of the roofline meets a case's first two."
     )
+
+
+def _choose(known: list[str], names: list[str] | None) -> list[str]:
+    for name in names or ():
+        if not any(name in case for case in known):
+            raise ValueError(f"no case is named {name!r}; there are: {'; '.join(known)}")
+    return [case for case in known if not names or any(name in case for name in names)]
+
+
+def _bench_model(name: str, names: list[str] | None, context: int | None, as_json: bool) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from octavo.bench.end_to_end import PARTS, corpus
+    from octavo.cli.loading import load
+
+    parts = _choose(list(PARTS), names)
+    model, tokenizer = load(name, "float32")
+    longest = model.config.get_text_config().max_position_embeddings
+    if context is not None and context > longest:
+        raise ValueError(f"--context is {context}, but the model's context holds {longest}")
+    text, results = corpus(tokenizer), {}
+    for part in parts:
+        rows = results[part] = list(PARTS[part](model, text, context or longest))
+        table = Table(*rows[0], title=part, box=None)
+        for row in rows:
+            table.add_row(*(f"{x:.4g}" if isinstance(x, float) else str(x) for x in row.values()))
+        Console(quiet=as_json).print(table)
+    if as_json:
+        print_json({**facts(), "model": name, "context": context or longest, **results})
 
 
 def _cell(figure: "Figure", style: str = "{:.2f}x") -> str:

@@ -26,6 +26,13 @@ class DType(StrEnum):
     float16 = "float16"
 
 
+class KvDType(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    fp8 = "fp8"
+
+
 def generate(
     prompts: Annotated[
         list[str] | None, typer.Argument(help="Prompts to run together. [default: a few built in]")
@@ -51,7 +58,16 @@ def generate(
     chat: Annotated[
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,
-    dtype: Annotated[DType, typer.Option(help="Of the weights and the cache.")] = DType.float32,
+    dtype: Annotated[DType, typer.Option(help="Of the weights.")] = DType.float32,
+    kv_dtype: Annotated[
+        KvDType | None, typer.Option(help="Of the cache. [default: that of the weights]")
+    ] = None,
+    speculate: Annotated[
+        int, typer.Option(min=0, help="Tokens to draft, and verify in one step.")
+    ] = 0,
+    draft_model: Annotated[
+        str | None, typer.Option(help="A model to draft them. [default: look them up in the text]")
+    ] = None,
     kv_blocks: Annotated[
         int | None,
         typer.Option(
@@ -68,12 +84,19 @@ def generate(
 
     from octavo.cli.loading import encode, load
     from octavo.cli.streaming import Answer, Display
-    from octavo.runner._runner import BLOCK_SIZE, Runner
+    from octavo.runner import Runner
+    from octavo.runner._cache import BLOCK_SIZE
 
     layout = octavo.CacheLayout(kv_blocks, BLOCK_SIZE) if kv_blocks else None
     network, tokenizer = load(model, dtype.value)
     answers = [Answer(p, encode(tokenizer, p, i, chat), tokenizer) for i, p in enumerate(texts)]
-    runner = Runner(network, layout=layout)
+    runner = Runner(
+        network,
+        layout=layout,
+        kv_dtype=kv_dtype and kv_dtype.value,
+        speculate=speculate,
+        draft_model=load(draft_model, dtype.value)[0] if draft_model else None,
+    )
 
     start = time.perf_counter()
     updates = runner.stream(
@@ -89,6 +112,9 @@ def generate(
     prompt_tokens = sum(answer.prompt_length for answer in answers)
     new_tokens = sum(len(answer.ids) for answer in answers) - prompt_tokens
     if not as_json:
+        if speculate and (stats := runner.stats):
+            rate = f"{stats['accepted']} of {stats['drafted']} ({stats['acceptance_rate']:.0%})"
+            print(f"drafts accepted: {rate}", file=sys.stderr)
         print(
             f"{new_tokens} new tokens after {prompt_tokens} of prompt, in {seconds:.1f} s: "
             f"{new_tokens / seconds:.1f} tokens/s ({isa}, {octavo.num_threads()} threads)",

@@ -1,28 +1,18 @@
 """A transformers model whose attention layers read and write Octavo's paged cache."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-import octavo
-from octavo._types import Integers
+from octavo.runner._cache import KvCache, Layer
 from octavo.runner._scheduler import Chunk
 
 # No mask function is registered under this name, so transformers builds no mask.
 _IMPLEMENTATION = "octavo_runner"
-
-
-@dataclass
-class _Step:
-    """What the attention layers of one forward pass share. It travels as a keyword argument."""
-
-    binding: octavo.Binding
-    caches: list[tuple[torch.Tensor, torch.Tensor]]
-    layers_run: int = 0
 
 
 def _attend(
@@ -32,90 +22,73 @@ def _attend(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    octavo_step: _Step,
+    octavo_layers: deque[Layer],
     scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """Take [1, heads, tokens, dim] from the model, and give back [1, tokens, heads, dim]."""
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    k_cache, v_cache = octavo_step.caches[octavo_step.layers_run]
-    octavo_step.layers_run += 1
-    octavo_step.binding.append(k, v, k_cache, v_cache)
-    out = octavo_step.binding.run(q, k_cache, v_cache, scale=scaling)
-    return out[None], None
+    layer = octavo_layers.popleft()
+    if sliding_window != layer.window or (softcap is None) != (layer.spec.softcap is None):
+        raise ValueError(
+            f"{type(module).__name__} is not supported: it asks for window {sliding_window} and "
+            f"softcap {softcap}, but its configuration says {layer.window} and {layer.spec.softcap}"
+        )
+    dtype = getattr(torch, layer.spec.dtype)
+    q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
+    out = torch.empty(q.shape, dtype=dtype if dtype == query.dtype else torch.float32)
+    sinks = None if s_aux is None else s_aux.float()
+    layer.binding.append(k, v, layer.k_cache, layer.v_cache)
+    layer.binding.run(q, layer.k_cache, layer.v_cache, out=out, scale=scaling, sinks=sinks)
+    return out[None].to(query.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
 
 
-def attention_spec(model: PreTrainedModel, block_size: int) -> octavo.AttentionSpec:
-    config = model.config
-    heads = config.num_attention_heads
-    return octavo.AttentionSpec(
-        q_heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        block_size=block_size,
-        dtype=model.dtype,
-    )
-
-
-def block_bytes(model: PreTrainedModel, block_size: int) -> int:
-    """The memory of one page, over all layers."""
-    spec = attention_spec(model, block_size)
-    layers: int = model.config.num_hidden_layers
-    return layers * 2 * block_size * spec.kv_heads * spec.head_dim * model.dtype.itemsize
-
-
 class PagedModel:
-    """Owns the caches, the plan and the scratch. Between steps the model is unchanged."""
+    """Runs a model on a cache. Between steps the model is unchanged."""
 
-    def __init__(
-        self, model: PreTrainedModel, layout: octavo.CacheLayout, max_tokens: int, max_seqs: int
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, cache: KvCache) -> None:
+        self.cache = cache
         self._model = model
         self._in_training = [module for module in model.modules() if module.training]
-        spec = attention_spec(model, layout.kv_block_size)
-        self._plan = octavo.Plan(
-            spec,
-            num_blocks=layout.live_blocks,
-            max_tokens=max_tokens,
-            max_seqs=max_seqs,
-            max_kv_len=model.config.max_position_embeddings,
-        )
-        self._scratch = torch.empty(self._plan.scratch_bytes, dtype=torch.uint8)
-        # Head-major pages are the faster kind. They need no clearing: unused slots are never read.
-        shape = (2, layout.kernel_blocks, spec.kv_heads, spec.block_size, spec.head_dim)
-        layers = range(model.config.num_hidden_layers)
-        pairs = (torch.empty(shape, dtype=model.dtype).transpose(2, 3) for _ in layers)
-        self._caches = [(k, v) for k, v in pairs]
 
     @torch.inference_mode()
-    def forward(self, chunks: Sequence[Chunk], table: Integers) -> torch.Tensor:
-        """Run the chunks as one flat batch; return logits for each that ends its request."""
-        query_lens = [len(chunk.tokens) for chunk in chunks]
-        batch = octavo.Batch(query_lens, [chunk.end for chunk in chunks], table)
-        step = _Step(self._plan.bind(self._scratch, batch), self._caches)
-        last_rows = torch.tensor(query_lens).cumsum(0) - 1
-        with self._on_octavo():
+    def forward(self, chunks: Sequence[Chunk]) -> Sequence[torch.Tensor]:
+        """Run the chunks as one flat batch, and return the logits of each one's `sampled` rows."""
+        inputs = [chunk.tokens + chunk.drafts for chunk in chunks]
+        query_lens = [len(tokens) for tokens in inputs]
+        kv_lens = [chunk.end + len(chunk.drafts) for chunk in chunks]
+        layers = deque(
+            self.cache.bind([chunk.request.index for chunk in chunks], query_lens, kv_lens)
+        )
+        positions = [torch.arange(c.start, end) for c, end in zip(chunks, kv_lens, strict=True)]
+        rows = torch.arange(sum(query_lens)).split(query_lens)
+        kept = torch.cat([own[len(own) - c.sampled :] for c, own in zip(chunks, rows, strict=True)])
+        with self._on_octavo(), torch.autocast("cpu", enabled=False):
             logits: torch.Tensor = self._model(
-                input_ids=torch.tensor([[token for chunk in chunks for token in chunk.tokens]]),
-                position_ids=torch.cat([torch.arange(c.start, c.end) for c in chunks])[None],
-                logits_to_keep=last_rows[[chunk.is_last for chunk in chunks]],
+                input_ids=torch.tensor([[token for tokens in inputs for token in tokens]]),
+                position_ids=torch.cat(positions)[None],
+                logits_to_keep=kept,
                 use_cache=False,
                 return_dict=True,
-                octavo_step=step,
-            ).logits
-        if step.layers_run != len(self._caches):
+                octavo_layers=layers,
+            ).logits[0]
+        name = type(self._model).__name__
+        if layers:
             raise ValueError(
-                f"{type(self._model).__name__} is not supported: {step.layers_run} of its "
-                f"{len(self._caches)} layers use transformers' attention interface"
+                f"{name} is not supported: {len(layers)} of its layers bypass the attention interface"
             )
-        return logits[0]
+        if len(logits) != len(kept):
+            raise ValueError(f"{name} is not supported: it ignores logits_to_keep")
+        return logits.split_with_sizes([chunk.sampled for chunk in chunks])
 
     @contextmanager
     def _on_octavo(self) -> Iterator[None]:
-        config = self._model.config
+        config = self._model.config.get_text_config()
         before = config._attn_implementation
         try:
             config._attn_implementation = _IMPLEMENTATION

@@ -1,22 +1,19 @@
 """The loop that joins the scheduler, the model and the sampler."""
 
-import heapq
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import psutil
+import torch
 from transformers import PreTrainedModel
 
 import octavo
-from octavo.runner._model import PagedModel, block_bytes
+from octavo.runner._cache import KV_DTYPES, KvCache, Settings
+from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
+from octavo.runner._model import PagedModel
 from octavo.runner._sampling import Sampler
-from octavo.runner._scheduler import Request, Scheduler
+from octavo.runner._scheduler import Chunk, Request, Scheduler
 from octavo.runner._support import check_model
-
-BLOCK_SIZE = 16
-# The rest of the free memory is left for activations, and for other programs.
-_MEMORY_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,17 @@ class Runner:
         model: It is used in place, and is unchanged whenever no step is running.
         layout: The cache. By default it holds the requests of each call, as far as half of the
             free memory allows. When it is full, requests wait or are preempted.
+            Layers with a sliding window have a pool of their own, and give pages back as they go.
+        kv_dtype: Of the cache, if not the model's: "fp8", "bfloat16", "float16" or "float32".
+        speculate: How many tokens to draft for each step to verify. The result stays the same.
+        draft_model: A smaller model with the same vocabulary to draft them. By default they are
+            looked up in the request's own text.
         max_tokens: The most tokens in a step. Longer prompts are prefilled in chunks.
         max_seqs: The most requests that run together.
 
     Attributes:
-        stats: Counts for the latest call: ``steps``, ``preemptions`` and ``kv_blocks``.
+        stats: Counts for the latest call: ``steps``, ``preemptions``, ``kv_blocks`` (of the largest
+            pool), ``drafted``, ``accepted`` and ``acceptance_rate``.
     """
 
     def __init__(
@@ -48,18 +51,39 @@ class Runner:
         model: PreTrainedModel,
         *,
         layout: octavo.CacheLayout | None = None,
+        kv_dtype: str | None = None,
+        speculate: int = 0,
+        draft_model: PreTrainedModel | None = None,
         max_tokens: int = 512,
         max_seqs: int = 64,
     ) -> None:
         check_model(model)
         if layout is not None and not isinstance(layout, octavo.CacheLayout):
             raise TypeError(f"layout is {layout!r}, but must be an octavo.CacheLayout")
-        self._model = model
-        self._layout = layout
-        self._max_tokens = _integer("max_tokens", max_tokens, at_least=1)
-        self._max_seqs = _integer("max_seqs", max_seqs, at_least=1)
-        self._block_size = layout.kv_block_size if layout else BLOCK_SIZE
-        self._block_bytes = block_bytes(model, self._block_size)
+        if kv_dtype is not None and kv_dtype not in KV_DTYPES:
+            raise ValueError(f"kv_dtype is {kv_dtype!r}, but must be one of {', '.join(KV_DTYPES)}")
+        self._settings = Settings(
+            layout=layout,
+            kv_dtype=kv_dtype,
+            max_tokens=_integer("max_tokens", max_tokens, at_least=1),
+            max_seqs=_integer("max_seqs", max_seqs, at_least=1),
+            speculate=_integer("speculate", speculate, at_least=0),
+        )
+        self._settings.spec(model, None)  # It refuses head sizes that Octavo lacks.
+        self._model, self._draft_model = model, draft_model
+        config = model.config.get_text_config()
+        self._vocabulary: int = config.vocab_size
+        self._context: int = config.max_position_embeddings
+        if draft_model is not None:
+            check_model(draft_model, "draft_model")
+            config = draft_model.config.get_text_config()
+            self._context = min(self._context, config.max_position_embeddings)
+            if speculate == 0:
+                raise ValueError("speculate is 0, but must be at least 1 with a draft_model")
+            if config.vocab_size != self._vocabulary:
+                raise ValueError(
+                    f"draft_model has a vocabulary of {config.vocab_size}, but must have the model's {self._vocabulary}"
+                )
         self.stats: dict[str, float] = {}
 
     def generate(
@@ -110,74 +134,82 @@ class Runner:
         if stop_tokens is None:
             ends = self._model.generation_config.eos_token_id
             stop_tokens = [ends] if isinstance(ends, int) else ends or ()
-        layout = self._layout_for(requests, max_new_tokens)
-        return self._run(requests, layout, max_new_tokens, sampler, set(stop_tokens))
+        if not isinstance(stop_tokens, Iterable):
+            raise TypeError(f"stop_tokens is {stop_tokens!r}, but must be a list of token ids")
+        stops = {_integer("a stop token", token, at_least=0) for token in stop_tokens}
+        # The last new token is never fed back, so it takes no slot.
+        lengths = [request.limit - 1 for request in requests]
+        model = PagedModel(self._model, KvCache(self._model, lengths, self._settings))
+        return self._run(requests, model, self._drafter(lengths), sampler, stops)
+
+    def _drafter(self, lengths: list[int]) -> Drafter:
+        if self._draft_model is None:
+            return PromptLookup()
+        # Its steps are the model's, and the tokens that each request has accepted since.
+        settings = self._settings
+        catching_up = settings.speculate * min(settings.max_seqs, len(lengths))
+        settings = replace(settings, layout=None, max_tokens=settings.max_tokens + catching_up)
+        return DraftModel(
+            PagedModel(self._draft_model, KvCache(self._draft_model, lengths, settings))
+        )
 
     def _request(self, index: int, prompt: Iterable[int], max_new_tokens: int) -> Request:
         name = f"prompts[{index}]"
         if isinstance(prompt, str) or not isinstance(prompt, Iterable):
             raise TypeError(f"{name} is a {type(prompt).__name__}, but must be a list of token ids")
-        config = self._model.config
         tokens = [
-            _integer(f"{name}[{i}]", token, at_least=0, below=config.vocab_size)
+            _integer(f"{name}[{i}]", token, at_least=0, below=self._vocabulary)
             for i, token in enumerate(prompt)
         ]
         if not tokens:
             raise ValueError(f"{name} is empty, but must have at least one token")
-        if len(tokens) + max_new_tokens > config.max_position_embeddings:
+        if len(tokens) + max_new_tokens > self._context:
             raise ValueError(
                 f"{name} has {len(tokens)} tokens and max_new_tokens is {max_new_tokens}, "
-                f"but the model's context holds {config.max_position_embeddings} in all"
+                f"but the model's context holds {self._context} in all"
             )
-        return Request(index, tokens, len(tokens))
-
-    def _layout_for(self, requests: list[Request], max_new_tokens: int) -> octavo.CacheLayout:
-        # The last new token is never fed back, so it takes no slot.
-        needs = [-(-(len(r.tokens) + max_new_tokens - 1) // self._block_size) for r in requests]
-        available = psutil.virtual_memory().available // self._block_bytes
-        if self._layout is None:
-            wanted = sum(heapq.nlargest(self._max_seqs, needs))
-            blocks, source = min(wanted, int(available * _MEMORY_SHARE)), "free memory allows"
-        else:
-            blocks, source = self._layout.kv_blocks, "the cache has"
-            if blocks > available:
-                raise ValueError(
-                    f"the cache has {blocks} blocks, but free memory holds {available}"
-                )
-        if max(needs) > blocks:
-            raise ValueError(
-                f"prompts[{needs.index(max(needs))}] needs {max(needs)} blocks of "
-                f"{self._block_size} tokens with its new tokens, but {source} {blocks}"
-            )
-        return self._layout or octavo.CacheLayout(blocks, self._block_size)
+        return Request(index, tokens, len(tokens), len(tokens) + max_new_tokens)
 
     def _run(
         self,
         requests: list[Request],
-        layout: octavo.CacheLayout,
-        max_new_tokens: int,
+        model: PagedModel,
+        drafter: Drafter,
         sampler: Sampler,
-        stop_tokens: set[int],
+        stops: set[int],
     ) -> Iterator[Update]:
-        model = PagedModel(self._model, layout, self._max_tokens, self._max_seqs)
-        pool = octavo.BlockPool(layout)
-        scheduler = Scheduler(requests, pool, self._max_tokens, self._max_seqs)
-        stats = self.stats = {"steps": 0, "preemptions": 0, "kv_blocks": layout.kv_blocks}
+        scheduler = Scheduler(requests, model.cache, self._settings)
+        stats = self.stats = dict.fromkeys(("steps", "drafted", "accepted", "acceptance_rate"), 0)
+        stats["kv_blocks"] = max(model.cache.blocks.values())
         while chunks := scheduler.next_step():
-            rows = iter(model.forward(chunks, pool.table([c.request.index for c in chunks])))
+            drafter.propose(chunks, scheduler.running)
             stats.update(steps=stats["steps"] + 1, preemptions=scheduler.preemptions)
-            for chunk in chunks:
+            for chunk, logits in zip(chunks, model.forward(chunks), strict=True):
                 request = chunk.request
-                scheduler.commit(chunk)
-                new = [sampler.pick(next(rows), request.index, chunk.end)] if chunk.is_last else []
+                new = _verify(chunk, logits, sampler, stops)
+                accepted = sum(map(operator.eq, new, chunk.drafts))
+                stats["drafted"] += len(chunk.drafts)
+                stats["accepted"] += accepted
+                stats["acceptance_rate"] = stats["accepted"] / max(stats["drafted"], 1)
                 request.tokens += new
-                generated = len(request.tokens) - request.prompt_length
-                finished = generated == max_new_tokens or not stop_tokens.isdisjoint(new)
+                finished = len(request.tokens) == request.limit or not stops.isdisjoint(new)
                 if finished:
                     scheduler.finish(request)
+                else:
+                    scheduler.commit(request, chunk.end + accepted)
                 yield Update(
                     request.index, min(chunk.end, request.prompt_length), (*new,), finished
                 )
+
+
+def _verify(chunk: Chunk, logits: torch.Tensor, sampler: Sampler, stops: set[int]) -> list[int]:
+    """Pick tokens as plain decoding would, for as long as the drafts foresaw them."""
+    new: list[int] = []
+    for row, draft in zip(logits, [*chunk.drafts, None], strict=False):
+        new.append(sampler.pick(row, chunk.request.index, chunk.end + len(new)))
+        if new[-1] != draft or new[-1] in stops:
+            break
+    return new
 
 
 def _integer(name: str, value: int, at_least: int, below: int | None = None) -> int:

@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import octavo
+from octavo.runner._cache import KvCache, Settings
 
 
 @dataclass(eq=False)
@@ -12,79 +12,81 @@ class Request:
     index: int
     tokens: list[int]  # The prompt, and then what has been generated.
     prompt_length: int
+    limit: int  # Its length once all new tokens are there.
     cached: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunk:
     """A request's share of one step."""
 
     request: Request
     start: int
     tokens: list[int]
+    draft_room: int = 0  # Slots reserved after the tokens.
+    drafts: list[int] = field(default_factory=list)
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
-    def is_last(self) -> bool:
-        """Whether the step gives this request its next token."""
-        return self.end == len(self.request.tokens)
+    def sampled(self) -> int:
+        """How many of its last rows give a token: none in the middle of a prefill."""
+        return 1 + len(self.drafts) if self.end >= len(self.request.tokens) else 0
 
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest request gives up its own.
 
-    Each request fits the pool alone, so the oldest always advances.
+    Each request fits the cache alone, so the oldest always advances.
     """
 
-    def __init__(
-        self, requests: Iterable[Request], pool: octavo.BlockPool, max_tokens: int, max_seqs: int
-    ) -> None:
+    def __init__(self, requests: Iterable[Request], cache: KvCache, settings: Settings) -> None:
         self._waiting = deque(requests)
-        self._running: list[Request] = []
-        self._pool = pool
-        self._max_tokens = max_tokens
-        self._max_seqs = max_seqs
+        self._cache = cache
+        self._settings = settings
+        self.running: list[Request] = []
         self.preemptions = 0
 
     def next_step(self) -> list[Chunk]:
         """The chunks of the next step, with their pages reserved; none when all is done."""
         chunks: list[Chunk] = []
-        budget = self._max_tokens
-        while budget > 0 and (len(chunks) < len(self._running) or self._admit()):
-            request = self._running[len(chunks)]
+        budget, admitting = self._settings.max_tokens, True
+        while budget > 0 and (len(chunks) < len(self.running) or (admitting and self._admit())):
+            request = self.running[len(chunks)]
             tokens = request.tokens[request.cached : request.cached + budget]
-            if self._pool.reserve(request.index, len(tokens)):
-                chunks.append(Chunk(request, request.cached, tokens))
-                budget -= len(tokens)
+            # A step gives one token more than it accepts drafts.
+            wanted = min(self._settings.speculate, request.limit - len(request.tokens) - 1)
+            draft_room = min(wanted, budget - len(tokens))
+            if self._cache.reserve(request.index, len(tokens) + draft_room):
+                chunks.append(Chunk(request, request.cached, tokens, draft_room))
+                budget -= len(tokens) + draft_room
             else:
                 self._preempt()
+                admitting = False
         return chunks
 
-    def commit(self, chunk: Chunk) -> None:
-        self._pool.commit(chunk.request.index, chunk.tokens)
-        chunk.request.cached = chunk.end
+    def commit(self, request: Request, end: int) -> None:
+        """Keep the request's tokens up to `end`. Rejected drafts stay behind, unseen."""
+        self._cache.commit(request.index, request.tokens[request.cached : end], end)
+        request.cached = end
 
     def finish(self, request: Request) -> None:
-        self._running.remove(request)
-        self._pool.free(request.index)
+        self.running.remove(request)
+        self._cache.free(request.index)
 
     def _admit(self) -> bool:
-        """Start the next request, if all of its tokens fit: half a prefill could be work wasted."""
-        if not self._waiting or len(self._running) == self._max_seqs:
+        if not self._waiting or len(self.running) == self._settings.max_seqs:
             return False
-        request = self._waiting[0]
-        request.cached = self._pool.admit(request.index, request.tokens)
-        if not self._pool.reserve(request.index, len(request.tokens) - request.cached):
-            self._pool.free(request.index)
+        if not self._cache.admit(self._waiting[0].index, self._waiting[0].tokens):
             return False
-        self._running.append(self._waiting.popleft())
+        self.running.append(self._waiting.popleft())
         return True
 
     def _preempt(self) -> None:
-        request = self._running[-1]
+        request = self.running[-1]
         self.finish(request)
+        request.cached = 0
         self._waiting.appendleft(request)
         self.preemptions += 1

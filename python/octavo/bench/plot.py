@@ -1,0 +1,40 @@
+"""Draws a report: each case under the roofline, and its lead over torch."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from octavo.bench.report import Report
+
+
+def plot(report: Report, title: str, path: Path) -> None:
+    figure = Figure(figsize=(12, max(4.5, 0.19 * len(report.results))), layout="constrained")
+    figure.suptitle(title)
+    roof, lead = figure.subplots(1, 2)
+
+    shown = [result for result in report.results if result.from_dram]
+    intensities = [result.flops_per_byte for result in shown]
+    bandwidth, peak = report.gigabytes_per_second, report.gigaflops_per_second
+    edges = [
+        min([*intensities, 1]) / 2,
+        peak / bandwidth,
+        max([*intensities, peak / bandwidth]) * 2,
+    ]
+    limit = f"limit: {bandwidth:.0f} GB/s, {peak:.0f} GFLOP/s"
+    roof.plot(edges, [min(x * bandwidth, peak) for x in edges], color="black", label=limit)
+    roof.scatter(
+        intensities, [r.gigaflops / r.milliseconds * 1e3 for r in shown], label="Octavo", zorder=3
+    )
+    peers = [r.gigaflops / r.torch_milliseconds * 1e3 for r in shown]
+    roof.scatter(intensities, peers, marker="x", color="gray", label="torch SDPA at its best")
+    roof.set(xscale="log", xlabel="flops per byte of KV", ylabel="GFLOP/s", ylim=(0, None))
+    roof.legend(loc="lower right")
+
+    results = report.results[::-1]
+    bars = lead.barh([r.case for r in results], [r.vs_torch.value for r in results])
+    lead.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    lead.axvline(1, color="black", linewidth=0.8)
+    lead.set(xlabel="times as fast as torch SDPA at its best")
+    lead.margins(x=0.08, y=0.01)
+    lead.tick_params(axis="y", labelsize=8)
+    figure.savefig(path, dpi=100)
