@@ -100,7 +100,8 @@ void walk(const Check& check, Name name, nb::handle object, int axis, MutableVie
 }  // namespace
 
 bool is_bool(nb::handle object) {
-  return nb::isinstance<nb::bool_>(object) || type_of(object) == "numpy.bool";
+  return nb::isinstance<nb::bool_>(object) ||
+         nb::isinstance(object, nb::module_::import_("numpy").attr("bool_"));
 }
 
 bool is_list(nb::handle object) {

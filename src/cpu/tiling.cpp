@@ -11,7 +11,8 @@
 namespace octavo::cpu {
 namespace {
 
-// Up to here, staging a tile and filling whole vectors with rows cost more than they save.
+// Below this many vectors of rows, staging a tile and filling whole vectors with rows cost more
+// than they save.
 constexpr int kMaxNarrowVectors = 3;
 
 // A tile's queries and sums are read once per tile of keys, so they get half of a small L2.
@@ -33,17 +34,21 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
   const std::int64_t rows = query_len * spec.group();
   const int max_rows = rows_that_fit(spec);
   TileShape tile{.min_segment = kMinSegment};
-  if (rows <= std::int64_t{kMaxNarrowVectors} * kernels.lanes - 1) {
+  // Each narrow panel widens the keys again, which FP8 makes dear.
+  const int narrow_vectors = spec.kv_format == KvFormat::kPlain ? kMaxNarrowVectors : 2;
+  if (rows < std::int64_t{narrow_vectors} * kernels.lanes) {
     const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.cache_dtype());
     const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
-    const auto fit = static_cast<std::uint64_t>(kNarrowTileBytes / key_bytes);
+    // With several panels memory has time to spare, and longer tiles save on their overheads.
+    const std::int64_t slack = panels > 1 ? 2 : 1;
+    const auto fit = static_cast<std::uint64_t>(slack * kNarrowTileBytes / key_bytes);
     tile.rows = static_cast<std::int32_t>(rows);
     tile.keys = static_cast<std::int32_t>(
         std::clamp<std::uint64_t>(std::bit_floor(fit), kMinTileKeys, kMaxTileKeys));
     tile.panel_rows = kNarrowPanelRows;
     tile.max_heads =
         static_cast<std::int32_t>(std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
-                                            kHeadGroupBytes / (tile.keys * key_bytes)}));
+                                            slack * kHeadGroupBytes / (tile.keys * key_bytes)}));
 
   } else {
     tile.panel_rows = kWidePanelVectors * kernels.lanes;
