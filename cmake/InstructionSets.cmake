@@ -2,10 +2,14 @@
 # built with these flags, so one binary runs on every processor; src/cpu/dispatch.cpp chooses.
 
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 
 function(octavo_add_isa name)
-  cmake_parse_arguments(PARSE_ARGV 1 ISA "" "" "DEFINITIONS;FLAGS")
-  add_library(octavo_${name} OBJECT src/cpu/kernels/kernel_set.cpp)
+  cmake_parse_arguments(PARSE_ARGV 1 ISA "" SOURCE "DEFINITIONS;FLAGS")
+  if(NOT ISA_SOURCE)
+    set(ISA_SOURCE kernel_set.cpp)
+  endif()
+  add_library(octavo_${name} OBJECT src/cpu/kernels/${ISA_SOURCE})
   octavo_configure(octavo_${name})
   target_compile_definitions(octavo_${name} PRIVATE OCTAVO_TARGET=${name} ${ISA_DEFINITIONS})
   # GCC would otherwise sink each sum to its last use, and spill the operands on the way.
@@ -29,6 +33,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   octavo_add_isa(avx512 DEFINITIONS OCTAVO_SIMD_AVX512 FLAGS ${avx512})
   octavo_add_isa(avx512_bf16
     DEFINITIONS OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT FLAGS ${avx512} -mavx512bf16)
+  check_cxx_source_compiles([[
+    using Two __attribute__((vector_size(8))) = int;
+    int main() { asm("tilerelease"); return __builtin_shufflevector(Two{}, Two{}, 0, 2)[0]; }
+    ]] OCTAVO_COMPILER_HAS_AMX)
+  if(OCTAVO_COMPILER_HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    octavo_add_isa(amx SOURCE amx.cpp
+      DEFINITIONS OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT FLAGS ${avx512} -mavx512bf16)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   octavo_add_isa(neon DEFINITIONS OCTAVO_SIMD_NEON)
   check_cxx_compiler_flag(-march=armv8.2-a+bf16 OCTAVO_COMPILER_HAS_BF16)

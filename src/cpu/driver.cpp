@@ -66,6 +66,7 @@ class Driver {
         ahead_(pages_, task, std::ssize(panels_) * stepping_bytes()) {}
 
   void run() {
+    if (products_.begin_task != nullptr) products_.begin_task();
     prepare();
     const int last_segment = task_.first_segment + task_.segments - 1;
     const KeyRange keys = sight_of_rows(spec_, visibility_, task_.first_row, task_.rows).any &
@@ -87,6 +88,7 @@ class Driver {
       }
       end_segment(segment);
     }
+    if (products_.end_task != nullptr) products_.end_task();
   }
 
  private:

@@ -62,6 +62,9 @@ struct Products {
   /// `sums[row] = rescale[row] * sums[row] + weights[row] V`, on rows `stride` floats apart.
   void (*accumulate)(const Weights& weights, const Rows& values, const float* rescale, float* sums,
                      int stride, Prefetcher& ahead);
+  /// Both or neither: they claim and free registers that other libraries use between tasks.
+  void (*begin_task)() = nullptr;
+  void (*end_task)() = nullptr;
 };
 
 /// The kernels for one element type of the queries, and one format of the cache.

@@ -7,7 +7,7 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
-add_executable(octavo_tests
+add_library(octavo_suite OBJECT
   allocation_test.cpp
   attention_test.cpp
   conversion_test.cpp
@@ -17,8 +17,11 @@ add_executable(octavo_tests
   scenario.cpp
   schedule_test.cpp
   visibility_test.cpp)
-octavo_configure(octavo_tests)
-target_link_libraries(octavo_tests PRIVATE octavo GTest::gtest)
+octavo_configure(octavo_suite)
+target_link_libraries(octavo_suite PUBLIC octavo GTest::gtest)
+
+add_executable(octavo_tests)
+target_link_libraries(octavo_tests PRIVATE octavo_suite)
 
 foreach(isa IN LISTS OCTAVO_ISAS)
   add_test(NAME suite.${isa} COMMAND octavo_tests)
@@ -26,6 +29,22 @@ foreach(isa IN LISTS OCTAVO_ISAS)
   add_test(NAME isolation.${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
     -DOBJECT=$<TARGET_OBJECTS:octavo_${isa}> -P ${CMAKE_CURRENT_SOURCE_DIR}/isolation.cmake)
 endforeach()
+
+# The amx kernels over a software model of their instructions, whose headers hide the real ones.
+if(amx IN_LIST OCTAVO_ISAS)
+  set(kernels ${PROJECT_SOURCE_DIR}/src/cpu/kernels)
+  add_executable(octavo_amx_model
+    amx_model/kernel_set.cpp ${kernels}/amx.cpp ${kernels}/kernel_set.cpp)
+  target_include_directories(octavo_amx_model PRIVATE amx_model)
+  octavo_configure(octavo_amx_model)
+  target_compile_definitions(octavo_amx_model PRIVATE
+    OCTAVO_TARGET=amx OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT)
+  # Flattened, the kernels are slow to compile over these vectors.
+  target_compile_options(octavo_amx_model PRIVATE -O1 -fno-inline -mno-avx -Wno-psabi)
+  target_link_libraries(octavo_amx_model PRIVATE octavo_suite)
+  add_test(NAME suite.amx_model COMMAND octavo_amx_model)
+  set_tests_properties(suite.amx_model PROPERTIES ENVIRONMENT OCTAVO_ISA=portable)
+endif()
 
 if(TARGET decode_loop)
   add_test(NAME example COMMAND decode_loop)

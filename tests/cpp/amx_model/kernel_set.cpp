@@ -1,0 +1,16 @@
+// In the model's program, the modelled kernels take the portable path's name. The linker then
+// leaves that path out, and the library needs no way to select them.
+
+#include "cpu/kernels/amx.h"
+
+namespace octavo::cpu {
+
+namespace amx {
+extern const KernelSet kKernelSet;
+}
+
+namespace portable {
+extern const KernelSet kKernelSet = amx::with_amx(amx::kKernelSet);
+}
+
+}  // namespace octavo::cpu
