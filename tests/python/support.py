@@ -41,8 +41,8 @@ class Step:
     """Sequences given as (query_len, kv_len). Each one's data follow from its lengths alone.
 
     With `ramp`, q is 0 and the value at position j is j, so that a row's output is the mean of the
-    positions that it sees, and its lse the log of their count. `kv_scales`, a pair, makes the caches
-    FP8. `trees` maps a sequence to its parents. Slots and pages that no query sees are poisoned.
+    positions that it sees, and its lse the log of their count. `kv_scales`, a pair, makes the
+    caches FP8. `trees` maps a sequence to its parents. What no query sees is poisoned.
     """
 
     def __init__(

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DTYPES, FP8, Step, raw
 
 import octavo
+from support import DTYPES, FP8, Step, raw
 
 TREE = [-1, 0, 0, 1, 1, 2, 5]
 SEQS = [(1, 2300), (7, 1500), (0, 9), (70, 1200), (300, 330), (5, 2)]

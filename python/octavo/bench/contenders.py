@@ -57,7 +57,7 @@ def _layers(shape: Shape, pool: Pool, blocks: int) -> list[tuple[torch.Tensor, t
 def octavo_call(shape: Shape, pool: Pool) -> Call:
     """`Binding.run` on shuffled pages, for one layer after another."""
     live, size = len(shape.kv_lens), shape.block_size
-    # Only the needed keys have pages. The rest of the table is padding, as are the rows of NaN in q.
+    # Only the needed keys have pages. The rest of the table is padding, as is the NaN in q.
     columns = [
         slice(shape.needed(i).start // size, -(-shape.kv_lens[i] // size)) for i in range(live)
     ]
@@ -108,7 +108,7 @@ def octavo_call(shape: Shape, pool: Pool) -> Call:
 
 
 def torch_calls(shape: Shape, pool: Pool) -> dict[str, Call]:
-    """Each way of giving SDPA the needed keys, contiguous, with queries and masks made beforehand."""
+    """Each way of giving SDPA the needed keys, contiguous; queries and masks are ready made."""
     shape = replace(shape, softcap=None)  # SDPA has none, so it is let off that work.
     batch, count, needed = len(shape.kv_lens), shape.query_lens[0], shape.needed(0)
     at_most = _MAX_LAYERS if shape.from_dram else 1

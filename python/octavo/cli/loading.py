@@ -25,7 +25,8 @@ def load(name: str | None, dtype: str) -> tuple[PreTrainedModel, Any]:
         return _load(DEFAULT_MODEL, dtype)
     except OSError:
         print(
-            f"{DEFAULT_MODEL} is not available; trying {_FALLBACK_MODEL}. Offline, pass --model FOLDER.",
+            f"{DEFAULT_MODEL} is not available; trying {_FALLBACK_MODEL}. "
+            "Offline, pass --model FOLDER.",
             file=sys.stderr,
         )
         return _load(_FALLBACK_MODEL, dtype)

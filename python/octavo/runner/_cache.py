@@ -122,7 +122,7 @@ class KvCache:
         return all(group.pool.reserve(request, count) for group in self._groups.values())
 
     def commit(self, request: int, tokens: list[int], end: int) -> None:
-        """Keep `tokens`, which end at position `end`, and give back what no window sees any more."""
+        """Keep `tokens`, which end at position `end`, and give back what the windows have left."""
         for window, group in self._groups.items():
             group.pool.commit(request, tokens)
             if window is not None:
@@ -167,7 +167,8 @@ def _size_pools(
         sizes, source = dict.fromkeys(windows, settings.layout.kv_blocks), "the cache has"
         if pages(sizes) > available:
             raise ValueError(
-                f"the cache has {settings.layout.kv_blocks} blocks, but free memory holds {available // len(windows)}"
+                f"the cache has {settings.layout.kv_blocks} blocks, "
+                f"but free memory holds {available // len(windows)}"
             )
     else:
         # One request at a time takes a full step of prefill, while the others decode.
@@ -186,7 +187,7 @@ def _size_pools(
     for window, count in needed.items():
         if count > sizes[window]:
             raise ValueError(
-                f"prompts[{lengths.index(longest[0])}] needs {count} blocks of {settings.block_size} "
-                f"tokens with its new tokens, but {source} {sizes[window]}"
+                f"prompts[{lengths.index(longest[0])}] needs {count} blocks of "
+                f"{settings.block_size} tokens with its new tokens, but {source} {sizes[window]}"
             )
     return sizes

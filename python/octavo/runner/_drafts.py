@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-
 from octavo.runner._model import PagedModel
 from octavo.runner._scheduler import Chunk, Request
 

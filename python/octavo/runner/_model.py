@@ -79,9 +79,7 @@ class PagedModel:
             ).logits[0]
         name = type(self._model).__name__
         if layers:
-            raise ValueError(
-                f"{name} is not supported: {len(layers)} of its layers bypass the attention interface"
-            )
+            raise ValueError(f"{name} is not supported: {len(layers)} of its layers bypass Octavo")
         if len(logits) != len(kept):
             raise ValueError(f"{name} is not supported: it ignores logits_to_keep")
         return logits.split_with_sizes([chunk.sampled for chunk in chunks])

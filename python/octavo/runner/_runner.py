@@ -82,7 +82,8 @@ class Runner:
                 raise ValueError("speculate is 0, but must be at least 1 with a draft_model")
             if config.vocab_size != self._vocabulary:
                 raise ValueError(
-                    f"draft_model has a vocabulary of {config.vocab_size}, but must have the model's {self._vocabulary}"
+                    f"draft_model has a vocabulary of {config.vocab_size}, "
+                    f"but must have the model's {self._vocabulary}"
                 )
         self.stats: dict[str, float] = {}
 

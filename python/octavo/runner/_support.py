@@ -25,7 +25,7 @@ def check_config(config: PreTrainedConfig) -> None:
     name = config.model_type
     if name not in MODEL_TYPES:
         raise ValueError(
-            f"model type {name!r} is not supported; the supported types are {', '.join(MODEL_TYPES)}"
+            f"model type {name!r} is not supported; these are: {', '.join(MODEL_TYPES)}"
         )
     config = config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())

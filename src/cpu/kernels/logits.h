@@ -13,7 +13,7 @@ namespace octavo::cpu::OCTAVO_TARGET {
 
 inline void add_alibi(float* scores, int keys, int width, const Alibi& alibi) {
   const int stride = width > kLanes ? width : kLanes;
-  const auto keys_per_vector = static_cast<float>(stride / width);
+  const float keys_per_vector = static_cast<float>(stride) / static_cast<float>(width);
   for (int lane = 0; lane < stride; lane += kLanes) {
     const Vec slope = -load(alibi.slope + lane);
     Vec offset = load(alibi.offset + lane);

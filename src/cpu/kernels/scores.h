@@ -146,14 +146,19 @@ template <class T, int kVectors>
     Vec sums[kKeys * kVectors];
     unroll<kKeys * kVectors>([&](int i) { sums[i] = splat(0); });
 
-    paced<kKeys * sizeof(float)>(elements_in<T>(keys), ahead, [&](std::ptrdiff_t element) {
-      Vec query[kVectors];
-      unroll<kVectors>([&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
-      unroll<kKeys>([&](int j) {
-        const Vec k = splat(key[j][element]);
-        unroll<kVectors>([&](int v) { add_products<T>(sums[(j * kVectors) + v], query[v], k); });
-      });
-    });
+    // The driver counts a float for each channel.
+    constexpr int kChannels = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
+    paced<kKeys * kChannels * sizeof(float)>(
+        elements_in<T>(keys), ahead, [&](std::ptrdiff_t element) {
+          Vec query[kVectors];
+          unroll<kVectors>(
+              [&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
+          unroll<kKeys>([&](int j) {
+            const Vec k = splat(key[j][element]);
+            unroll<kVectors>(
+                [&](int v) { add_products<T>(sums[(j * kVectors) + v], query[v], k); });
+          });
+        });
 
     unroll<kKeys * kVectors>([&](int i) { store(sums[i] * splat(scale), scores + (i * kLanes)); });
   }
