@@ -110,13 +110,12 @@ bool is_list(nb::handle object) {
 }
 
 std::int64_t integer_of(const Check& check, Name name, nb::handle item) {
-  if (PyIndex_Check(item.ptr()) == 0) {
+  const Py_ssize_t value = PyNumber_AsSsize_t(item.ptr(), nullptr);
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
     if (is_bool(item)) return PyObject_IsTrue(item.ptr());
     check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold integers");
   }
-
-  const Py_ssize_t value = PyNumber_AsSsize_t(item.ptr(), nullptr);
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return value;
 }
 
@@ -191,7 +190,13 @@ Array Array::integers(const Check& check, Name name, nb::handle object, int rank
 }
 
 Array Array::floats(const Check& check, Name name, nb::handle object) {
-  if (!is_list(object)) return input(check, name, object);
+  if (!is_list(object)) {
+    const std::string dtype = text_of(nb::getattr(object, "dtype", nb::str("float32")));
+    if (!dtype.ends_with("float32"))
+      check.fail<TypeError>(name, " is ", dtype.substr(dtype.rfind('.') + 1),
+                            ", but must be float32");
+    return input(check, name, object);
+  }
   Array array;
   for (const nb::handle item : object) {
     if (!nb::try_cast(item, array.float_list_.emplace_back())) {

@@ -9,9 +9,10 @@ constexpr const char* kFp8Name = "fp8_e4m3";
 Scale scale_of(const Check& check, Name name, const OptionalFloats& object, Arrays& arrays) {
   if (!object) return 1.0F;
   const nb::object shape = nb::getattr(*object, "shape", nb::none());
-  if (shape.equal(nb::tuple()) || shape.equal(nb::make_tuple(1)))
-    return nb::cast<float>(object->attr("item")());
-  if (float value = 0; shape.is_none() && nb::try_cast(*object, value)) return value;
+  const bool is_single = shape.equal(nb::tuple()) || shape.equal(nb::make_tuple(1));
+  float value = 0;
+  if (is_single && nb::try_cast(object->attr("item")(), value)) return value;
+  if (shape.is_none() && nb::try_cast(*object, value)) return value;
   return View(arrays.hold(Array::floats(check, name, *object)));
 }
 
@@ -24,12 +25,16 @@ KvScales scales_of(const Check& check, const OptionalFloats& k, const OptionalFl
 
 Window window_of(const Check& check, const std::optional<WindowObject>& window) {
   if (!window) return {};
-  if (!is_list(*window)) return Window::of(integer_of(check, "window", *window));
+  const auto size_of = [&](nb::handle size) {
+    if (is_bool(size)) check.fail<TypeError>("window holds a bool, but must hold integers");
+    return integer_of(check, "window", size);
+  };
+  if (!is_list(*window)) return Window::of(size_of(*window));
   if (nb::len(*window) != 2)
     check.fail("window is ", nb::repr(*window).c_str(), ", but must be a size or (left, right)");
   const auto side = [&](int index) {
     const nb::object bound = (*window)[index];
-    return bound.is_none() ? std::nullopt : std::optional(integer_of(check, "window", bound));
+    return bound.is_none() ? std::nullopt : std::optional(size_of(bound));
   };
   return {.left = side(0), .right = side(1)};
 }

@@ -25,7 +25,8 @@ void validate_variant(const Check& check, const Variant& variant) {
                " and there is a window too, but a layer has one or the other");
   }
   if (variant.softcap && !(std::isnormal(*variant.softcap) && *variant.softcap > 0)) {
-    check.fail("softcap is ", *variant.softcap, ", but must be finite and above 0, or left out");
+    check.fail("softcap is ", *variant.softcap,
+               ", but must be finite and at least 1.2e-38, or left out");
   }
 }
 
@@ -38,7 +39,7 @@ void validate_scale(const Check& check, const AttentionSpec& spec, const char* n
     const Name item{name, per_head != nullptr ? head : -1};
     const float value = scale_of(scale, head);
     if (!(std::isnormal(value) && value > 0))
-      check.fail(item, " is ", value, ", but must be finite and above 0");
+      check.fail(item, " is ", value, ", but must be finite and at least 1.2e-38");
     if (spec.kv_format == KvFormat::kPlain && value != 1) {
       check.fail(item, " is ", value, ", but a ", spec.dtype, " cache is stored without a scale");
     }

@@ -143,6 +143,8 @@ BAD_ARRAYS = [
         "sinks[2] is inf, but must be finite or -inf",
     ),
     ("sinks", lambda s: s.out[0, 0, :4].zero_(), ValueError, "out overlaps sinks"),
+    ("sinks", lambda s: np.zeros(4), TypeError, "sinks is float64, but must be float32"),
+    ("k_scale", lambda s: np.array(1j), TypeError, "k_scale is complex128"),
     ("alibi_slopes", lambda s: [0, math.nan, 0, 0], ValueError, "alibi_slopes[1] is nan"),
     (
         "k_scale",
@@ -150,7 +152,12 @@ BAD_ARRAYS = [
         ValueError,
         "k_scale is 0.5, but a float32 cache is stored without a scale",
     ),
-    ("v_scale", lambda s: [1, 0], ValueError, "v_scale[1] is 0, but must be finite and above 0"),
+    (
+        "v_scale",
+        lambda s: [1, 0],
+        ValueError,
+        "v_scale[1] is 0, but must be finite and at least 1.2e-38",
+    ),
     ("v_scale", lambda s: [1, 1, 1], ValueError, "v_scale has shape [3], but must be [kv_heads=2]"),
     (
         "k_cache",
@@ -337,6 +344,8 @@ def test_a_table_that_went_bad_after_bind(step):
             "window is (1, 2, 3), but must be a size or (left, right)",
         ),
         ({"window": 1.5}, TypeError, "window holds 1.5"),
+        ({"window": True}, TypeError, "window holds a bool"),
+        ({"window": np.array([3, 0])}, TypeError, "window holds array([3, 0])"),
         ({"window": 4, "chunk": 8}, ValueError, "chunk is 8 and there is a window too"),
         ({"chunk": 0}, ValueError, "chunk is 0"),
         (
@@ -344,7 +353,7 @@ def test_a_table_that_went_bad_after_bind(step):
             ValueError,
             "chunk_lookback is 1, but must be from 0 to 0, as there is no chunk",
         ),
-        ({"softcap": 0}, ValueError, "softcap is 0, but must be finite and above 0"),
+        ({"softcap": 0}, ValueError, "softcap is 0, but must be finite and at least 1.2e-38"),
         ({"kv_format": "int4"}, ValueError, "kv_format is 'int4', but must be 'fp8_e4m3' or None"),
         ({"dtype": np.float64}, TypeError, "dtype is float64"),
         ({"dtype": torch.int32}, TypeError, "dtype is int32"),

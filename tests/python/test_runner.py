@@ -231,6 +231,11 @@ def test_bad_settings(llama):
             Runner(llama, **options)
 
 
+def test_a_window_pool_has_room_for_a_whole_step_of_prefill():
+    updates = Runner(tiny_model("gemma2"), max_tokens=4 * 192).stream(random_prompts(*[192] * 4))
+    assert [next(updates).index for _ in range(4)] == [0, 1, 2, 3]
+
+
 def test_nothing_to_do(llama):
     assert Runner(llama).generate([]) == []
     assert Runner(llama).generate([[1], [2]], 0) == [[], []]

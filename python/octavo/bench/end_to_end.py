@@ -86,7 +86,10 @@ def speculation(model: PreTrainedModel, text: list[int], context: int) -> Iterat
                 # One step holds all prefills, so that the requests decode together.
                 runner = Runner(model, speculate=drafts, max_tokens=batch * (length + drafts))
                 updates = runner.stream(prompts, _NEW_TOKENS, stop_tokens=())
-                first = sum(len(next(updates).tokens) for _ in prompts)
+                prefills = [next(updates) for _ in prompts]
+                if len({update.index for update in prefills if update.tokens}) < batch:
+                    raise ValueError(f"{batch} prompts of {length} do not fit; set --context")
+                first = sum(len(update.tokens) for update in prefills)
                 start = time.perf_counter()
                 waited = sum(time.perf_counter() - start for update in updates if update.finished)
                 row[label] = 1e3 * waited / (batch * _NEW_TOKENS - first)
@@ -118,7 +121,7 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
         cache.admit(0, tokens)
         # Given as drafts, all tokens get their logits.
         chunk = Chunk(Request(0, tokens[:1], 1, len(tokens)), 0, tokens[:1], drafts=tokens[1:-1])
-        yield row(f"octavo, {kv_dtype} cache", PagedModel(model, cache).forward([chunk])[0])
+        yield row(f"octavo, kv_dtype {kv_dtype}", PagedModel(model, cache).forward([chunk])[0])
 
 
 PARTS = {"quality": quality, "speculation": speculation, "throughput": throughput}

@@ -31,6 +31,7 @@ class Settings:
     max_tokens: int
     max_seqs: int
     speculate: int
+    models: int = 1  # That share the memory.
 
     @property
     def block_size(self) -> int:
@@ -171,13 +172,13 @@ def _size_pools(
                 f"but free memory holds {available // len(windows)}"
             )
     else:
-        # One request at a time takes a full step of prefill, while the others decode.
+        # Each request holds its window while it decodes, and they share one step of prefill.
+        decoding = {w: sum(held(n, w, 1 + settings.speculate) for n in longest[1:]) for w in needed}
         wanted = {
-            window: needed[window]
-            + sum(held(n, window, 1 + settings.speculate) for n in longest[1:])
-            for window in needed
+            w: min(needed[w] + decoding[w] + blocks(settings.max_tokens), sum(map(blocks, longest)))
+            for w in needed
         }
-        budget = int(available * _MEMORY_SHARE)
+        budget = int(available * _MEMORY_SHARE / settings.models)
         floor = needed if pages(needed) <= budget else dict.fromkeys(needed, 0)
         extra, asked = budget - pages(floor), max(pages(wanted) - pages(floor), 1)
         sizes = {

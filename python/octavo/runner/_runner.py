@@ -68,16 +68,20 @@ class Runner:
             max_tokens=_integer("max_tokens", max_tokens, at_least=1),
             max_seqs=_integer("max_seqs", max_seqs, at_least=1),
             speculate=_integer("speculate", speculate, at_least=0),
+            models=1 if draft_model is None else 2,
         )
         self._settings.spec(model, None)  # It refuses head sizes that Octavo lacks.
         self._model, self._draft_model = model, draft_model
         config = model.config.get_text_config()
         self._vocabulary: int = config.vocab_size
         self._context: int = config.max_position_embeddings
+        self._limiter = "model"
         if draft_model is not None:
             check_model(draft_model, "draft_model")
             config = draft_model.config.get_text_config()
-            self._context = min(self._context, config.max_position_embeddings)
+            self._settings.spec(draft_model, None)
+            if config.max_position_embeddings < self._context:
+                self._context, self._limiter = config.max_position_embeddings, "draft model"
             if speculate == 0:
                 raise ValueError("speculate is 0, but must be at least 1 with a draft_model")
             if config.vocab_size != self._vocabulary:
@@ -130,6 +134,7 @@ class Runner:
         if not isinstance(prompts, Collection):
             raise TypeError(f"prompts is a {type(prompts).__name__}, but must be a list of prompts")
         requests = [self._request(i, prompt, max_new_tokens) for i, prompt in enumerate(prompts)]
+        self.stats = {}
         if not requests or max_new_tokens == 0:
             return (Update(request.index, 0, (), finished=True) for request in requests)
         if stop_tokens is None:
@@ -149,7 +154,7 @@ class Runner:
         # Its steps are the model's, and the tokens that each request has accepted since.
         settings = self._settings
         catching_up = settings.speculate * min(settings.max_seqs, len(lengths))
-        settings = replace(settings, layout=None, max_tokens=settings.max_tokens + catching_up)
+        settings = replace(settings, max_tokens=settings.max_tokens + catching_up)
         return DraftModel(
             PagedModel(self._draft_model, KvCache(self._draft_model, lengths, settings))
         )
@@ -167,7 +172,7 @@ class Runner:
         if len(tokens) + max_new_tokens > self._context:
             raise ValueError(
                 f"{name} has {len(tokens)} tokens and max_new_tokens is {max_new_tokens}, "
-                f"but the model's context holds {self._context} in all"
+                f"but the {self._limiter}'s context holds {self._context} in all"
             )
         return Request(index, tokens, len(tokens), len(tokens) + max_new_tokens)
 
