@@ -1,8 +1,8 @@
-"""Times the contenders of a case in turns, so that a drifting machine treats them alike."""
+"""Times all contenders in turns, so that a drifting machine treats them alike."""
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,55 +21,79 @@ _HOPELESS = 1.3
 
 @dataclass(frozen=True)
 class Timing:
-    """The best time of each contender of a case, and the best that the probes reached beside it."""
+    """The best time of each contender of a case."""
 
     case: Case
     seconds: float
     torch_seconds: float
     torch_variant: str
     comparison_seconds: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timings: tuple[Timing, ...]
     bytes_per_second: float
     flops_per_second: float
 
 
-def _burst(call: Call) -> float:
-    """The mean time of as many calls as fill a burst."""
-    start = time.perf_counter()
-    count = 0
-    while (elapsed := time.perf_counter() - start) < _BURST_SECONDS:
-        call()
-        count += 1
-    return elapsed / count
+class _Timer:
+    """Keeps the best mean time of a call over bursts."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.best = float("inf")
+
+    def burst(self) -> None:
+        start = time.perf_counter()
+        count = 0
+        while (elapsed := time.perf_counter() - start) < _BURST_SECONDS:
+            self._call()
+            count += 1
+        self.best = min(self.best, elapsed / count)
 
 
-def measure(cases: Iterable[Case], rounds: int, pool_bytes: int) -> Iterator[Timing]:
+class _Contest:
+    def __init__(self, case: Case, pool: Pool) -> None:
+        self._case = case
+        self._own = _Timer(octavo_call(case.shape, pool))
+        self._others = [_Timer(octavo_call(other.shape, pool)) for other in case.comparisons]
+        self._peers = {name: _Timer(call) for name, call in torch_calls(case.shape, pool).items()}
+
+    def take_turns(self, round_number: int) -> None:
+        if round_number == 2:
+            limit = _HOPELESS * self.timing().torch_seconds
+            self._peers = {name: peer for name, peer in self._peers.items() if peer.best <= limit}
+        for timer in (self._own, *self._others, *self._peers.values()):
+            timer.burst()
+
+    def timing(self) -> Timing:
+        seconds, variant = min((peer.best, name) for name, peer in self._peers.items())
+        others = tuple(timer.best for timer in self._others)
+        return Timing(self._case, self._own.best, seconds, variant, others)
+
+
+def measure(
+    cases: Sequence[Case], rounds: int, pool_bytes: int, track: Callable[[range], Iterable[int]]
+) -> Measurement:
+    """Each round visits every case, so that no case lies wholly in a slow minute of the machine."""
     pool = Pool(pool_bytes)
     size = min(_PROBE_BYTES, pool_bytes)
     parts = itertools.cycle(pool.bytes[: pool_bytes // size * size].view(-1, size).numpy())
-    readers: list[Call] = [
-        partial(lambda n: _core._read_memory(next(parts), n), streams) for streams in (4, 8)
-    ]
+    readers = [_Timer(partial(lambda n: _core._read_memory(next(parts), n), n)) for n in (4, 8)]
     flops = _PROBE_FLOPS_PER_THREAD * octavo.num_threads()
-    multiplier: Call = partial(_core._multiply_registers, flops)
+    multiplier = _Timer(partial(_core._multiply_registers, flops))
 
-    for case in cases:
-        own = octavo_call(case.shape, pool)
-        others = [octavo_call(comparison.shape, pool) for comparison in case.comparisons]
-        peers = torch_calls(case.shape, pool)
-        best = dict.fromkeys([own, *others, *peers.values(), *readers, multiplier], float("inf"))
-        for done in range(rounds):
-            if done == 2:
-                limit = _HOPELESS * min(best[call] for call in peers.values())
-                peers = {name: call for name, call in peers.items() if best[call] <= limit}
-            for call in (own, *others, *peers.values(), *readers, multiplier):
-                best[call] = min(best[call], _burst(call))
-        torch_seconds, variant = min((best[call], name) for name, call in peers.items())
-        yield Timing(
-            case=case,
-            seconds=best[own],
-            torch_seconds=torch_seconds,
-            torch_variant=variant,
-            comparison_seconds=tuple(best[call] for call in others),
-            bytes_per_second=size / min(best[call] for call in readers),
-            flops_per_second=flops / best[multiplier],
-        )
+    contests: list[_Contest] = []
+    for turn in track(range(rounds * len(cases))):
+        round_number, index = divmod(turn, len(cases))
+        if round_number == 0:
+            contests.append(_Contest(cases[index], pool))
+        contests[index].take_turns(round_number)
+        for probe in (*readers, multiplier):
+            probe.burst()
+    return Measurement(
+        timings=tuple(contest.timing() for contest in contests),
+        bytes_per_second=size / min(reader.best for reader in readers),
+        flops_per_second=flops / multiplier.best,
+    )

@@ -1,9 +1,8 @@
 """Turns timings into figures, and sets each beside its target."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from octavo.bench.measure import Timing
+from octavo.bench.measure import Measurement, Timing
 
 # No kernel can be asked for more than the machine has left.
 _AT_THE_LIMIT = 0.8
@@ -44,11 +43,9 @@ class Report:
     results: tuple[Result, ...]
 
 
-def report(timings: Sequence[Timing]) -> Report:
-    """The roofline is drawn from the best that either probe reached anywhere in the run."""
-    bandwidth = max(timing.bytes_per_second for timing in timings)
-    peak = max(timing.flops_per_second for timing in timings)
-    results = tuple(_result(timing, bandwidth, peak) for timing in timings)
+def report(measurement: Measurement) -> Report:
+    bandwidth, peak = measurement.bytes_per_second, measurement.flops_per_second
+    results = tuple(_result(timing, bandwidth, peak) for timing in measurement.timings)
     return Report(bandwidth / 1e9, peak / 1e9, results)
 
 

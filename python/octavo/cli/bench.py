@@ -1,6 +1,7 @@
 """`octavo bench`."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -64,16 +65,15 @@ def bench(
     machine = facts()
     console = Console(stderr=True)
     # No refresh thread: it would take a core from the kernels.
-    timings = track(
-        measure(cases, rounds, pool_mib << 20),
-        "Measuring",
-        total=len(cases),
+    progress = partial(
+        track,
+        description="Measuring",
         auto_refresh=False,
         console=console,
         transient=True,
         disable=not console.is_terminal,
     )
-    result = report(list(timings))
+    result = report(measure(cases, rounds, pool_mib << 20, progress))
     setting = f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}"
     if plot:
         draw(result, f"Octavo on paged bfloat16 KV ({setting})", picture)
