@@ -27,7 +27,7 @@ def plot(report: Report, title: str, path: Path) -> None:
     )
     peers = [r.gigaflops / r.torch_milliseconds * 1e3 for r in shown]
     roof.scatter(intensities, peers, marker="x", color="gray", label="torch SDPA at its best")
-    roof.set(xscale="log", xlabel="flops per byte of KV", ylabel="GFLOP/s", ylim=(0, None))
+    roof.set(xscale="log", yscale="log", xlabel="flops per byte of KV", ylabel="GFLOP/s")
     roof.legend(loc="lower right")
 
     results = report.results[::-1]
