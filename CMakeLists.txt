@@ -30,8 +30,6 @@ add_library(octavo STATIC
   src/attention.cpp
   src/plan.cpp
   src/testing.cpp
-  src/cache/block_pool.cpp
-  src/cache/cache_layout.cpp
   src/core/batch_reader.cpp
   src/core/check.cpp
   src/core/overlap.cpp
@@ -52,7 +50,9 @@ target_compile_features(octavo PUBLIC cxx_std_20)
 target_include_directories(octavo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 
+add_subdirectory(src/cache)
 include(cmake/InstructionSets.cmake)
+add_subdirectory(src/recurrent)
 
 if(OCTAVO_BUILD_PYTHON)
   add_subdirectory(bindings)

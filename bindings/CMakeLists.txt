@@ -6,9 +6,11 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   attention.cpp
   batch.cpp
   block_pool.cpp
+  buckets.cpp
   module.cpp
   options.cpp
   plan.cpp
+  recurrent.cpp
   runtime.cpp
   spec.cpp)
 octavo_configure(_core)

@@ -1,6 +1,7 @@
 #include "module.h"
 
 #include "octavo/tensor.h"
+#include "plan.h"
 
 NB_MODULE(_core, module) {
   using namespace octavo::python;
@@ -14,8 +15,10 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = OCTAVO_VERSION;
   bind_spec(module);
   bind_batch(module);
-  bind_plan(module);
+  nb::class_<AnyPlan> plan = bind_plan(module);
   bind_attention(module);
+  bind_recurrent(module, plan);
   bind_block_pool(module);
+  bind_buckets(module);
   bind_runtime(module);
 }

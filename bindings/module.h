@@ -8,11 +8,15 @@ namespace octavo::python {
 namespace nb = nanobind;
 using nb::literals::operator""_a;
 
+struct AnyPlan;
+
 void bind_spec(nb::module_& module);
 void bind_batch(nb::module_& module);
-void bind_plan(nb::module_& module);
+nb::class_<AnyPlan> bind_plan(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_recurrent(nb::module_& module, nb::class_<AnyPlan>& plan);
 void bind_block_pool(nb::module_& module);
+void bind_buckets(nb::module_& module);
 void bind_runtime(nb::module_& module);
 
 }  // namespace octavo::python

@@ -2,59 +2,49 @@
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
+#include <nanobind/typing.h>
 
 #include <utility>
 
-#include "batch.h"
 #include "options.h"
+#include "plan.h"
 #include "testing.h"
 
 namespace octavo::python {
 namespace {
 
-// A Binding with the memory that it borrows.
-struct OwnedBinding {
-  Binding binding;
-  Bits bits;
-  Array scratch;
-  nb::object batch;
+using AttentionBinding = OwnedBinding<Plan>;
 
-  [[nodiscard]] const Binding& checked(const Check& check) const {
-    scratch.check_unmoved(check);
-    nb::cast<const OwnedBatch&>(batch).check_table(check);
-    return binding;
-  }
-};
+Bits bits_of(const AttentionSpec& spec) {
+  return {.values = spec.dtype, .caches = spec.cache_dtype()};
+}
 
-OwnedBinding bind(const Plan& plan, const ArrayObject& scratch_object, const OwnedBatch& batch) {
+nb::object bind(const AnyPlan& self, const ArrayObject& scratch_object, const OwnedBatch& batch) {
   const Check check("bind");
   Array scratch = Array::output(check, "scratch", scratch_object);
   check.rows("scratch", scratch.view(), {DType::kUInt8}, {{"bytes"}});
-  const std::span bytes(static_cast<std::byte*>(scratch.view().data), scratch.size(0));
-  return {.binding = plan.bind(bytes, batch.batch(check)),
-          .bits = {.values = plan.spec().dtype, .caches = plan.spec().cache_dtype()},
-          .scratch = std::move(scratch),
-          .batch = nb::find(batch)};
+  return self.bind(self.plan, std::move(scratch), batch);
 }
 
-void append(const OwnedBinding& self, const ArrayObject& k, const ArrayObject& v,
+void append(const AttentionBinding& self, const ArrayObject& k, const ArrayObject& v,
             const ArrayObject& k_cache, const ArrayObject& v_cache, const OptionalFloats& k_scale,
             const OptionalFloats& v_scale) {
   const Check check("append");
   const Binding& binding = self.checked(check);
-  const AppendArguments args(check, self.bits, k, v, k_cache, v_cache, k_scale, v_scale);
+  const AppendArguments args(check, bits_of(self.plan.spec()), k, v, k_cache, v_cache, k_scale,
+                             v_scale);
   const nb::gil_scoped_release release;
   binding.append(args.k, args.v, args.k_cache, args.v_cache, args.scales);
 }
 
-ArrayObject run(const OwnedBinding& self, const ArrayObject& q, const ArrayObject& k_cache,
+ArrayObject run(const AttentionBinding& self, const ArrayObject& q, const ArrayObject& k_cache,
                 const ArrayObject& v_cache, const std::optional<ArrayObject>& out,
                 const std::optional<ArrayObject>& lse, std::optional<float> scale,
                 const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
                 const OptionalFloats& k_scale, const OptionalFloats& v_scale) {
   const Check check("run");
   const Binding& binding = self.checked(check);
-  RunArguments args(check, self.bits, q, k_cache, v_cache, out);
+  RunArguments args(check, bits_of(self.plan.spec()), q, k_cache, v_cache, out);
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const nb::gil_scoped_release release;
@@ -63,7 +53,7 @@ ArrayObject run(const OwnedBinding& self, const ArrayObject& q, const ArrayObjec
   return args.result;
 }
 
-nb::typed<nb::dict, nb::str, nb::any> describe(const OwnedBinding& self) {
+nb::typed<nb::dict, nb::str, nb::any> describe(const AttentionBinding& self) {
   const Description description = self.checked(Check("describe")).describe();
   const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
   nb::list sequences;
@@ -81,7 +71,7 @@ nb::typed<nb::dict, nb::str, nb::any> describe(const OwnedBinding& self) {
 }
 
 void bind_binding(nb::module_& module) {
-  nb::class_<OwnedBinding>(module, "Binding", R"(One step, ready to run for each layer.
+  nb::class_<AttentionBinding>(module, "Binding", R"(One step, ready to run for each layer.
 
 It is a view of its scratch. After another ``bind`` there with the same plan and table array it
 runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.)")
@@ -104,37 +94,48 @@ array is allocated.)")
 
 }  // namespace
 
-void bind_plan(nb::module_& module) {
+nb::class_<AnyPlan> bind_plan(nb::module_& module) {
+  module.attr("_Spec") = nb::type_var("_Spec");
+  module.attr("_Binding") = nb::type_var("_Binding");
   bind_binding(module);
-  nb::class_<Plan>(module, "Plan", R"(A spec, and the largest step that it will run.
+  return nb::class_<AnyPlan>(module, "Plan", nb::is_generic(),
+                             nb::sig("class Plan(typing.Generic[_Spec, _Binding])"),
+                             R"(A spec, and the largest step that it will run.
 
 Page ids are below ``num_blocks``. ``max_threads`` is by default the current number of threads.
 The limits fix ``scratch_bytes``, and never change a result's bits. Threads may share a plan,
 each with its own scratch.)")
       .def(
           "__init__",
-          [](Plan* self, const AttentionSpec& spec, std::int64_t num_blocks,
+          [](AnyPlan* self, const AttentionSpec& spec, std::int64_t num_blocks,
              std::int64_t max_tokens, std::int64_t max_seqs, std::int64_t max_kv_len,
              std::optional<std::int64_t> max_threads) {
-            new (self) Plan(spec, {.num_blocks = num_blocks,
-                                   .max_tokens = max_tokens,
-                                   .max_seqs = max_seqs,
-                                   .max_kv_len = max_kv_len,
-                                   .max_threads = max_threads});
+            new (self) AnyPlan(Plan(spec, {.num_blocks = num_blocks,
+                                           .max_tokens = max_tokens,
+                                           .max_seqs = max_seqs,
+                                           .max_kv_len = max_kv_len,
+                                           .max_threads = max_threads}));
           },
           "spec"_a, nb::kw_only(), "num_blocks"_a, "max_tokens"_a, "max_seqs"_a, "max_kv_len"_a,
-          "max_threads"_a = nb::none())
-      .def_prop_ro("spec", &Plan::spec)
-      .def_prop_ro("scratch_bytes", &Plan::scratch_bytes,
-                   "The size of scratch that ``bind`` needs.")
+          "max_threads"_a = nb::none(),
+          nb::sig(plan_signature("AttentionSpec", "Binding",
+                                 "num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int")
+                      .c_str()))
+      .def_ro("spec", &AnyPlan::spec, nb::sig("def spec(self) -> _Spec"))
+      .def_ro("scratch_bytes", &AnyPlan::scratch_bytes, "The size of scratch that ``bind`` needs.")
       .def("bind", bind, "scratch"_a, "batch"_a,
+           nb::sig("def bind(self, scratch: octavo._types.Array, batch: Batch) -> _Binding"),
            R"(Check a step, and write its schedule into ``scratch``.
 
 ``scratch`` is a uint8 array with any content. The lengths are copied; the table is borrowed.)")
-      .def("_unsplit", [](Plan plan) {
-        detail::PlanAccess::disable_split(plan);
-        return plan;
-      });
+      .def(
+          "_unsplit",
+          [](const AnyPlan& self) {
+            auto plan = std::any_cast<Plan>(self.plan);
+            detail::PlanAccess::disable_split(plan);
+            return AnyPlan(plan);
+          },
+          nb::sig("def _unsplit(self) -> Plan[_Spec, _Binding]"));
 }
 
 }  // namespace octavo::python

@@ -8,36 +8,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from octavo._core import (
-    AttentionSpec,
-    Batch,
-    Binding,
-    BlockPool,
-    CacheLayout,
-    Plan,
-    append_kv,
-    attention,
-    cpu_isa,
-    merge_states,
-    num_threads,
-    set_num_threads,
-)
+from octavo._core import *  # noqa: F403
 from octavo._core import __version__ as __version__
-
-__all__ = [
-    "AttentionSpec",
-    "Batch",
-    "Binding",
-    "BlockPool",
-    "CacheLayout",
-    "Plan",
-    "append_kv",
-    "attention",
-    "cpu_isa",
-    "merge_states",
-    "num_threads",
-    "set_num_threads",
-]
 
 if TYPE_CHECKING:
     from octavo import runner as runner

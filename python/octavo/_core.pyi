@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, TypeVar
 
 import numpy
 from numpy.typing import NDArray
@@ -75,6 +75,10 @@ class Batch:
 
     def __init__(self, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, num_seqs: int | None = None, causal: bool | octavo._types.Integers = True, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None) -> None: ...
 
+_Spec = TypeVar("_Spec")
+
+_Binding = TypeVar("_Binding")
+
 class Binding:
     """
     One step, ready to run for each layer.
@@ -102,7 +106,7 @@ class Binding:
     def describe(self) -> dict[str, Any]:
         """Report each live sequence's segments, tiles, padded heads and tasks."""
 
-class Plan:
+class Plan(Generic[_Spec, _Binding]):
     """
     A spec, and the largest step that it will run.
 
@@ -111,23 +115,23 @@ class Plan:
     each with its own scratch.
     """
 
-    def __init__(self, spec: AttentionSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[AttentionSpec, Binding], spec: AttentionSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
 
     @property
-    def spec(self) -> AttentionSpec: ...
+    def spec(self) -> _Spec: ...
 
     @property
     def scratch_bytes(self) -> int:
         """The size of scratch that ``bind`` needs."""
 
-    def bind(self, scratch: octavo._types.Array, batch: Batch) -> Binding:
+    def bind(self, scratch: octavo._types.Array, batch: Batch) -> _Binding:
         """
         Check a step, and write its schedule into ``scratch``.
 
         ``scratch`` is a uint8 array with any content. The lengths are copied; the table is borrowed.
         """
 
-    def _unsplit(self) -> Plan: ...
+    def _unsplit(self) -> Plan[_Spec, _Binding]: ...
 
 def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float | None = None, causal: bool | octavo._types.Integers = True, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
     """

@@ -110,12 +110,6 @@ const Isa& chosen_isa() {
 
 const KernelSet& kernel_set() { return *chosen_isa().kernels; }
 
-const Kernels& kernels_for(DType dtype, KvFormat format) {
-  const FormatKernels& set = format == KvFormat::kFp8E4M3 ? kernel_set().fp8 : kernel_set().plain;
-  if (dtype == DType::kBFloat16) return set.bfloat16;
-  return dtype == DType::kFloat16 ? set.float16 : set.float32;
-}
-
 }  // namespace octavo::cpu
 
 std::string_view octavo::cpu_isa() { return cpu::chosen_isa().name; }

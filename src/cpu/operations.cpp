@@ -4,8 +4,8 @@
 #include <array>
 
 #include "core/access.h"
-#include "cpu/dispatch.h"
 #include "cpu/driver.h"
+#include "cpu/formats.h"
 #include "cpu/parallel.h"
 #include "octavo/limits.h"
 

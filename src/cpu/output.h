@@ -8,7 +8,7 @@
 
 #include "core/access.h"
 #include "core/schedule.h"
-#include "cpu/dispatch.h"
+#include "cpu/formats.h"
 #include "cpu/row_state.h"
 #include "octavo/tensor.h"
 

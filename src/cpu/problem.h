@@ -3,7 +3,7 @@
 
 #include "core/access.h"
 #include "core/step.h"
-#include "cpu/dispatch.h"
+#include "cpu/formats.h"
 #include "cpu/output.h"
 #include "octavo/plan.h"
 

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "core/arithmetic.h"
-#include "cpu/dispatch.h"
+#include "cpu/formats.h"
 #include "cpu/output.h"
 #include "cpu/workspace.h"
 

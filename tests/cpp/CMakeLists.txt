@@ -10,10 +10,12 @@ endif()
 add_library(octavo_suite OBJECT
   allocation_test.cpp
   attention_test.cpp
+  cache_test.cpp
   conversion_test.cpp
   invariance_test.cpp
   main.cpp
   overlap_test.cpp
+  recurrent_test.cpp
   scenario.cpp
   schedule_test.cpp
   visibility_test.cpp)

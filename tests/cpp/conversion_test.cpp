@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/dispatch.h"
+#include "cpu/formats.h"
 #include "numbers.h"
 
 namespace octavo::test {

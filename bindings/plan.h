@@ -1,0 +1,63 @@
+// Python has one Plan class. Each kind of spec adds a constructor to it, and a binding of its own.
+#pragma once
+
+#include <any>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "batch.h"
+
+namespace octavo::python {
+
+/// A binding with the memory that it borrows.
+template <class Plan>
+struct OwnedBinding {
+  using Binding = decltype(std::declval<const Plan&>().bind({}, Batch{}));
+
+  Plan plan;
+  Binding binding;
+  Array scratch;
+  nb::object batch;
+
+  [[nodiscard]] const Binding& checked(const Check& check) const {
+    scratch.check_unmoved(check);
+    nb::cast<const OwnedBatch&>(batch).check_table(check);
+    return binding;
+  }
+};
+
+struct AnyPlan {
+  template <class Plan>
+  explicit AnyPlan(const Plan& own)
+      : plan(own),
+        spec(nb::cast(own.spec())),
+        scratch_bytes(own.scratch_bytes()),
+        bind(bind_as<Plan>) {}
+
+  std::any plan;
+  nb::object spec;
+  std::size_t scratch_bytes;
+  nb::object (*bind)(const std::any& plan, Array scratch, const OwnedBatch& batch);
+
+ private:
+  template <class Plan>
+  static nb::object bind_as(const std::any& any, Array scratch, const OwnedBatch& batch) {
+    const auto& own = std::any_cast<const Plan&>(any);
+    const std::span bytes(static_cast<std::byte*>(scratch.view().data), scratch.size(0));
+    return nb::cast(OwnedBinding<Plan>{.plan = own,
+                                       .binding = own.bind(bytes, batch.batch(Check("bind"))),
+                                       .scratch = std::move(scratch),
+                                       .batch = nb::find(batch)});
+  }
+};
+
+/// The signature of a constructor, which tells type checkers what the plan's bind returns.
+inline std::string plan_signature(const std::string& spec, const std::string& binding,
+                                  const std::string& limits) {
+  return "def __init__(self: Plan[" + spec + ", " + binding + "], spec: " + spec + ", *, " +
+         limits + ", max_threads: int | None = None) -> None";
+}
+
+}  // namespace octavo::python

@@ -1,0 +1,1 @@
+target_sources(octavo PRIVATE block_pool.cpp cache_layout.cpp)
