@@ -1,7 +1,116 @@
-#include "module.h"
+#include "octavo/buckets.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
 
 namespace octavo::python {
+namespace {
 
-void bind_buckets(nb::module_& /*module*/) {}
+using Shape = nb::typed<nb::tuple, int, nb::ellipsis>;
+
+// The length is checked first: a range can be absurdly long at no cost to its maker.
+void check_length(const Check& check, Name name, nb::handle items, std::int64_t most) {
+  const Py_ssize_t length = PyObject_Length(items.ptr());
+  if (length < 0) {
+    PyErr_Clear();
+    check.fail<TypeError>(name, " is a ", nb::inst_name(items).c_str(),
+                          ", but must be a list of at most ", most, " items");
+  }
+  if (length > most) check.fail(name, " has ", length, " items, but may have at most ", most);
+}
+
+std::vector<std::int64_t> sizes_of(const Check& check, Name name, nb::handle sizes,
+                                   std::int64_t most) {
+  check_length(check, name, sizes, most);
+  return integer_list(check, name, nb::list(sizes));
+}
+
+Shape to_tuple(const BucketGrid::Shape& shape) { return Shape(nb::cast(shape)); }
+
+nb::dict worst_padding(const Buckets& buckets, bool relative) {
+  const auto [size, bucket] = buckets.worst_padding(relative);
+  nb::dict report;
+  report["size"] = size;
+  report["bucket"] = bucket;
+  report["padding"] = bucket - size;
+  report["percent"] = bucket == 0 ? 0.0 : 100.0 * (bucket - size) / bucket;
+  return report;
+}
+
+void make_grid(BucketGrid* grid, const nb::typed<nb::sequence, IntegersObject>& shapes) {
+  const Check check("BucketGrid");
+  check_length(check, "shapes", shapes, kMaxBuckets);
+  std::vector<BucketGrid::Shape> copy;
+  for (const nb::handle shape : shapes) {
+    copy.push_back(sizes_of(check, {"shapes", std::ssize(copy)}, shape, kMaxBucketDims));
+  }
+  new (grid) BucketGrid(std::move(copy));
+}
+
+void bind_grid(nb::module_& module) {
+  nb::class_<BucketGrid>(module, "BucketGrid",
+                         "Buckets of several dimensions, in lexicographic order.")
+      .def("__init__", make_grid, "shapes"_a)
+      .def_static(
+          "product", [](const std::vector<Buckets>& axes) { return BucketGrid::product(axes); },
+          "axes"_a, "Every combination of the axes' sizes.")
+      .def_static(
+          "prefill", &BucketGrid::prefill, nb::kw_only(), "max_seqs"_a, "max_tokens"_a,
+          "max_kv_len"_a, "block_size"_a,
+          "Default (sequences, tokens of the longest query, blocks of the longest context).")
+      .def_static("decode", &BucketGrid::decode, nb::kw_only(), "max_seqs"_a, "max_kv_len"_a,
+                  "block_size"_a, "speculate"_a = 0,
+                  "Default (sequences, tokens of each query, blocks of the whole batch).")
+      .def_prop_ro("axes", &BucketGrid::axes, "The sizes that occur in each dimension.")
+      .def(
+          "cover",
+          [](const BucketGrid& grid, const IntegersObject& shape) {
+            return to_tuple(grid.cover(sizes_of(Check("cover"), "shape", shape, kMaxBucketDims)));
+          },
+          "shape"_a,
+          "Return the first bucket that is at least ``shape`` everywhere, or raise ValueError.")
+      .def("__len__", [](const BucketGrid& grid) { return grid.shapes().size(); })
+      .def("__iter__",
+           [](const BucketGrid& grid) {
+             nb::list shapes;
+             for (const auto& shape : grid.shapes()) shapes.append(to_tuple(shape));
+             return nb::typed<nb::iterator, Shape>(nb::iter(shapes));
+           })
+      .def("__repr__", [](const BucketGrid& grid) {
+        return nb::str("<BucketGrid of {} shapes on {}>").format(grid.shapes().size(), grid.axes());
+      });
+}
+
+}  // namespace
+
+void bind_buckets(nb::module_& module) {
+  nb::class_<Buckets>(module, "Buckets", "The sizes that steps are padded to, in ascending order.")
+      .def(
+          "__init__",
+          [](Buckets* buckets, const IntegersObject& sizes) {
+            new (buckets) Buckets(sizes_of(Check("Buckets"), "sizes", sizes, kMaxBuckets));
+          },
+          "sizes"_a)
+      .def_static("linear", &Buckets::linear, "min"_a, "step"_a, "max"_a, "pad_max"_a = 0,
+                  "pad_percent"_a = Buckets::kDefaultPadPercent,
+                  "Double from ``min`` past ``step``, then go up by ``step`` to ``max``.\n\n"
+                  "A size is left out if the next would then be padded by at most ``pad_max``\n"
+                  "(0 for no bound) and ``pad_percent`` of itself.")
+      .def_static("exponential", &Buckets::exponential, "min"_a, "step"_a, "max"_a, "count"_a,
+                  "``count`` sizes in equal ratios, rounded up to multiples of ``step``.")
+      .def("cover", &Buckets::cover, "n"_a,
+           "Return the smallest bucket that is at least ``n``, or raise ValueError.")
+      .def("worst_padding", worst_padding, "relative"_a = false,
+           "Report the size with the most padding, or with the largest share of it.")
+      .def("__len__", [](const Buckets& buckets) { return buckets.sizes().size(); })
+      .def("__iter__",
+           [](const Buckets& buckets) {
+             return nb::typed<nb::iterator, int>(nb::iter(nb::cast(buckets.sizes())));
+           })
+      .def("__repr__",
+           [](const Buckets& buckets) { return nb::str("Buckets({})").format(buckets.sizes()); });
+  bind_grid(module);
+}
 
 }  // namespace octavo::python

@@ -1,68 +1,100 @@
-// Hands the pages of a KV cache out to requests.
+// Hands the blocks of a KV cache, and the slots of a pool of recurrent states, out to requests.
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "octavo/cache_layout.h"
 
 namespace octavo {
 
-/// A row-major [rows, columns] table of page ids.
-struct BlockTable {
-  std::int64_t rows = 0;
-  std::int64_t columns = 0;
-  std::vector<std::int32_t> pages;
+namespace detail {
+struct PoolAccess;
+}
+
+struct PoolOptions {
+  /// Keep full blocks for later requests that start with the same tokens.
+  bool prefix_cache = false;
+  /// The keys that a query sees, its own included. A hit needs and holds only the blocks under
+  /// them.
+  std::optional<std::int64_t> window = std::nullopt;
+  /// The size of a hybrid model's state pool. A hit then ends where a state was saved.
+  std::int64_t state_slots = 0;
+  /// The most draft tokens between two commits. A request works in 1 + speculate state slots.
+  std::int64_t speculate = 0;
 };
 
-/// A request is any integer of the caller's choice. A call that throws changes nothing.
+/// The recurrent kernels' arguments of the same names, for one step.
+struct StateStep {
+  std::vector<std::int32_t> state_slots;  ///< [seqs]
+  std::vector<std::uint8_t> has_state;    ///< [seqs]
+  std::vector<std::int32_t> save_slots;   ///< [tokens]
+};
+
+/// A request is any integer of the caller's choice. A call that is refused changes nothing.
 /// One thread at a time may use a pool.
+///
+/// Whatever a request may write is its own: no other request, and no later hit, reads it.
 class BlockPool {
  public:
-  explicit BlockPool(const CacheLayout& layout) : layout_(layout) {}
+  explicit BlockPool(const CacheLayout& layout, const PoolOptions& options = {});
+  BlockPool(BlockPool&&) noexcept;
+  BlockPool& operator=(BlockPool&&) noexcept;
+  ~BlockPool();
 
-  /// Registers a request with its prompt, and returns how many of those tokens are in the cache
-  /// already. No page is shared between requests, so that is 0.
+  /// What admit would return. It changes nothing, not even the order of eviction.
+  [[nodiscard]] std::int64_t lookup(std::span<const std::int64_t> tokens,
+                                    std::optional<std::int64_t> limit = std::nullopt) const;
+
+  /// Registers a request with its prompt, and returns how many of those tokens are cached, and so
+  /// count as committed: whole KV blocks, at most `limit` tokens, and never the last token.
   /// @throws std::invalid_argument if the prompt is empty.
-  std::int64_t admit(std::int64_t request, std::span<const std::int64_t> tokens);
+  std::int64_t admit(std::int64_t request, std::span<const std::int64_t> tokens,
+                     std::optional<std::int64_t> limit = std::nullopt);
 
-  /// Makes room for n tokens after the committed ones. If the pool cannot, it takes no page.
+  /// Makes room for n tokens after the committed ones; the first call also takes the request's
+  /// state slots. If the pool cannot do both, it takes and evicts nothing.
   [[nodiscard]] bool reserve(std::int64_t request, std::int64_t n);
 
-  /// Records that these tokens now follow the committed ones, in room that was reserved.
+  /// Says where each request's state is read and saved in a step, in room that was reserved.
+  /// It never runs out of slots. A step that follows another with no commit must be all drafts.
+  /// @param query_lens  [seqs]; 0 makes a sequence padding.
+  /// @param drafts      [seqs], or empty for none: how many of the last tokens may be rejected.
+  StateStep state_step(std::span<const std::int64_t> requests,
+                       std::span<const std::int64_t> query_lens,
+                       std::span<const std::int64_t> drafts = {});
+
+  /// Records that these tokens now follow the committed ones, in room that was reserved. Later
+  /// requests may read them at once, so every layer must have stored them. With state slots, they
+  /// are the tokens of the steps since the last commit, without the rejected drafts.
   void commit(std::int64_t request, std::span<const std::int64_t> tokens);
 
-  /// Keeps the first n committed tokens, and takes back the pages after them.
-  void truncate(std::int64_t request, std::int64_t n);
+  /// Keeps at most the first n committed tokens, and takes back the blocks after them.
+  /// @return How many are kept. Fewer than n if another request shares the block that n would cut,
+  ///         or if no state is saved at n; the caller computes the others again.
+  std::int64_t truncate(std::int64_t request, std::int64_t n);
 
-  /// Takes back the pages that lie wholly before position n, which a window has left behind. Their
+  /// Takes back the blocks that lie wholly before position n, which a window has left behind. Their
   /// entries in the table become the pad block.
   void release_before(std::int64_t request, std::int64_t n);
 
-  /// Forgets the request, and takes back its pages.
+  /// Forgets the request, and takes back its blocks and slots.
   void free(std::int64_t request);
 
-  /// One row per request, filled up with the layout's pad block.
+  /// One row of kernel blocks per request, filled up with the layout's pad block.
   [[nodiscard]] BlockTable table(std::span<const std::int64_t> requests) const;
 
+  /// The KV blocks and the state slots that no request holds, cached ones included.
   [[nodiscard]] std::int64_t free_blocks() const;
+  [[nodiscard]] std::int64_t free_state_slots() const;
 
  private:
-  struct Lease {
-    std::vector<std::int32_t> blocks;
-    std::int64_t committed = 0;
-    std::int64_t released = 0;  // Leading blocks that have gone back.
-  };
-
-  void shrink(Lease& lease, std::int64_t tokens);
-
-  CacheLayout layout_;
-  std::unordered_map<std::int64_t, Lease> leases_;
-  // Returned blocks go out again before fresh ones, so that unused memory stays untouched.
-  std::vector<std::int32_t> returned_;
-  std::int32_t first_fresh_ = 0;
+  friend detail::PoolAccess;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace octavo

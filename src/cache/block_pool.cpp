@@ -1,8 +1,13 @@
 #include "octavo/block_pool.h"
 
 #include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
+#include "cache/state_lease.h"
+#include "cache/store.h"
+#include "cache/testing.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "octavo/limits.h"
@@ -10,94 +15,310 @@
 namespace octavo {
 namespace {
 
-auto& lease_of(const Check& check, auto& leases, std::int64_t request) {
-  const auto found = leases.find(request);
-  if (found == leases.end()) check.fail("request ", request, " is not in the pool; admit it first");
-  return found->second;
-}
+using cache::Id;
+using cache::kNone;
+using cache::NodeId;
+using cache::PrefixTree;
+using cache::Tokens;
+
+struct Lease {
+  std::vector<Id> blocks;  // kNone for those released.
+  std::int64_t committed = 0;
+  std::int64_t released = 0;  // Leading blocks that have gone back.
+  // With a prefix cache: a reference to the node of each full block, and the tokens after them.
+  std::vector<NodeId> path;
+  std::vector<std::int64_t> tail;
+  cache::StateLease state;
+};
 
 }  // namespace
 
-std::int64_t BlockPool::admit(std::int64_t request, std::span<const std::int64_t> tokens) {
+struct BlockPool::Impl {
+  [[nodiscard]] std::int64_t block_size() const { return layout.kv_block_size(); }
+  [[nodiscard]] bool is_hybrid() const { return options.state_slots > 0; }
+  [[nodiscard]] std::int64_t snapshot_period() const {
+    return options.prefix_cache ? block_size() : 0;
+  }
+  [[nodiscard]] std::int64_t room(const Lease& lease) const {
+    return (std::ssize(lease.blocks) * block_size()) - lease.committed;
+  }
+
+  // The first block that the query at this position sees.
+  [[nodiscard]] std::int64_t first_seen(std::int64_t position) const {
+    if (!options.window) return 0;
+    return std::max<std::int64_t>(position + 1 - *options.window, 0) / block_size();
+  }
+
+  [[nodiscard]] Id state_after(std::span<const NodeId> path) const {
+    return path.empty() ? kNone : store.tree[path.back()].state;
+  }
+
+  Lease& lease_of(const Check& check, std::int64_t request) {
+    const auto found = leases.find(request);
+    if (found == leases.end()) {
+      check.fail("request ", request, " is not in the pool; admit it first");
+    }
+    return found->second;
+  }
+
+  // The nodes of the longest prefix that a request can resume from.
+  [[nodiscard]] std::vector<NodeId> match(const Check& check, Tokens tokens,
+                                          std::optional<std::int64_t> limit) const {
+    check.range("the number of tokens", std::ssize(tokens), 1, kMaxKvLen);
+    if (limit && *limit < 0) check.fail("limit is ", *limit, ", but must not be negative");
+    const std::int64_t most = std::min(std::ssize(tokens) - 1, limit.value_or(kMaxKvLen));
+    std::vector<NodeId> path;
+    std::int64_t hit = 0;
+    std::int64_t after_gap = 0;  // All blocks from this one on are cached.
+    NodeId node = PrefixTree::kRoot;
+    for (std::int64_t end = block_size(); end <= most; end += block_size()) {
+      node = store.tree.find(node, tokens.subspan(end - block_size(), block_size()));
+      if (node == kNone) break;
+      path.push_back(node);
+      if (store.tree[node].block == kNone) after_gap = std::ssize(path);
+      if (after_gap <= first_seen(end) && (!is_hybrid() || state_after(path) != kNone)) {
+        hit = std::ssize(path);
+      }
+    }
+    path.resize(hit);
+    return path;
+  }
+
+  // Enters the blocks that these tokens fill into the prefix cache.
+  void publish(Lease& lease, Tokens tokens) {
+    while (!tokens.empty()) {
+      const Tokens part = tokens.first(std::min(tokens.size(), block_size() - lease.tail.size()));
+      tokens = tokens.subspan(part.size());
+      lease.tail.insert(lease.tail.end(), part.begin(), part.end());
+      if (std::ssize(lease.tail) < block_size()) return;
+      const NodeId parent = lease.path.empty() ? PrefixTree::kRoot : lease.path.back();
+      lease.path.push_back(store.tree.insert(parent, lease.tail));
+      store.offer_block(lease.path.back(), lease.blocks[lease.path.size() - 1]);
+      lease.tail.clear();
+    }
+  }
+
+  void give_back(Lease& lease, std::int64_t index) {
+    const Id block = std::exchange(lease.blocks[index], kNone);
+    // Another request may have cached the same tokens first, and that block be gone by now.
+    if (index < std::ssize(lease.path)) store.offer_block(lease.path[index], block);
+    store.blocks.drop(block);
+  }
+
+  // The most tokens, up to n, after which the request can go on.
+  [[nodiscard]] std::int64_t resume_point(const Lease& lease, std::int64_t n) const {
+    std::int64_t blocks = n / block_size();
+    if (is_hybrid() && (n < lease.committed || lease.state.stepped() > 0)) {
+      blocks = std::min(blocks, std::ssize(lease.path));
+      while (blocks > 0 && state_after(std::span(lease.path).first(blocks)) == kNone) --blocks;
+      n = blocks * block_size();
+    } else if (n % block_size() != 0 && store.blocks.is_shared(lease.blocks[blocks])) {
+      n = blocks * block_size();
+    }
+    return (options.window ? first_seen(n) : blocks) < lease.released ? 0 : n;
+  }
+
+  // Blocks go back from the last to the first, so that a prefix is evicted from its end.
+  void shrink(Lease& lease, std::int64_t tokens) {
+    const std::int64_t full = tokens / block_size();
+    const std::int64_t kept = ceil_div(tokens, block_size());
+    for (std::int64_t i = std::ssize(lease.blocks); i-- > std::max(kept, lease.released);) {
+      give_back(lease, i);
+    }
+    lease.blocks.resize(kept);
+    lease.released = std::min(lease.released, kept);
+    lease.committed = tokens;
+    if (!options.prefix_cache) return;
+
+    if (full < std::min(kept, std::ssize(lease.path))) {  // A full block will be written again.
+      const NodeId node = lease.path[full];
+      lease.tail.assign(store.tree.tokens(node).begin(), store.tree.tokens(node).end());
+      if (store.tree[node].block == lease.blocks[full]) store.evict_block(node);
+    }
+    lease.tail.resize(tokens % block_size());
+    for (; std::ssize(lease.path) > full; lease.path.pop_back()) {
+      store.tree.release(lease.path.back());
+    }
+  }
+
+  CacheLayout layout;
+  PoolOptions options;
+  cache::Store store{.tree = PrefixTree(block_size()),
+                     .blocks = cache::IdPool(layout.kv_blocks()),
+                     .states = cache::IdPool(options.state_slots)};
+  std::unordered_map<std::int64_t, Lease> leases{};
+};
+
+BlockPool::BlockPool(const CacheLayout& layout, const PoolOptions& options)
+    : impl_(std::make_unique<Impl>(Impl{.layout = layout, .options = options})) {
+  const Check check("BlockPool");
+  if (options.window && *options.window < 1) {
+    check.fail("window is ", *options.window, ", but must be at least 1");
+  }
+  check.range("state_slots", options.state_slots, 0, kMaxBlocks);
+  check.range("speculate", options.speculate, 0, kMaxTokens - 1);
+  if (impl_->is_hybrid() && options.state_slots <= options.speculate) {
+    check.fail("state_slots is ", options.state_slots, ", but one request needs 1 + speculate, ",
+               1 + options.speculate);
+  }
+}
+
+BlockPool::BlockPool(BlockPool&&) noexcept = default;
+BlockPool& BlockPool::operator=(BlockPool&&) noexcept = default;
+BlockPool::~BlockPool() = default;
+
+std::int64_t BlockPool::lookup(Tokens tokens, std::optional<std::int64_t> limit) const {
+  return std::ssize(impl_->match(Check("lookup"), tokens, limit)) * impl_->block_size();
+}
+
+std::int64_t BlockPool::admit(std::int64_t request, Tokens tokens,
+                              std::optional<std::int64_t> limit) {
   const Check check("admit");
-  check.range("the number of tokens", std::ssize(tokens), 1, kMaxKvLen);
-  const auto [lease, is_new] = leases_.try_emplace(request);
+  std::vector<NodeId> path = impl_->match(check, tokens, limit);
+  const auto [entry, is_new] = impl_->leases.try_emplace(request);
   if (!is_new) check.fail("request ", request, " is in the pool already; free it first");
-  return lease->second.committed;
+  cache::Store& store = impl_->store;
+  Lease& lease = entry->second;
+  lease.path = std::move(path);
+  lease.committed = std::ssize(lease.path) * impl_->block_size();
+  lease.released = impl_->first_seen(lease.committed);
+  for (const NodeId node : lease.path) {
+    store.tree.retain(node);
+    const bool is_seen = std::ssize(lease.blocks) >= lease.released;
+    lease.blocks.push_back(is_seen ? store.blocks.hold(store.tree[node].block) : kNone);
+  }
+  lease.state.restart(store, impl_->state_after(lease.path));
+  return lease.committed;
 }
 
 bool BlockPool::reserve(std::int64_t request, std::int64_t n) {
   const Check check("reserve");
-  Lease& lease = lease_of(check, leases_, request);
+  Lease& lease = impl_->lease_of(check, request);
   check.range("n", n, 0, kMaxKvLen - lease.committed);
-  const std::int64_t needed = ceil_div(lease.committed + n, layout_.kv_block_size());
-  if (needed - std::ssize(lease.blocks) > free_blocks()) return false;
-  while (std::ssize(lease.blocks) < needed) {
-    if (returned_.empty()) returned_.push_back(first_fresh_++);
-    lease.blocks.push_back(returned_.back());
-    returned_.pop_back();
-  }
+  const std::int64_t needed = ceil_div(lease.committed + n, impl_->block_size());
+  const bool needs_slots = impl_->is_hybrid() && !lease.state.has_working_slots();
+  const std::int64_t slots = needs_slots ? 1 + impl_->options.speculate : 0;
+  if (needed - std::ssize(lease.blocks) > free_blocks() || slots > free_state_slots()) return false;
+  while (std::ssize(lease.blocks) < needed) lease.blocks.push_back(impl_->store.take_block());
+  lease.state.take_working_slots(impl_->store, slots);
   return true;
 }
 
-void BlockPool::commit(std::int64_t request, std::span<const std::int64_t> tokens) {
-  const Check check("commit");
-  Lease& lease = lease_of(check, leases_, request);
-  const std::int64_t room = (std::ssize(lease.blocks) * layout_.kv_block_size()) - lease.committed;
-  check.range("the number of tokens", std::ssize(tokens), 0, room, "the room that is reserved");
-  lease.committed += std::ssize(tokens);
+StateStep BlockPool::state_step(std::span<const std::int64_t> requests,
+                                std::span<const std::int64_t> query_lens,
+                                std::span<const std::int64_t> drafts) {
+  const Check check("state_step");
+  if (!impl_->is_hybrid()) check.fail("the pool has no state slots; make it with state_slots");
+  const std::int64_t seqs = std::ssize(requests);
+  const auto check_length = [&](const char* name, std::size_t length) {
+    if (length == requests.size()) return;
+    check.fail(name, " has ", length, " items, but must have one for each of ", seqs, " requests");
+  };
+  check_length("query_lens", query_lens.size());
+  if (!drafts.empty()) check_length("drafts", drafts.size());
+  const auto drafts_of = [&](std::int64_t seq) { return drafts.empty() ? 0 : drafts[seq]; };
+
+  std::int64_t tokens = 0;
+  std::unordered_set<std::int64_t> seen;
+  for (std::int64_t seq = 0; seq < seqs; ++seq) {
+    const std::int64_t length = query_lens[seq];
+    if (length == 0) continue;
+    const std::int64_t request = requests[seq];
+    const Lease& lease = impl_->lease_of(check, request);
+    if (!seen.insert(request).second) check.fail("requests holds ", request, " twice");
+    const cache::StateLease& state = lease.state;
+    check.range({"query_lens", seq}, length, 0,
+                state.has_working_slots() ? impl_->room(lease) - state.stepped() : 0,
+                "the room that is reserved");
+    if (state.stepped() > 0 && drafts_of(seq) != length) {
+      check.fail("request ", request, " has a step that is not committed; only drafts may follow");
+    }
+    check.range({"drafts", seq}, drafts_of(seq), 0,
+                std::min(impl_->options.speculate - state.drafts(), state.stepped() + length - 1),
+                "since at most `speculate` drafts follow a token that is none");
+    tokens += length;
+  }
+  check.range("the sum of query_lens", tokens, 0, kMaxTokens);
+
+  StateStep step{.state_slots = std::vector<Id>(seqs, kNone),
+                 .has_state = std::vector<std::uint8_t>(seqs),
+                 .save_slots = std::vector<Id>(tokens, kNone)};
+  std::span<Id> save_slots = step.save_slots;
+  for (std::int64_t seq = 0; seq < seqs; ++seq) {
+    if (query_lens[seq] == 0) continue;
+    Lease& lease = impl_->lease_of(check, requests[seq]);
+    const Id start = lease.state.latest();
+    step.has_state[seq] = start != kNone;
+    step.state_slots[seq] = start != kNone ? start : lease.state.any_slot();
+    lease.state.step(impl_->store, lease.committed, impl_->snapshot_period(), drafts_of(seq),
+                     save_slots.first(query_lens[seq]));
+    save_slots = save_slots.subspan(query_lens[seq]);
+  }
+  return step;
 }
 
-void BlockPool::truncate(std::int64_t request, std::int64_t n) {
+void BlockPool::commit(std::int64_t request, Tokens tokens) {
+  const Check check("commit");
+  Lease& lease = impl_->lease_of(check, request);
+  cache::StateLease& state = lease.state;
+  const std::int64_t count = std::ssize(tokens);
+  check.range("the number of tokens", count, 0, impl_->room(lease), "the room that is reserved");
+  if (impl_->is_hybrid()) {
+    check.range("the number of tokens", count, state.stepped() - state.drafts(), state.stepped(),
+                "the tokens given to state_step, without or with their drafts");
+  }
+  if (impl_->options.prefix_cache) impl_->publish(lease, tokens);
+  if (state.stepped() > 0) {
+    state.commit(impl_->store, lease.committed, count, impl_->snapshot_period(), lease.path);
+  }
+  lease.committed += count;
+}
+
+std::int64_t BlockPool::truncate(std::int64_t request, std::int64_t n) {
   const Check check("truncate");
-  Lease& lease = lease_of(check, leases_, request);
-  check.range("n", n, lease.released * layout_.kv_block_size(), lease.committed,
+  Lease& lease = impl_->lease_of(check, request);
+  check.range("n", n, lease.released * impl_->block_size(), lease.committed,
               "the committed tokens that have not been released");
-  shrink(lease, n);
+  const std::int64_t kept = impl_->resume_point(lease, n);
+  const bool keeps_state = kept == lease.committed && lease.state.stepped() == 0;
+  impl_->shrink(lease, kept);
+  if (!keeps_state) lease.state.restart(impl_->store, impl_->state_after(lease.path));
+  return kept;
 }
 
 void BlockPool::release_before(std::int64_t request, std::int64_t n) {
   const Check check("release_before");
-  Lease& lease = lease_of(check, leases_, request);
+  Lease& lease = impl_->lease_of(check, request);
   check.range("n", n, 0, lease.committed, "the number of committed tokens");
-  for (; lease.released < n / layout_.kv_block_size(); ++lease.released) {
-    returned_.push_back(std::exchange(lease.blocks[lease.released],
-                                      static_cast<std::int32_t>(layout_.pad_block())));
-  }
+  while (lease.released < n / impl_->block_size()) impl_->give_back(lease, lease.released++);
 }
 
 void BlockPool::free(std::int64_t request) {
-  shrink(lease_of(Check("free"), leases_, request), 0);
-  leases_.erase(request);
+  Lease& lease = impl_->lease_of(Check("free"), request);
+  impl_->shrink(lease, 0);
+  lease.state.free(impl_->store);
+  impl_->leases.erase(request);
 }
 
 BlockTable BlockPool::table(std::span<const std::int64_t> requests) const {
   const Check check("table");
-  BlockTable table{.rows = std::ssize(requests), .columns = 0, .pages = {}};
+  std::int64_t columns = 0;
   for (const std::int64_t request : requests) {
-    table.columns =
-        std::max<std::int64_t>(table.columns, std::ssize(lease_of(check, leases_, request).blocks));
+    columns = std::max(columns, std::ssize(impl_->lease_of(check, request).blocks));
   }
-  table.pages.assign(table.rows * table.columns, static_cast<std::int32_t>(layout_.pad_block()));
-  auto row = table.pages.begin();
-  for (const std::int64_t request : requests) {
-    const auto& blocks = leases_.at(request).blocks;
-    std::copy(blocks.begin(), blocks.end(), row);
-    row += table.columns;
+  std::vector<Id> blocks(requests.size() * columns, kNone);
+  for (std::int64_t row = 0; const std::int64_t request : requests) {
+    std::ranges::copy(impl_->leases.at(request).blocks, blocks.begin() + (columns * row++));
   }
-  return table;
+  return impl_->layout.expand({blocks.data(), DType::kInt32, {std::ssize(requests), columns}});
 }
 
-std::int64_t BlockPool::free_blocks() const {
-  return layout_.kv_blocks() - first_fresh_ + std::ssize(returned_);
-}
+std::int64_t BlockPool::free_blocks() const { return impl_->store.blocks.available(); }
 
-void BlockPool::shrink(Lease& lease, std::int64_t tokens) {
-  const std::int64_t kept = ceil_div(tokens, layout_.kv_block_size());
-  returned_.insert(returned_.end(), lease.blocks.rbegin(),
-                   lease.blocks.rend() - std::max(kept, lease.released));
-  lease.blocks.resize(kept);
-  lease.committed = tokens;
+std::int64_t BlockPool::free_state_slots() const { return impl_->store.states.available(); }
+
+void detail::PoolAccess::collide_hashes(BlockPool& pool) {
+  pool.impl_->store.tree.collide_hashes();
 }
 
 }  // namespace octavo
