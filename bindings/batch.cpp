@@ -4,50 +4,83 @@ namespace octavo::python {
 
 OwnedBatch::OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_lens,
                        nb::handle block_table, std::optional<std::int64_t> num_seqs,
-                       nb::handle causal, const std::optional<IntegersObject>& ranges,
-                       const std::optional<IntegersObject>& parents)
-    : table_(Array::integers(check, "block_table", block_table, 2)),
-      batch_{.query_lens = arrays_.hold(Array::integers(check, "query_lens", query_lens)),
-             .kv_lens = arrays_.hold(Array::integers(check, "kv_lens", kv_lens)),
-             .block_table = table_.view(),
-             .num_seqs = num_seqs} {
+                       nb::handle causal, const OptionalIntegers& ranges,
+                       const OptionalIntegers& parents)
+    : batch_{.query_lens = arrays_.hold(Array::integers(check, "query_lens", query_lens)),
+             .num_seqs = num_seqs,
+             .causal = flags(check, "causal", causal)} {
+  if (kv_lens) batch_.kv_lens = arrays_.hold(Array::integers(check, "kv_lens", kv_lens));
+  if (block_table) {
+    batch_.block_table = table_.hold(Array::integers(check, "block_table", block_table, 2));
+  }
   if (parents) batch_.parents = arrays_.hold(Array::integers(check, "parents", *parents));
   if (ranges) {
     batch_.ranges = arrays_.hold(Array::integers(check, "ranges", *ranges, 3));
     // Lists without any range cannot show their last size.
     if (batch_.ranges->rank == 3 && batch_.ranges->shape[1] == 0) batch_.ranges->shape[2] = 2;
   }
-  if (is_bool(causal)) {
-    batch_.causal = PyObject_IsTrue(causal.ptr()) == 1;
-  } else if (PySequence_Check(causal.ptr()) != 0 && !nb::isinstance<nb::str>(causal)) {
-    batch_.causal = View(arrays_.hold(Array::integers(check, "causal", causal)));
-  } else {
-    check.fail<TypeError>("causal is ", nb::repr(causal).c_str(),
+}
+
+OwnedBatch::OwnedBatch(const Check& check, nb::handle query_lens, nb::handle state_slots,
+                       const OptionalFlags& has_state, const OptionalIntegers& save_slots)
+    : batch_{.query_lens = arrays_.hold(Array::integers(check, "query_lens", query_lens))} {
+  set_states(check, state_slots, has_state, save_slots);
+}
+
+void OwnedBatch::set_states(const Check& check, nb::handle state_slots,
+                            const OptionalFlags& has_state, const OptionalIntegers& save_slots) {
+  batch_.state_slots = arrays_.hold(Array::integers(check, "state_slots", state_slots));
+  if (has_state) batch_.has_state = flags(check, "has_state", *has_state);
+  if (save_slots)
+    batch_.save_slots = arrays_.hold(Array::integers(check, "save_slots", *save_slots));
+}
+
+std::variant<bool, View> OwnedBatch::flags(const Check& check, Name name, nb::handle object) {
+  if (is_bool(object)) return PyObject_IsTrue(object.ptr()) == 1;
+  if (PySequence_Check(object.ptr()) == 0 || nb::isinstance<nb::str>(object)) {
+    check.fail<TypeError>(name, " is ", nb::repr(object).c_str(),
                           ", but must be a bool, or one for each sequence");
   }
+  return View(arrays_.hold(Array::integers(check, name, object)));
 }
 
 void bind_batch(nb::module_& module) {
   nb::class_<OwnedBatch>(module, "Batch", R"(The sequences of one step.
 
-``query_lens`` and ``kv_lens`` are ``[seqs]``; a ``kv_len`` counts the step's own tokens.
-``block_table`` is ``[seqs, max_blocks]``. Each is an int32 or int64 array, which is read by
-``Plan.bind`` and not before, or a list, which is copied. ``causal`` is one flag or ``[seqs]``.
-``ranges`` and ``parents`` are as in ``attention``.
+``query_lens`` is ``[seqs]``. Attention needs ``kv_lens``, ``[seqs]`` with the step's own tokens
+counted, and ``block_table``, ``[seqs, max_blocks]``. The recurrent layers need ``state_slots``,
+``[seqs]``. One batch may serve both. Each is an int32 or int64 array, which is read by
+``Plan.bind`` and not before, or a list, which is copied. ``causal``, ``ranges`` and ``parents``
+are as in ``attention``; ``has_state`` and ``save_slots`` as in ``gated_delta_rule``.
 
 A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is padding. Its
-``kv_len`` and table row may hold anything, and so may each table entry that no query sees.)")
+``kv_len``, slot and table row may hold anything, and so may each table entry that no query sees.)")
       .def(
           "__init__",
-          [](OwnedBatch* self, const IntegersObject& query_lens, const IntegersObject& kv_lens,
-             const IntegersObject& block_table, std::optional<std::int64_t> num_seqs,
-             const FlagsObject& causal, const std::optional<IntegersObject>& ranges,
-             const std::optional<IntegersObject>& parents) {
-            new (self) OwnedBatch(Check("Batch"), query_lens, kv_lens, block_table, num_seqs,
-                                  causal, ranges, parents);
+          [](OwnedBatch* self, const IntegersObject& query_lens, const OptionalIntegers& kv_lens,
+             const OptionalIntegers& block_table, std::optional<std::int64_t> num_seqs,
+             const FlagsObject& causal, const OptionalIntegers& ranges,
+             const OptionalIntegers& parents, const OptionalIntegers& state_slots,
+             const OptionalFlags& has_state, const OptionalIntegers& save_slots) {
+            const Check check("Batch");
+            if (kv_lens.has_value() != block_table.has_value() || (!kv_lens && !state_slots)) {
+              check.fail<TypeError>(kv_lens ? "block_table" : "kv_lens",
+                                    " is None, but a batch needs kv_lens and block_table for "
+                                    "attention, or state_slots for a recurrent layer");
+            }
+            if (!state_slots && (has_state || save_slots)) {
+              check.fail<TypeError>("state_slots is None, but has_state and save_slots need it");
+            }
+            OwnedBatch batch(check, query_lens, kv_lens.value_or(IntegersObject()),
+                             block_table.value_or(IntegersObject()), num_seqs, causal, ranges,
+                             parents);
+            if (state_slots) batch.set_states(check, *state_slots, has_state, save_slots);
+            new (self) OwnedBatch(std::move(batch));
           },
-          "query_lens"_a, "kv_lens"_a, "block_table"_a, nb::kw_only(), "num_seqs"_a = nb::none(),
-          "causal"_a = true, "ranges"_a = nb::none(), "parents"_a = nb::none());
+          "query_lens"_a, "kv_lens"_a = nb::none(), "block_table"_a = nb::none(), nb::kw_only(),
+          "num_seqs"_a = nb::none(), "causal"_a = true, "ranges"_a = nb::none(),
+          "parents"_a = nb::none(), "state_slots"_a = nb::none(), "has_state"_a = nb::none(),
+          "save_slots"_a = nb::none());
 }
 
 }  // namespace octavo::python

@@ -11,17 +11,28 @@ struct FlagsObject : nb::object {
   NB_OBJECT_DEFAULT(FlagsObject, object, "bool | octavo._types.Integers", accept_any)
 };
 
+using OptionalFlags = std::optional<FlagsObject>;
+using OptionalIntegers = std::optional<IntegersObject>;
+
 /// A Batch that keeps its arrays alive.
 class OwnedBatch {
  public:
+  /// For attention. A null `kv_lens` or `block_table` is left out.
   OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_lens, nb::handle block_table,
              std::optional<std::int64_t> num_seqs, nb::handle causal,
-             const std::optional<IntegersObject>& ranges,
-             const std::optional<IntegersObject>& parents);
+             const OptionalIntegers& ranges, const OptionalIntegers& parents);
 
+  /// For a recurrent layer.
+  OwnedBatch(const Check& check, nb::handle query_lens, nb::handle state_slots,
+             const OptionalFlags& has_state, const OptionalIntegers& save_slots);
+
+  OwnedBatch(OwnedBatch&&) = default;
   OwnedBatch(const OwnedBatch&) = delete;
   OwnedBatch& operator=(const OwnedBatch&) = delete;
   ~OwnedBatch() = default;
+
+  void set_states(const Check& check, nb::handle state_slots, const OptionalFlags& has_state,
+                  const OptionalIntegers& save_slots);
 
   [[nodiscard]] const Batch& batch(const Check& check) const {
     arrays_.check_unmoved(check);
@@ -31,8 +42,10 @@ class OwnedBatch {
   void check_table(const Check& check) const { table_.check_unmoved(check); }
 
  private:
+  std::variant<bool, View> flags(const Check& check, Name name, nb::handle object);
+
   Arrays arrays_;
-  Array table_;
+  Arrays table_;
   Batch batch_;
 };
 

@@ -10,6 +10,10 @@ function(octavo_add_isa name)
     set(ISA_SOURCE kernel_set.cpp)
   endif()
   add_library(octavo_${name} OBJECT src/cpu/kernels/${ISA_SOURCE})
+  # The recurrent layers work in float32, so bf16 instructions add nothing to them.
+  if(NOT OCTAVO_BF16_DOT IN_LIST ISA_DEFINITIONS)
+    target_sources(octavo_${name} PRIVATE src/cpu/recurrent/kernel_set.cpp)
+  endif()
   octavo_configure(octavo_${name})
   target_compile_definitions(octavo_${name} PRIVATE OCTAVO_TARGET=${name} ${ISA_DEFINITIONS})
   # GCC would otherwise sink each sum to its last use, and spill the operands on the way.

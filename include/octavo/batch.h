@@ -9,17 +9,18 @@
 
 namespace octavo {
 
-/// The sequences of one step. Lengths and page ids are int32 or int64.
+/// The sequences of one step. Lengths, page ids and slots are int32 or int64. Attention needs
+/// kv_lens and block_table, the recurrent layers need state_slots, and one batch may serve both.
 ///
-/// A sequence whose query_len is 0, or that stands past num_seqs, is padding: its kv_len and its
+/// A sequence whose query_len is 0, or that stands past num_seqs, is padding: its kv_len, slot and
 /// row of the table may hold anything. So may every table entry that no query can see.
 struct Batch {
   /// [seqs]: each sequence's tokens in this step. They lie back to back in q, k and v.
   View query_lens;
   /// [seqs]: keys, this step's included. Query i stands at position `kv_len - query_len + i`.
-  View kv_lens;
+  View kv_lens = {};
   /// [seqs, max_blocks]: position p of a sequence lies in page `block_table[seq][p / block_size]`.
-  View block_table;
+  View block_table = {};
   /// How many of the sequences count; by default, all.
   std::optional<std::int64_t> num_seqs = std::nullopt;
   /// Whether a query sees only the keys up to its own position: one flag, or [seqs] of them.
@@ -31,6 +32,17 @@ struct Batch {
   /// own is -1. Of the step's keys, a token sees only itself and its ancestors. A chain
   /// (-1, 0, 1, ...) is no tree, and changes nothing. A window and ALiBi go by position, not depth.
   std::optional<View> parents = std::nullopt;
+
+  /// [seqs]: the slot of the state pool that each sequence starts from. To a recurrent layer, a
+  /// sequence with a negative slot is padding, rows and all.
+  std::optional<View> state_slots = std::nullopt;
+  /// One flag, or [seqs] of them. Where it is false, the slot is not read and the state starts at
+  /// 0.
+  std::variant<bool, View> has_state = true;
+  /// [tokens]: the slot that receives the state after each token, or a negative one for none.
+  /// Without it, each sequence's final state goes back to its own slot. No slot may be written
+  /// twice, or by one sequence while another starts from it.
+  std::optional<View> save_slots = std::nullopt;
 };
 
 }  // namespace octavo

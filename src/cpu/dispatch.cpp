@@ -23,11 +23,11 @@
 namespace octavo::cpu {
 
 // clang-format off
-namespace portable { extern const KernelSet kKernelSet; }
-namespace avx2 { extern const KernelSet kKernelSet; }
-namespace avx512 { extern const KernelSet kKernelSet; }
+namespace portable { extern const KernelSet kKernelSet; extern const RecurrentKernels kRecurrent; }
+namespace avx2 { extern const KernelSet kKernelSet; extern const RecurrentKernels kRecurrent; }
+namespace avx512 { extern const KernelSet kKernelSet; extern const RecurrentKernels kRecurrent; }
 namespace avx512_bf16 { extern const KernelSet kKernelSet; }
-namespace neon { extern const KernelSet kKernelSet; }
+namespace neon { extern const KernelSet kKernelSet; extern const RecurrentKernels kRecurrent; }
 namespace neon_bf16 { extern const KernelSet kKernelSet; }
 // clang-format on
 
@@ -36,6 +36,7 @@ namespace {
 struct Isa {
   std::string_view name;
   const KernelSet* kernels;
+  const RecurrentKernels* recurrent;
   bool supported;
   bool opt_in = false;
 };
@@ -57,7 +58,7 @@ const KernelSet* enable_amx() {
 
 // From the weakest to the strongest. docs/cpu.md says why each opt-in path is one.
 std::vector<Isa> built_isas([[maybe_unused]] std::string_view cap) {
-  std::vector<Isa> isas = {{"portable", &portable::kKernelSet, true}};
+  std::vector<Isa> isas = {{"portable", &portable::kKernelSet, &portable::kRecurrent, true}};
 #ifdef OCTAVO_HAS_AVX2
   __builtin_cpu_init();
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -67,21 +68,21 @@ std::vector<Isa> built_isas([[maybe_unused]] std::string_view cap) {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  isas.push_back({"avx2", &avx2::kKernelSet, has_avx2});
-  isas.push_back({"avx512", &avx512::kKernelSet, has_avx512});
+  isas.push_back({"avx2", &avx2::kKernelSet, &avx2::kRecurrent, has_avx2});
+  isas.push_back({"avx512", &avx512::kKernelSet, &avx512::kRecurrent, has_avx512});
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet, has_bf16, true});
+  isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet, &avx512::kRecurrent, has_bf16, true});
 #endif
 #ifdef OCTAVO_HAS_AMX
   const KernelSet* amx = cap == "amx" && has_bf16 ? enable_amx() : nullptr;
-  isas.push_back({"amx", amx, amx != nullptr, true});
+  isas.push_back({"amx", amx, &avx512::kRecurrent, amx != nullptr, true});
 #endif
 #ifdef OCTAVO_HAS_NEON
-  isas.push_back({"neon", &neon::kKernelSet, true});
+  isas.push_back({"neon", &neon::kKernelSet, &neon::kRecurrent, true});
 #endif
 #ifdef OCTAVO_HAS_NEON_BF16
-  isas.push_back(
-      {"neon_bf16", &neon_bf16::kKernelSet, (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, true});
+  isas.push_back({"neon_bf16", &neon_bf16::kKernelSet, &neon::kRecurrent,
+                  (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, true});
 #endif
   return isas;
 }
@@ -109,6 +110,7 @@ const Isa& chosen_isa() {
 }  // namespace
 
 const KernelSet& kernel_set() { return *chosen_isa().kernels; }
+const RecurrentKernels& recurrent_kernels() { return *chosen_isa().recurrent; }
 
 }  // namespace octavo::cpu
 

@@ -1,0 +1,131 @@
+// The driver of the causal convolution. A job is a block of channels, whose last inputs wait as
+// floats in a ring of rows.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "cpu/formats.h"
+#include "cpu/recurrent/operations.h"
+#include "cpu/recurrent/tasks.h"
+
+namespace octavo::cpu {
+namespace {
+
+using recurrent::kNoSlot;
+
+// At width 4, a block's weights, inputs and output fill three quarters of a 32 KiB L1.
+constexpr int kBlockChannels = 512;
+
+// Rows of tokens lie too far apart for the processor to prefetch them by itself.
+constexpr int kTokensAhead = 2;
+
+template <std::size_t kBytes>
+void copy_elements(const std::byte* from, std::ptrdiff_t from_stride, std::byte* to,
+                   std::ptrdiff_t to_stride, int count) {
+  for (int i = 0; i < count; ++i) {
+    std::memcpy(to + (i * to_stride * kBytes), from + (i * from_stride * kBytes), kBytes);
+  }
+}
+
+// Moves a block's channels between floats and an array in which they lie `stride` elements apart.
+class Channels {
+ public:
+  Channels(const View& view, int axis)
+      : kernels_(kernels_for(view.dtype)),
+        copy_(view.dtype == DType::kFloat32 ? copy_elements<4> : copy_elements<2>),
+        stride_(view.strides[axis]) {}
+
+  void read(const std::byte* from, float* to, int count) const {
+    if (stride_ == 1) return kernels_.widen(from, to, count);
+    alignas(kCacheLine) std::byte packed[kBlockChannels * sizeof(float)];
+    copy_(from, stride_, packed, 1, count);
+    kernels_.widen(packed, to, count);
+  }
+
+  void write(const float* from, std::byte* to, int count) const {
+    if (stride_ == 1) return kernels_.store(from, 1, to, count);
+    alignas(kCacheLine) std::byte packed[kBlockChannels * sizeof(float)];
+    kernels_.store(from, 1, packed, count);
+    copy_(packed, 1, to, stride_, count);
+  }
+
+ private:
+  const Kernels& kernels_;
+  decltype(&copy_elements<4>) copy_;
+  std::ptrdiff_t stride_;
+};
+
+void prefetch_row(const View& view, std::int64_t token, std::int64_t channel, int count) {
+  const auto start = reinterpret_cast<std::uintptr_t>(address(view, token, channel));
+  for (int i = 0; i < count * dtype_size(view.dtype); i += kCacheLine) {
+    Prefetcher::prefetch(start + i);
+  }
+}
+
+// A workspace's rows: the weights, the bias, the ring and the output.
+int workspace_rows(const Conv1dSpec& spec) { return (2 * static_cast<int>(spec.width)) + 2; }
+
+}  // namespace
+
+recurrent::Parts parts_of(const Conv1dSpec& spec) {
+  return {.count = ceil_div(spec.channels, kBlockChannels),
+          .elements = std::min<std::int64_t>(spec.channels, kBlockChannels) * spec.width,
+          .workspace_bytes = sizeof(float) * workspace_rows(spec) * kBlockChannels};
+}
+
+void run(const Conv1dSpec& spec, const Conv1dSpec::Inputs& in, const MutableView& state,
+         const MutableView& out, const recurrent::Step& step) {
+  const auto convolve = recurrent_kernels().convolve;
+  const auto width = static_cast<int>(spec.width);
+  const Channels of_x(in.x, 1), of_weight(in.weight, 0), of_state(state, 2), of_out(out, 1);
+
+  run_tasks(step, out, [&](recurrent::Task task, float* workspace) {
+    const auto row = [&](int index) { return workspace + (index * kBlockChannels); };
+    std::fill(row(0), row(workspace_rows(spec)), 0.0F);
+    std::array<float*, kMaxConvWidth> ring{};
+    for (int i = 0; i < width; ++i) ring[i] = row(width + 1 + i);
+    float* const result = row(workspace_rows(spec) - 1);
+
+    for (std::int64_t index = task.first_job, staged = -1; index < task.end_job; ++index) {
+      const auto [part, request] = step.job(index);
+      const std::int64_t channel = part * kBlockChannels;
+      const int count = std::min(static_cast<int>(spec.channels - channel), kBlockChannels);
+      if (part != staged) {
+        for (int i = 0; i < width; ++i)
+          of_weight.read(address(in.weight, channel, i), row(i), count);
+        if (in.bias) Channels(*in.bias, 0).read(address(*in.bias, channel), row(width), count);
+        staged = part;
+      }
+      for (int i = 0; i < width - 1; ++i) {
+        if (request.start_slot == kNoSlot) {
+          std::fill_n(ring[i], count, 0.0F);
+        } else {
+          of_state.read(address(state, request.start_slot, i, channel), ring[i], count);
+        }
+      }
+      for (std::int32_t token = request.first_token; token < request.end_token; ++token) {
+        if (token + kTokensAhead < step.tokens()) {
+          prefetch_row(in.x, token + kTokensAhead, channel, count);
+          prefetch_row(out, token + kTokensAhead, channel, count);
+        }
+        of_x.read(address(in.x, token, channel), ring[width - 1], count);
+        convolve({.inputs = ring.data(),
+                  .weights = row(0),
+                  .stride = kBlockChannels,
+                  .width = width,
+                  .channels = count,
+                  .silu = spec.activation == Activation::kSilu},
+                 result);
+        of_out.write(result, address(out, token, channel), count);
+        std::rotate(ring.begin(), ring.begin() + 1, ring.begin() + width);
+        const std::int32_t slot = step.save_slot(token);
+        for (int i = 0; slot != kNoSlot && i < width - 1; ++i) {
+          of_state.write(ring[i], address(state, slot, i, channel), count);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace octavo::cpu

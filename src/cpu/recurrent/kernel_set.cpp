@@ -1,0 +1,48 @@
+// Compiled once for each width of vector, under the rule at the top of cpu/kernels/kernel_set.cpp.
+
+#include "cpu/kernels/exp.h"
+#include "cpu/recurrent/gated_delta.h"
+#include "cpu/recurrent/kernels.h"
+#include "cpu/recurrent/mamba2.h"
+
+namespace octavo::cpu::OCTAVO_TARGET {
+namespace {
+
+// With e = exp(-|x|), which cannot overflow, the sigmoid is 1 / (1 + e) or e / (1 + e).
+Vec silu(Vec x) {
+  const Vec e = exp(-max(x, -x));
+  return x * max(zero_where_less(splat(1), x, splat(0)), e) / (splat(1) + e);
+}
+
+[[gnu::flatten]] void convolve(const ConvWindow& in, float* out) {
+  const ConvWindow window = in;
+  for (int c = 0; c < window.channels; c += kLanes) {
+    Vec sum = load(window.weights + (window.width * window.stride) + c);
+    for (int i = 0; i < window.width; ++i) {
+      sum = fma(load(window.weights + (i * window.stride) + c), load(window.inputs[i] + c), sum);
+    }
+    store(window.silu ? silu(sum) : sum, out + c);
+  }
+}
+
+float sum_squares(const float* x, int count) {
+  Vec sums[kLanes] = {};
+  for (int i = 0; i < count; i += kLanes) sums[0] = fma(load(x + i), load(x + i), sums[0]);
+  return lane_sums(sums)[0];
+}
+
+void scale(float* x, int count, float factor) {
+  for (int i = 0; i < count; i += kLanes) store(load(x + i) * splat(factor), x + i);
+}
+
+}  // namespace
+
+extern const RecurrentKernels kRecurrent = {
+    .gated_delta = {.run = gated_delta, .row_step = 1, .column_step = kStripColumns},
+    .mamba2 = {.run = mamba2, .row_step = kLanes, .column_step = kLineFloats},
+    .convolve = convolve,
+    .sum_squares = sum_squares,
+    .scale = scale,
+};
+
+}  // namespace octavo::cpu::OCTAVO_TARGET

@@ -1,0 +1,183 @@
+#include "recurrent/validate.h"
+
+#include <cmath>
+
+#include "core/access.h"
+#include "octavo/limits.h"
+
+namespace octavo::recurrent {
+namespace {
+
+void validate_heads(const Check& check, Dim heads, Dim groups) {
+  check.range(groups.name, groups.size, 1, kMaxHeads);
+  check.range(heads.name, heads.size, 1, kMaxHeads);
+  if (heads.size % groups.size != 0) {
+    check.fail(heads.name, " is ", heads.size, ", but must be a multiple of ", groups.name, ", ",
+               groups.size);
+  }
+}
+
+void validate_slot(const Check& check, Name name, std::int64_t slot, std::int64_t num_slots) {
+  if (slot >= num_slots) {
+    check.fail(name, " is ", slot, ", but must be below the number of slots, ", num_slots,
+               "; use -1 for none");
+  }
+}
+
+// Checks the entries that belong to the tokens of one live sequence.
+void validate_tokens(const Check& check, const Batch& batch, std::int64_t num_slots,
+                     std::int64_t first, std::int64_t end) {
+  const auto covers = [&](Name name, const std::optional<View>& entries) {
+    if (entries && entries->shape[0] < end) {
+      check.fail(name, " has ", entries->shape[0], " entries, but needs one for each live token");
+    }
+    return entries.has_value();
+  };
+  if (covers("save_slots", batch.save_slots)) {
+    for (std::int64_t token = first; token < end; ++token) {
+      validate_slot(check, {"save_slots", token}, integer_at(*batch.save_slots, token), num_slots);
+    }
+  }
+  if (covers("parents", batch.parents)) {
+    for (std::int64_t token = first; token < end; ++token) {
+      const std::int64_t parent = integer_at(*batch.parents, token);
+      if (parent != token - first - 1) {
+        check.fail("parents[", token, "] is ", parent, ", but must be ", token - first - 1,
+                   ": a recurrent layer takes chains of tokens, not trees");
+      }
+    }
+  }
+}
+
+void validate_overlaps(const Check& check, const Outputs& outputs,
+                       std::initializer_list<NamedView> inputs) {
+  check.output("state", outputs.state, inputs);
+  check.output("out", outputs.out, inputs);
+  check.output("out", outputs.out, {{"state", outputs.state}});
+  check.output("scratch", outputs.scratch, inputs);
+  check.output("scratch", outputs.scratch, {{"state", outputs.state}, {"out", outputs.out}});
+}
+
+}  // namespace
+
+void validate_spec(const Check& check, const GatedDeltaSpec& spec) {
+  validate_heads(check, {"v_heads", spec.v_heads}, {"k_heads", spec.k_heads});
+  check.range("k_dim", spec.k_dim, 1, kMaxStateDim);
+  check.range("v_dim", spec.v_dim, 1, kMaxStateDim);
+  check.dtype("dtype", spec.dtype, kFloatDTypes);
+}
+
+void validate_spec(const Check& check, const Mamba2Spec& spec) {
+  validate_heads(check, {"heads", spec.heads}, {"groups", spec.groups});
+  check.range("head_dim", spec.head_dim, 1, kMaxStateDim);
+  check.range("state_dim", spec.state_dim, 1, kMaxStateDim);
+  check.dtype("dtype", spec.dtype, kFloatDTypes);
+}
+
+void validate_spec(const Check& check, const Conv1dSpec& spec) {
+  check.range("channels", spec.channels, 1, kMaxConvChannels);
+  check.range("width", spec.width, 1, kMaxConvWidth);
+  check.dtype("dtype", spec.dtype, kFloatDTypes);
+}
+
+void validate_limits(const Check& check, const RecurrentLimits& limits) {
+  check.range("num_slots", limits.num_slots, 0, kMaxStateSlots);
+  check.range("max_tokens", limits.max_tokens, 0, kMaxTokens);
+  check.range("max_seqs", limits.max_seqs, 0, kMaxSeqs);
+  check.range("max_threads", limits.max_threads.value_or(1), 1, kMaxThreads);
+}
+
+RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits,
+                               const Batch& batch) {
+  check.integers("query_lens", batch.query_lens, {{"seqs"}});
+  const Dim seqs{"seqs", batch.query_lens.shape[0]};
+  if (!batch.state_slots)
+    check.fail("the batch has no state_slots, but a recurrent layer needs them");
+  check.integers("state_slots", *batch.state_slots, {seqs});
+  if (const auto* flags = std::get_if<View>(&batch.has_state)) {
+    check.array("has_state", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
+                {seqs});
+  }
+  if (batch.save_slots) check.integers("save_slots", *batch.save_slots, {{"tokens"}});
+  if (batch.parents) check.integers("parents", *batch.parents, {{"tokens"}});
+
+  RecurrentLimits used = limits;
+  used.max_seqs = batch.num_seqs.value_or(seqs.size);
+  check.range("num_seqs", used.max_seqs, 0, seqs.size, "the length of query_lens");
+  check.range("the number of sequences", used.max_seqs, 0, kMaxSeqs);
+  check.range("the number of sequences", used.max_seqs, 0, limits.max_seqs, "the plan's max_seqs");
+  used.max_tokens = 0;
+  for (std::int64_t i = 0; i < used.max_seqs; ++i) {
+    const std::int64_t query_len = integer_at(batch.query_lens, i);
+    check.range({"query_lens", i}, query_len, 0, kMaxTokens);
+    const std::int64_t first = used.max_tokens;
+    used.max_tokens += query_len;
+    const std::int64_t slot = query_len > 0 ? integer_at(*batch.state_slots, i) : -1;
+    if (slot < 0 || used.max_tokens > limits.max_tokens) continue;
+    validate_slot(check, {"state_slots", i}, slot, limits.num_slots);
+    validate_tokens(check, batch, limits.num_slots, first, used.max_tokens);
+  }
+  check.range("sum(query_lens)", used.max_tokens, 0, kMaxTokens);
+  check.range("sum(query_lens)", used.max_tokens, 0, limits.max_tokens, "the plan's max_tokens");
+  return used;
+}
+
+void validate_run(const Check& check, const GatedDeltaSpec& spec, const GatedDeltaSpec::Inputs& in,
+                  const Outputs& outputs) {
+  const Dim k_heads{"k_heads", spec.k_heads};
+  const Dim v_heads{"v_heads", spec.v_heads};
+  const Dim k_dim{"k_dim", spec.k_dim};
+  const Dim v_dim{"v_dim", spec.v_dim};
+  const std::initializer_list<DType> or_float32 = {spec.dtype, DType::kFloat32};
+  check.rows("q", in.q, {spec.dtype}, {{"tokens", outputs.tokens, true}, k_heads, k_dim});
+  const Dim tokens{"tokens", in.q.shape[0]};
+  check.rows("k", in.k, {spec.dtype}, {tokens, k_heads, k_dim});
+  check.rows("v", in.v, {spec.dtype}, {tokens, v_heads, v_dim});
+  check.array("g", in.g, or_float32, {tokens, v_heads});
+  check.array("beta", in.beta, or_float32, {tokens, v_heads});
+  if (in.scale && !std::isfinite(*in.scale)) {
+    check.fail("scale is ", *in.scale, ", but must be finite");
+  }
+  check.rows("state", outputs.state, {DType::kFloat32},
+             {{"slots", outputs.slots, true}, v_heads, k_dim, v_dim});
+  check.rows("out", outputs.out, or_float32, {tokens, v_heads, v_dim});
+  validate_overlaps(check, outputs,
+                    {{"q", in.q}, {"k", in.k}, {"v", in.v}, {"g", in.g}, {"beta", in.beta}});
+}
+
+void validate_run(const Check& check, const Mamba2Spec& spec, const Mamba2Spec::Inputs& in,
+                  const Outputs& outputs) {
+  const Dim heads{"heads", spec.heads};
+  const Dim groups{"groups", spec.groups};
+  const Dim head_dim{"head_dim", spec.head_dim};
+  const Dim state_dim{"state_dim", spec.state_dim};
+  const std::initializer_list<DType> or_float32 = {spec.dtype, DType::kFloat32};
+  check.rows("x", in.x, {spec.dtype}, {{"tokens", outputs.tokens, true}, heads, head_dim});
+  const Dim tokens{"tokens", in.x.shape[0]};
+  check.array("dt", in.dt, or_float32, {tokens, heads});
+  check.array("A", in.A, or_float32, {heads});
+  check.rows("B", in.B, {spec.dtype}, {tokens, groups, state_dim});
+  check.rows("C", in.C, {spec.dtype}, {tokens, groups, state_dim});
+  if (in.D) check.array("D", *in.D, or_float32, {heads});
+  check.rows("state", outputs.state, {DType::kFloat32},
+             {{"slots", outputs.slots, true}, heads, head_dim, state_dim});
+  check.rows("out", outputs.out, or_float32, {tokens, heads, head_dim});
+  validate_overlaps(
+      check, outputs,
+      {{"x", in.x}, {"dt", in.dt}, {"A", in.A}, {"B", in.B}, {"C", in.C}, {"D", in.D}});
+}
+
+void validate_run(const Check& check, const Conv1dSpec& spec, const Conv1dSpec::Inputs& in,
+                  const Outputs& outputs) {
+  const Dim channels{"channels", spec.channels};
+  const std::initializer_list<DType> or_float32 = {spec.dtype, DType::kFloat32};
+  check.rows("x", in.x, {spec.dtype}, {{"tokens", outputs.tokens, true}, channels});
+  check.array("weight", in.weight, or_float32, {channels, {"width", spec.width}});
+  if (in.bias) check.array("bias", *in.bias, or_float32, {channels});
+  check.array("state", outputs.state, or_float32,
+              {{"slots", outputs.slots, true}, {"width - 1", spec.width - 1}, channels});
+  check.rows("out", outputs.out, or_float32, {{"tokens", in.x.shape[0]}, channels});
+  validate_overlaps(check, outputs, {{"x", in.x}, {"weight", in.weight}, {"bias", in.bias}});
+}
+
+}  // namespace octavo::recurrent
