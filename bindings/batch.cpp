@@ -37,7 +37,7 @@ void OwnedBatch::set_states(const Check& check, nb::handle state_slots,
 
 std::variant<bool, View> OwnedBatch::flags(const Check& check, Name name, nb::handle object) {
   if (is_bool(object)) return PyObject_IsTrue(object.ptr()) == 1;
-  if (PySequence_Check(object.ptr()) == 0 || nb::isinstance<nb::str>(object)) {
+  if (!nb::hasattr(object, "__len__") || nb::isinstance<nb::str>(object)) {
     check.fail<TypeError>(name, " is ", nb::repr(object).c_str(),
                           ", but must be a bool, or one for each sequence");
   }

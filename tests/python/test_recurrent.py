@@ -22,8 +22,11 @@ class Layer:
 
     def __init__(self, *sizes, dtype=torch.float32, **options):
         self.sizes, self.dtype, self.options = sizes, dtype, options
-        self.spec = self.Spec(*sizes, dtype, **options)
         self.describe(*sizes)
+
+    @property
+    def spec(self):
+        return self.Spec(*self.sizes, self.dtype, **self.options)
 
     def __repr__(self):
         return repr(self.spec)
@@ -154,7 +157,9 @@ class Case:
             saves = saves[self.rows(seq)] if saves else [-1] * (query_len - 1) + [slot]
             for t, save in enumerate(saves, self.starts[seq]):
                 inputs = {name: x[t] for name, x in self.inputs.items()} | self.fixed
-                state, out[t] = self.layer.step(state, **{n: x.to(dtype) for n, x in inputs.items()})
+                state, out[t] = self.layer.step(
+                    state, **{n: x.to(dtype) for n, x in inputs.items()}
+                )
                 saved[save] = state
         return out, {slot: state for slot, state in saved.items() if slot >= 0}
 
@@ -224,10 +229,12 @@ def test_any_sizes_and_saves(data):
 
 
 @pytest.mark.parametrize(
-    "layer", [Delta(1, 2, 128, 128), Delta(1, 1, 1024, 1), Mamba(2, 1, 64, 128), Conv(5, 64)], ids=repr
+    "layer",
+    [Delta(1, 2, 128, 128), Delta(1, 1, 1024, 1), Mamba(2, 1, 64, 128), Conv(5, 64)],
+    ids=repr,
 )
 def test_model_sizes_and_limits(layer):
-    Case(layer, [(1, 1), (35, 0)], slots=2).check()
+    Case(layer, [(1, 1), (35, 0)], slots=3).check()
 
 
 @each_layer
