@@ -28,10 +28,14 @@ endfunction()
 
 add_library(octavo STATIC
   src/attention.cpp
+  src/bound_step.cpp
+  src/indexer.cpp
+  src/mla.cpp
   src/plan.cpp
   src/testing.cpp
   src/core/batch_reader.cpp
   src/core/check.cpp
+  src/core/key_list.cpp
   src/core/overlap.cpp
   src/core/schedule.cpp
   src/core/step.cpp
@@ -39,10 +43,12 @@ add_library(octavo STATIC
   src/core/validate.cpp
   src/cpu/dispatch.cpp
   src/cpu/driver.cpp
+  src/cpu/indexer.cpp
   src/cpu/operations.cpp
   src/cpu/pages.cpp
   src/cpu/parallel.cpp
   src/cpu/tiling.cpp
+  src/cpu/top_k.cpp
   src/cpu/workspace.cpp)
 add_library(octavo::octavo ALIAS octavo)
 octavo_configure(octavo)

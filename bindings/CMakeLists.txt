@@ -7,6 +7,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   batch.cpp
   block_pool.cpp
   buckets.cpp
+  indexer.cpp
+  mla.cpp
   module.cpp
   options.cpp
   plan.cpp

@@ -224,12 +224,13 @@ DType dtype_of(const Check& check, nb::handle dtype) {
   return *known;
 }
 
-ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape, bool float32) {
+ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape,
+                       const char* dtype_name) {
   nb::list sizes;
   for (const std::int64_t size : shape) sizes.append(size);
   const nb::object torch = torch_of(like);
   const nb::object library = torch.is_valid() ? torch : nb::module_::import_("numpy");
-  const nb::object dtype = float32 ? library.attr("float32") : like.attr("dtype");
+  const nb::object dtype = dtype_name != nullptr ? library.attr(dtype_name) : like.attr("dtype");
   return nb::borrow<ArrayObject>(
       library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = "cpu"));
 }

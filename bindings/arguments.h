@@ -101,8 +101,8 @@ std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle
 /// From a name, or a dtype of NumPy or torch.
 DType dtype_of(const Check& check, nb::handle dtype);
 
-/// A new array of the same library as `like`, and of its dtype unless `float32` is set.
+/// A new array of the same library as `like`, and of its dtype unless another is named.
 ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape,
-                       bool float32 = false);
+                       const char* dtype_name = nullptr);
 
 }  // namespace octavo::python

@@ -11,25 +11,6 @@
 namespace octavo::python {
 namespace {
 
-Bits bits_of(const Check& check, const std::optional<DTypeObject>& dtype,
-             const std::optional<std::string>& kv_format = std::nullopt) {
-  const auto values = dtype ? std::optional(dtype_of(check, *dtype)) : std::nullopt;
-  const KvFormat format = kv_format_of(check, kv_format);
-  return {.values = values,
-          .caches = format == KvFormat::kPlain ? values : stored_dtype(format, DType::kFloat32)};
-}
-
-// An array must be of the type that the caller stated, if any.
-void check_stated(const Check& check, Name name, const View& view, std::optional<DType> dtype) {
-  if (dtype) check.dtype(name, view.dtype, {*dtype});
-}
-
-void check_cache(const Check& check, const View& k_cache, Bits bits) {
-  if (k_cache.dtype == DType::kUInt8)
-    check.fail<TypeError>("k_cache is uint8, so it needs kv_format='fp8_e4m3'");
-  if (bits.caches != bits.values) check_stated(check, "k_cache", k_cache, bits.caches);
-}
-
 ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const ArrayObject& v_cache,
                       const IntegersObject& query_lens, const IntegersObject& kv_lens,
                       const IntegersObject& block_table, std::optional<float> scale,
@@ -43,7 +24,7 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
                       const std::optional<std::string>& kv_format,
                       const std::optional<ArrayObject>& out, bool return_lse) {
   const Check check("attention");
-  const Bits bits = bits_of(check, dtype, kv_format);
+  const Bits bits = bits_of(check, dtype, kv_format, kAttentionFormats);
   const Variant variant{.window = window_of(check, window),
                         .chunk = chunk,
                         .chunk_lookback = chunk_lookback,
@@ -54,9 +35,9 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
   const Batch& sequences = batch.batch(check);
   RunArguments args(check, bits, q, k_cache, v_cache, out);
   check_stated(check, "q", args.q, bits.values);
-  check_cache(check, args.k_cache, bits);
+  check_cache(check, "k_cache", args.k_cache, bits, kAttentionFormats);
   std::optional<ArrayObject> lse;
-  if (return_lse) lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, /*float32=*/true);
+  if (return_lse) lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, "float32");
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const nb::gil_scoped_release release;
@@ -72,11 +53,11 @@ void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_
                const std::optional<DTypeObject>& dtype,
                const std::optional<std::string>& kv_format) {
   const Check check("append_kv");
-  const Bits bits = bits_of(check, dtype, kv_format);
+  const Bits bits = bits_of(check, dtype, kv_format, kAttentionFormats);
   const AppendArguments args(check, bits, k, v, k_cache, v_cache, k_scale, v_scale);
   const Array slot_list = Array::integers(check, "slots", slots);
   check_stated(check, "k", args.k, bits.values);
-  check_cache(check, args.k_cache, bits);
+  check_cache(check, "k_cache", args.k_cache, bits, kAttentionFormats);
   const nb::gil_scoped_release release;
   octavo::append_kv(args.k, args.v, args.k_cache, args.v_cache, slot_list.view(), args.scales);
 }
@@ -105,7 +86,7 @@ std::pair<ArrayObject, ArrayObject> merge_states(const nb::typed<nb::sequence, A
   check_stated(check, {"outs", 0}, first.view(), dtype);
   const nb::object like = outs[0];
   std::pair result{empty_like(like, {first.size(0), first.size(1), first.size(2)}),
-                   empty_like(like, {first.size(0), first.size(1)}, /*float32=*/true)};
+                   empty_like(like, {first.size(0), first.size(1)}, "float32")};
   const Array out = Array::output(check, "out", result.first, dtype);
   const Array lse = Array::output(check, "lse", result.second);
   {
@@ -151,10 +132,11 @@ Args:
         first token, whose own is -1. A chain (-1, 0, 1, ...) changes nothing.
     sinks: ``[q_heads]`` float32: one more logit with no value. It counts in ``lse``.
     alibi_slopes: ``[q_heads]`` float32: ``slope * abs(p - j)`` is taken off each score.
-    k_scale: For an FP8 cache, a number or ``[kv_heads]``: a key is the stored one times this.
+    k_scale: For FP8 and NVFP4, a number or ``[kv_heads]``: a key is the stored one times this.
     v_scale: The same for values.
     dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
-    kv_format: ``"fp8_e4m3"`` to take uint8 caches as its bits.
+    kv_format: What uint8 caches hold: ``"fp8_e4m3"``, or ``"nvfp4"``, in which a row of ``dim``
+        channels has ``dim // 2 + dim // 16`` bytes.
     out: ``[tokens, q_heads, v_head_dim]`` to fill, in the dtype of ``q`` or float32.
     return_lse: Whether to return ``lse`` too: ``[tokens, q_heads]`` float32, base e.
 
@@ -168,8 +150,8 @@ Returns:
              R"(Store token ``t`` in page ``slots[t] // block_size``, row ``slots[t] % block_size``.
 
 ``k`` and ``v`` are ``[tokens, kv_heads, dim]``. A token with a negative slot is neither read
-nor stored. Of several tokens with one slot, the last wins. An FP8 cache gets ``x / scale``,
-saturated at 448. The keywords are as in ``attention``.)");
+nor stored. Of several tokens with one slot, the last wins. A quantized cache gets
+``x / scale``, saturated. The keywords are as in ``attention``.)");
 
   module.def("merge_states", merge_states, "outs"_a, "lses"_a, nb::kw_only(),
              "dtype"_a = nb::none(),

@@ -17,6 +17,8 @@ NB_MODULE(_core, module) {
   bind_batch(module);
   nb::class_<AnyPlan> plan = bind_plan(module);
   bind_attention(module);
+  bind_mla(module, plan);
+  bind_indexer(module, plan);
   bind_recurrent(module, plan);
   bind_block_pool(module);
   bind_buckets(module);

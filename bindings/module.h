@@ -14,6 +14,8 @@ void bind_spec(nb::module_& module);
 void bind_batch(nb::module_& module);
 nb::class_<AnyPlan> bind_plan(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_mla(nb::module_& module, nb::class_<AnyPlan>& plans);
+void bind_indexer(nb::module_& module, nb::class_<AnyPlan>& plans);
 void bind_recurrent(nb::module_& module, nb::class_<AnyPlan>& plan);
 void bind_block_pool(nb::module_& module);
 void bind_buckets(nb::module_& module);

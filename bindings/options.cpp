@@ -1,9 +1,24 @@
 #include "options.h"
 
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
 namespace octavo::python {
 namespace {
 
-constexpr const char* kFp8Name = "fp8_e4m3";
+constexpr std::pair<KvFormat, const char*> kFormats[] = {{KvFormat::kFp8E4M3, "fp8_e4m3"},
+                                                         {KvFormat::kNvfp4, "nvfp4"},
+                                                         {KvFormat::kFp8DsMla, "fp8_ds_mla"},
+                                                         {KvFormat::kFp8E4M3, "fp8"}};
+
+std::string names_of(std::initializer_list<KvFormat> formats) {
+  std::string names;
+  for (const KvFormat format : formats)
+    names += (names.empty() ? "'" : " or '") + name_of(format).value_or("") + "'";
+  return names;
+}
 
 // An array of one element stands for all heads, as a number does.
 Scale scale_of(const Check& check, Name name, const OptionalFloats& object, Arrays& arrays) {
@@ -14,6 +29,14 @@ Scale scale_of(const Check& check, Name name, const OptionalFloats& object, Arra
   if (is_single && nb::try_cast(object->attr("item")(), value)) return value;
   if (shape.is_none() && nb::try_cast(*object, value)) return value;
   return View(arrays.hold(Array::floats(check, name, *object)));
+}
+
+// A bad size is refused later, by name.
+std::int64_t channels_of(const View& cache) {
+  const std::int64_t size = cache.shape[3];
+  return cache.dtype == DType::kUInt8
+             ? size / stored_size(KvFormat::kNvfp4, kNvfp4Group) * kNvfp4Group
+             : size;
 }
 
 KvScales scales_of(const Check& check, const OptionalFloats& k, const OptionalFloats& v,
@@ -39,15 +62,76 @@ Window window_of(const Check& check, const std::optional<WindowObject>& window) 
   return {.left = side(0), .right = side(1)};
 }
 
-KvFormat kv_format_of(const Check& check, const std::optional<std::string>& name) {
+Shard shard_of(const Check& check, const std::optional<ShardObject>& shard) {
+  if (!shard) return {};
+  if (!is_list(*shard) || nb::len(*shard) != 3) {
+    check.fail<TypeError>("shard is ", nb::repr(*shard).c_str(),
+                          ", but must be (rank, world, interleave)");
+  }
+  const auto item = [&](int index) { return integer_of(check, "shard", (*shard)[index]); };
+  return {.rank = item(0), .world = item(1), .interleave = item(2)};
+}
+
+ShardObject tuple_of(const Shard& shard) {
+  return nb::borrow<ShardObject>(nb::make_tuple(shard.rank, shard.world, shard.interleave));
+}
+
+KvFormat kv_format_of(const Check& check, const std::optional<std::string>& name,
+                      std::initializer_list<KvFormat> formats) {
   if (!name) return KvFormat::kPlain;
-  if (name != kFp8Name && name != "fp8")
-    check.fail("kv_format is '", *name, "', but must be '", kFp8Name, "' or None");
-  return KvFormat::kFp8E4M3;
+  for (const auto& [format, known] : kFormats) {
+    if (*name == known && std::ranges::count(formats, format) > 0) return format;
+  }
+  check.fail("kv_format is '", *name, "', but must be ", names_of(formats), " or None");
 }
 
 std::optional<std::string> name_of(KvFormat format) {
-  return format == KvFormat::kPlain ? std::nullopt : std::optional<std::string>(kFp8Name);
+  for (const auto& [known, name] : kFormats) {
+    if (format == known) return name;
+  }
+  return std::nullopt;
+}
+
+Bits bits_of(const Check& check, const std::optional<DTypeObject>& dtype,
+             const std::optional<std::string>& kv_format, std::initializer_list<KvFormat> formats) {
+  const auto values = dtype ? std::optional(dtype_of(check, *dtype)) : std::nullopt;
+  const KvFormat format = kv_format_of(check, kv_format, formats);
+  return {.values = values,
+          .caches = format == KvFormat::kPlain ? values : stored_dtype(format, DType::kFloat32)};
+}
+
+void check_stated(const Check& check, Name name, const View& view, std::optional<DType> dtype) {
+  if (dtype) check.dtype(name, view.dtype, {*dtype});
+}
+
+void check_cache(const Check& check, Name name, const View& cache, Bits bits,
+                 std::initializer_list<KvFormat> formats) {
+  if (bits.caches != bits.values) return check_stated(check, name, cache, bits.caches);
+  if (cache.dtype == DType::kUInt8)
+    check.fail<TypeError>(name, " is uint8, so it needs kv_format=", names_of(formats));
+}
+
+nb::str repr_of(nb::handle object, std::initializer_list<const char*> names) {
+  nb::list fields;
+  for (const char* name : names) fields.append(nb::str("{}={!r}").format(name, object.attr(name)));
+  return nb::str("{}({})").format(object.type().attr("__name__"),
+                                  nb::str(", ").attr("join")(fields));
+}
+
+nb::typed<nb::dict, nb::str, nb::any> dict_of(const Description& description) {
+  const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
+  nb::list sequences;
+  for (const SequenceDescription& s : description.sequences) {
+    sequences.append(dict("index"_a = s.index, "query_len"_a = s.query_len, "kv_len"_a = s.kv_len,
+                          "segments"_a = s.segments, "tile_rows"_a = s.tile_rows,
+                          "tile_keys"_a = s.tile_keys, "full_tiles"_a = s.full_tiles,
+                          "masked_tiles"_a = s.masked_tiles, "skipped_tiles"_a = s.skipped_tiles,
+                          "padded_heads"_a = s.padded_heads, "tasks"_a = s.tasks,
+                          "split"_a = s.split));
+  }
+  return nb::borrow<nb::dict>(dict("tokens"_a = description.tokens,
+                                   "threads"_a = description.threads, "tasks"_a = description.tasks,
+                                   "sequences"_a = sequences));
 }
 
 AppendArguments::AppendArguments(const Check& check, Bits bits, nb::handle k_object,
@@ -65,7 +149,7 @@ RunArguments::RunArguments(const Check& check, Bits bits, nb::handle q_object, n
       k_cache(arrays.hold(Array::input(check, "k_cache", k_pages, bits.caches))),
       v_cache(arrays.hold(Array::input(check, "v_cache", v_pages, bits.caches))),
       result(out_object ? *out_object
-                        : empty_like(q_object, {q.shape[0], q.shape[1], v_cache.shape[3]})),
+                        : empty_like(q_object, {q.shape[0], q.shape[1], channels_of(v_cache)})),
       out(arrays.hold(Array::output(check, "out", result, bits.values))) {}
 
 void RunArguments::set_options(const Check& check, const std::optional<ArrayObject>& lse,

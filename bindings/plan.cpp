@@ -1,7 +1,5 @@
 #include "octavo/plan.h"
 
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
 #include <nanobind/typing.h>
 
 #include <utility>
@@ -14,10 +12,6 @@ namespace octavo::python {
 namespace {
 
 using AttentionBinding = OwnedBinding<Plan>;
-
-Bits bits_of(const AttentionSpec& spec) {
-  return {.values = spec.dtype, .caches = spec.cache_dtype()};
-}
 
 nb::object bind(const AnyPlan& self, const ArrayObject& scratch_object, const OwnedBatch& batch) {
   const Check check("bind");
@@ -53,21 +47,8 @@ ArrayObject run(const AttentionBinding& self, const ArrayObject& q, const ArrayO
   return args.result;
 }
 
-nb::typed<nb::dict, nb::str, nb::any> describe(const AttentionBinding& self) {
-  const Description description = self.checked(Check("describe")).describe();
-  const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
-  nb::list sequences;
-  for (const SequenceDescription& s : description.sequences) {
-    sequences.append(dict("index"_a = s.index, "query_len"_a = s.query_len, "kv_len"_a = s.kv_len,
-                          "segments"_a = s.segments, "tile_rows"_a = s.tile_rows,
-                          "tile_keys"_a = s.tile_keys, "full_tiles"_a = s.full_tiles,
-                          "masked_tiles"_a = s.masked_tiles, "skipped_tiles"_a = s.skipped_tiles,
-                          "padded_heads"_a = s.padded_heads, "tasks"_a = s.tasks,
-                          "split"_a = s.split));
-  }
-  return nb::borrow<nb::dict>(dict("tokens"_a = description.tokens,
-                                   "threads"_a = description.threads, "tasks"_a = description.tasks,
-                                   "sequences"_a = sequences));
+auto describe(const AttentionBinding& self) {
+  return dict_of(self.checked(Check("describe")).describe());
 }
 
 void bind_binding(nb::module_& module) {
@@ -98,30 +79,15 @@ nb::class_<AnyPlan> bind_plan(nb::module_& module) {
   module.attr("_Spec") = nb::type_var("_Spec");
   module.attr("_Binding") = nb::type_var("_Binding");
   bind_binding(module);
-  return nb::class_<AnyPlan>(module, "Plan", nb::is_generic(),
-                             nb::sig("class Plan(typing.Generic[_Spec, _Binding])"),
-                             R"(A spec, and the largest step that it will run.
+  nb::class_<AnyPlan> plans(module, "Plan", nb::is_generic(),
+                            nb::sig("class Plan(typing.Generic[_Spec, _Binding])"),
+                            R"(A spec, and the largest step that it will run.
 
 Page ids are below ``num_blocks``. ``max_threads`` is by default the current number of threads.
 The limits fix ``scratch_bytes``, and never change a result's bits. Threads may share a plan,
-each with its own scratch.)")
-      .def(
-          "__init__",
-          [](AnyPlan* self, const AttentionSpec& spec, std::int64_t num_blocks,
-             std::int64_t max_tokens, std::int64_t max_seqs, std::int64_t max_kv_len,
-             std::optional<std::int64_t> max_threads) {
-            new (self) AnyPlan(Plan(spec, {.num_blocks = num_blocks,
-                                           .max_tokens = max_tokens,
-                                           .max_seqs = max_seqs,
-                                           .max_kv_len = max_kv_len,
-                                           .max_threads = max_threads}));
-          },
-          "spec"_a, nb::kw_only(), "num_blocks"_a, "max_tokens"_a, "max_seqs"_a, "max_kv_len"_a,
-          "max_threads"_a = nb::none(),
-          nb::sig(plan_signature("AttentionSpec", "Binding",
-                                 "num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int")
-                      .c_str()))
-      .def_ro("spec", &AnyPlan::spec, nb::sig("def spec(self) -> _Spec"))
+each with its own scratch.)");
+  def_paged_plan<Plan>(plans, "AttentionSpec", "Binding");
+  return plans.def_ro("spec", &AnyPlan::spec, nb::sig("def spec(self) -> _Spec"))
       .def_ro("scratch_bytes", &AnyPlan::scratch_bytes, "The size of scratch that ``bind`` needs.")
       .def("bind", bind, "scratch"_a, "batch"_a,
            nb::sig("def bind(self, scratch: octavo._types.Array, batch: Batch) -> _Binding"),

@@ -60,4 +60,24 @@ inline std::string plan_signature(const std::string& spec, const std::string& bi
          limits + ", max_threads: int | None = None) -> None";
 }
 
+/// Adds the constructor for a spec whose keys lie in pages.
+template <class Plan>
+void def_paged_plan(nb::class_<AnyPlan>& plans, const char* spec_name, const char* binding_name) {
+  const std::string signature = plan_signature(
+      spec_name, binding_name, "num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int");
+  plans.def(
+      "__init__",
+      [](AnyPlan* self, decltype(std::declval<Plan>().spec()) spec, std::int64_t num_blocks,
+         std::int64_t max_tokens, std::int64_t max_seqs, std::int64_t max_kv_len,
+         std::optional<std::int64_t> max_threads) {
+        new (self) AnyPlan(Plan(spec, {.num_blocks = num_blocks,
+                                       .max_tokens = max_tokens,
+                                       .max_seqs = max_seqs,
+                                       .max_kv_len = max_kv_len,
+                                       .max_threads = max_threads}));
+      },
+      "spec"_a, nb::kw_only(), "num_blocks"_a, "max_tokens"_a, "max_seqs"_a, "max_kv_len"_a,
+      "max_threads"_a = nb::none(), nb::sig(signature.c_str()));
+}
+
 }  // namespace octavo::python

@@ -14,15 +14,17 @@ void bind_spec(nb::module_& module) {
 
 ``q_heads`` is any multiple of ``kv_heads``. ``head_dim`` and ``v_head_dim`` (by default the
 same) are multiples of 8 up to 576. ``block_size`` is the tokens per page, from 1. ``dtype``
-is that of queries, keys and values: float32, bfloat16 or float16. The other arguments are as
-in ``attention``.)")
+is that of queries, keys and values: float32, bfloat16 or float16. With
+``shard=(rank, world, interleave)``, runs of ``interleave`` positions go to the ranks in turn, and
+the cache and table hold only this rank's. The other arguments are as in ``attention``.)")
       .def(
           "__init__",
           [](AttentionSpec* self, std::int64_t q_heads, std::int64_t kv_heads,
              std::int64_t head_dim, std::int64_t block_size, const DTypeObject& dtype,
              std::optional<std::int64_t> v_head_dim, const std::optional<std::string>& kv_format,
              const std::optional<WindowObject>& window, std::optional<std::int64_t> chunk,
-             std::int64_t chunk_lookback, bool clamp_ranges, std::optional<float> softcap) {
+             std::int64_t chunk_lookback, bool clamp_ranges, std::optional<float> softcap,
+             const std::optional<ShardObject>& shard) {
             const Check check("AttentionSpec");
             const AttentionSpec spec{.q_heads = q_heads,
                                      .kv_heads = kv_heads,
@@ -30,19 +32,20 @@ in ``attention``.)")
                                      .v_head_dim = v_head_dim,
                                      .block_size = block_size,
                                      .dtype = dtype_of(check, dtype),
-                                     .kv_format = kv_format_of(check, kv_format),
+                                     .kv_format = kv_format_of(check, kv_format, kAttentionFormats),
                                      .variant = {.window = window_of(check, window),
                                                  .chunk = chunk,
                                                  .chunk_lookback = chunk_lookback,
                                                  .clamp_ranges = clamp_ranges,
-                                                 .softcap = softcap}};
+                                                 .softcap = softcap},
+                                     .shard = shard_of(check, shard)};
             validate_spec(check, spec);
             new (self) AttentionSpec(spec);
           },
           "q_heads"_a, "kv_heads"_a, "head_dim"_a, "block_size"_a, "dtype"_a = "float32",
           nb::kw_only(), "v_head_dim"_a = nb::none(), "kv_format"_a = nb::none(),
           "window"_a = nb::none(), "chunk"_a = nb::none(), "chunk_lookback"_a = 0,
-          "clamp_ranges"_a = false, "softcap"_a = nb::none())
+          "clamp_ranges"_a = false, "softcap"_a = nb::none(), "shard"_a = nb::none())
       .def_ro("q_heads", &AttentionSpec::q_heads)
       .def_ro("kv_heads", &AttentionSpec::kv_heads)
       .def_ro("head_dim", &AttentionSpec::head_dim)
@@ -62,14 +65,11 @@ in ``attention``.)")
       .def_prop_ro("clamp_ranges",
                    [](const AttentionSpec& spec) { return spec.variant.clamp_ranges; })
       .def_prop_ro("softcap", [](const AttentionSpec& spec) { return spec.variant.softcap; })
+      .def_prop_ro("shard", [](const AttentionSpec& spec) { return tuple_of(spec.shard); })
       .def("__repr__", [](nb::handle spec) {
-        nb::list fields;
-        for (const char* name :
-             {"q_heads", "kv_heads", "head_dim", "block_size", "dtype", "v_head_dim", "kv_format",
-              "window", "chunk", "chunk_lookback", "clamp_ranges", "softcap"}) {
-          fields.append(nb::str("{}={!r}").format(name, spec.attr(name)));
-        }
-        return nb::str("AttentionSpec({})").format(nb::str(", ").attr("join")(fields));
+        return repr_of(spec, {"q_heads", "kv_heads", "head_dim", "block_size", "dtype",
+                              "v_head_dim", "kv_format", "window", "chunk", "chunk_lookback",
+                              "clamp_ranges", "softcap", "shard"});
       });
 }
 

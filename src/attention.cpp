@@ -1,10 +1,6 @@
 #include "octavo/attention.h"
 
-#include <algorithm>
-#include <memory>
-
-#include "core/access.h"
-#include "core/batch_reader.h"
+#include "bound_step.h"
 #include "core/validate.h"
 #include "cpu/operations.h"
 #include "octavo/runtime.h"
@@ -12,52 +8,88 @@
 namespace octavo {
 namespace {
 
+// The channels that a row of the cache holds.
+std::int64_t channels_of(const Check& check, Name name, const View& cache) {
+  const std::int64_t size = cache.shape[3];
+  if (cache.dtype != DType::kUInt8) return size;
+  constexpr std::int64_t kGroupBytes = stored_size(KvFormat::kNvfp4, kNvfp4Group);
+  if (size % kGroupBytes != 0 || size > kMaxHeadDim) {
+    check.fail(name, " has rows of ", size, " bytes, but NVFP4 takes ", kGroupBytes, " for each ",
+               kNvfp4Group, " of up to ", kMaxHeadDim, " channels");
+  }
+  return size / kGroupBytes * kNvfp4Group;
+}
+
 AttentionSpec spec_of(const Check& check, const View& k_cache, const View& v_cache, DType dtype,
                       std::optional<std::int64_t> q_heads, const Variant& variant = {}) {
   const std::initializer_list<Dim> dims = {{"blocks"}, {"block_size"}, {"kv_heads"}, {"head_dim"}};
-  check.array("k_cache", k_cache,
-              {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3}, dims);
+  check.array(
+      "k_cache", k_cache,
+      {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3, DType::kUInt8},
+      dims);
   check.array("v_cache", v_cache, {k_cache.dtype}, dims);
-  const bool fp8 = k_cache.dtype == DType::kFloat8E4M3;
+  KvFormat format = KvFormat::kPlain;
+  if (k_cache.dtype == DType::kFloat8E4M3) format = KvFormat::kFp8E4M3;
+  if (k_cache.dtype == DType::kUInt8) format = KvFormat::kNvfp4;
   const AttentionSpec spec{.q_heads = q_heads.value_or(k_cache.shape[2]),
                            .kv_heads = k_cache.shape[2],
-                           .head_dim = k_cache.shape[3],
-                           .v_head_dim = v_cache.shape[3],
+                           .head_dim = channels_of(check, "k_cache", k_cache),
+                           .v_head_dim = channels_of(check, "v_cache", v_cache),
                            .block_size = k_cache.shape[1],
-                           .dtype = fp8 ? dtype : k_cache.dtype,
-                           .kv_format = fp8 ? KvFormat::kFp8E4M3 : KvFormat::kPlain,
+                           .dtype = format == KvFormat::kPlain ? k_cache.dtype : dtype,
+                           .kv_format = format,
                            .variant = variant};
   validate_spec(check, spec);
   return spec;
 }
 
-// The tightest limits that admit the batch. Bad lengths are clamped here and refused later.
-Limits limits_of(const Check& check, const Batch& batch, std::int64_t num_blocks) {
-  Limits limits{.num_blocks = num_blocks, .max_seqs = validate_batch_shape(check, batch)};
-  for (std::int64_t i = 0; i < limits.max_seqs; ++i) {
-    const std::int64_t query_len = integer_at(batch.query_lens, i);
-    if (query_len <= 0) continue;
-    limits.max_tokens = std::min(limits.max_tokens + std::min(query_len, kMaxTokens), kMaxTokens);
-    limits.max_kv_len = std::clamp(integer_at(batch.kv_lens, i), limits.max_kv_len, kMaxKvLen);
-  }
-  return limits;
+void run_step(const BoundStep& bound, const View& q, const View& k_cache, const View& v_cache,
+              const MutableView& out, const RunOptions& options) {
+  const Check& check = bound.check;
+  const LayerSpec& spec = bound.spec;
+  check.rows("q", q, {spec.dtype},
+             {bound.tokens(), {"q_heads", spec.q_heads}, {"head_dim", spec.head_dim}});
+  validate_caches(check, spec, bound.limits.num_blocks, k_cache, v_cache);
+  validate_scales(check, spec, options.kv_scales);
+  if (options.sinks) validate_per_head(check, spec, "sinks", *options.sinks, true);
+  if (options.alibi_slopes)
+    validate_per_head(check, spec, "alibi_slopes", *options.alibi_slopes, false);
+  bound.attend(q, k_cache, v_cache, out, options, std::nullopt,
+               {{"q", q},
+                {"k_cache", k_cache},
+                {"v_cache", v_cache},
+                {"sinks", options.sinks},
+                {"alibi_slopes", options.alibi_slopes},
+                {"k_scale", options.kv_scales.k},
+                {"v_scale", options.kv_scales.v}});
 }
 
 }  // namespace
+
+void Binding::append(const View& k, const View& v, const MutableView& k_cache,
+                     const MutableView& v_cache, const KvScales& scales) const {
+  const BoundStep bound(Check("append"), bound_);
+  validate_append(bound.check, bound.spec, bound.limits.num_blocks, bound.tokens(), k, v, k_cache,
+                  v_cache, scales);
+  bound.check_output("k_cache", k_cache, {});
+  bound.check_output("v_cache", v_cache, {});
+  cpu::append(bound.spec, {{k, k_cache, scales.k}, {v, v_cache, scales.v}}, bound.slots(),
+              bound.step.threads());
+}
+
+void Binding::run(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
+                  const RunOptions& options) const {
+  run_step(BoundStep(Check("run"), bound_), q, k_cache, v_cache, out, options);
+}
+
+Description Binding::describe() const { return BoundStep(Check("describe"), bound_).describe(); }
 
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
                const MutableView& out, const RunOptions& options, const Variant& variant) {
   const Check check("attention");
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"q_heads"}, {"head_dim"}});
   const AttentionSpec spec = spec_of(check, k_cache, v_cache, q.dtype, q.shape[1], variant);
-  const Limits limits = limits_of(check, batch, k_cache.shape[0]);
-  validate_batch(check, spec, limits, batch);
-  check.range("sum(query_lens)", limits.max_tokens, 0, q.shape[0], "the number of rows of q");
-
-  const Plan plan(spec, limits);
-  const std::size_t bytes = plan.scratch_bytes();
-  const auto scratch = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  plan.bind({scratch.get(), bytes}, batch).run(q, k_cache, v_cache, out, options);
+  run_step(BoundStep(check, spec, batch, q, k_cache.shape[0]), q, k_cache, v_cache, out, options);
 }
 
 void append_kv(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
@@ -65,15 +97,9 @@ void append_kv(const View& k, const View& v, const MutableView& k_cache, const M
   const Check check("append_kv");
   check.dtype("k", k.dtype, kFloatDTypes);
   const AttentionSpec spec = spec_of(check, k_cache, v_cache, k.dtype, std::nullopt);
-  const std::int64_t num_blocks = k_cache.shape[0];
-  check.range("the number of blocks", num_blocks, 0, kMaxBlocks);
-  validate_append(check, spec, num_blocks, {"tokens"}, k, v, k_cache, v_cache, scales);
-  check.range("the number of tokens", k.shape[0], 0, kMaxTokens);
-  check.integers("slots", slots, {{"tokens", k.shape[0]}});
-  check.output("k_cache", k_cache, {{"slots", slots}});
-  check.output("v_cache", v_cache, {{"slots", slots}});
-  validate_slots(check, slots, num_blocks, spec.block_size);
-  cpu::append(k, v, k_cache, v_cache, slots, scales, num_threads());
+  validate_append(check, spec, k_cache.shape[0], {"tokens"}, k, v, k_cache, v_cache, scales);
+  validate_slots(check, slots, k.shape[0], {{"k_cache", k_cache}, {"v_cache", v_cache}});
+  cpu::append(spec, {{k, k_cache, scales.k}, {v, v_cache, scales.v}}, slots, num_threads());
 }
 
 void merge_states(std::span<const View> outs, std::span<const View> lses, const MutableView& out,
@@ -88,7 +114,7 @@ void merge_states(std::span<const View> outs, std::span<const View> lses, const 
   const Dim tokens{"tokens", first.shape[0]};
   const Dim heads{"heads", first.shape[1]};
   const Dim dim{"dim", first.shape[2]};
-  check.range("the last size of outs[0]", dim.size, 1, kMaxHeadDim);
+  check.range("the last size of outs[0]", dim.size, 1, kMaxMlaDim);
   check.rows("out", out, {first.dtype, DType::kFloat32}, {tokens, heads, dim});
   check.array("lse", lse, {DType::kFloat32}, {tokens, heads});
   for (std::int64_t i = 0; i < std::ssize(outs); ++i) {

@@ -10,7 +10,7 @@
 namespace octavo {
 
 /// Plans, binds and runs one step on scratch of its own, with the same bits as Binding::run.
-/// The caches' dtype gives their format.
+/// The caches' dtype gives their format, with uint8 for kNvfp4.
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
                const MutableView& out, const RunOptions& options = {}, const Variant& variant = {});
 
@@ -29,7 +29,7 @@ void append_kv(const View& k, const View& v, const MutableView& k_cache, const M
 ///
 /// A row whose lse is -inf saw no key, and its part of `outs` is not read.
 ///
-/// @param outs  Each [tokens, heads, dim], of one dtype, with dim up to kMaxHeadDim.
+/// @param outs  Each [tokens, heads, dim], of one dtype, with dim up to kMaxMlaDim.
 /// @param lses  Each [tokens, heads] float32, base e.
 /// @param out   Shaped like a part, in the parts' dtype or float32.
 void merge_states(std::span<const View> outs, std::span<const View> lses, const MutableView& out,

@@ -8,6 +8,9 @@ namespace octavo {
 
 inline constexpr std::int64_t kHeadDimStep = 8;
 inline constexpr std::int64_t kMaxHeadDim = 576;
+inline constexpr std::int64_t kMaxMlaDim = 2048;
+inline constexpr std::int64_t kMaxTopk = 4096;
+inline constexpr std::int64_t kMaxRanks = 4096;
 inline constexpr std::int64_t kMaxHeads = 1024;
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
 inline constexpr std::int64_t kMaxSeqs = std::int64_t{1} << 20;

@@ -16,11 +16,18 @@
 
 namespace octavo {
 
-class Binding;
-
 namespace detail {
 struct PlanAccess;
-}
+
+/// All that a binding holds.
+template <class Spec>
+struct Bound {
+  Spec spec;
+  Limits limits;
+  std::span<std::byte> scratch;
+  View table;
+};
+}  // namespace detail
 
 struct RunOptions {
   /// Multiplies q . k; by default `head_dim ** -0.5`.
@@ -36,11 +43,12 @@ struct RunOptions {
 };
 
 /// A spec and its limits. It is immutable, so threads may share it, each with its own scratch.
-class Plan {
+template <class Spec, class Result>
+class BasicPlan {
  public:
-  Plan(const AttentionSpec& spec, const Limits& limits);
+  BasicPlan(const Spec& spec, const Limits& limits);
 
-  [[nodiscard]] const AttentionSpec& spec() const { return spec_; }
+  [[nodiscard]] const Spec& spec() const { return spec_; }
   [[nodiscard]] const Limits& limits() const { return limits_; }
 
   /// The scratch that bind needs, at any alignment and with any content.
@@ -50,12 +58,12 @@ class Plan {
   ///
   /// The lengths are copied. The table and the scratch are borrowed, and must outlive the binding.
   /// After changing the table, bind again.
-  [[nodiscard]] Binding bind(std::span<std::byte> scratch, const Batch& batch) const;
+  [[nodiscard]] Result bind(std::span<std::byte> scratch, const Batch& batch) const;
 
  private:
   friend struct detail::PlanAccess;
 
-  AttentionSpec spec_;
+  Spec spec_;
   Limits limits_;
   bool split_ = true;
 };
@@ -65,7 +73,7 @@ class Plan {
 class Binding {
  public:
   /// Stores the step's keys and values at the last query_len positions of each sequence.
-  /// Two tokens that the table sends to one slot are refused.
+  /// Two tokens that the table sends to one slot are refused. A shard stores only its own.
   ///
   /// @param k, v  [tokens, kv_heads, dim]. Rows past sum(query_lens) are not read.
   /// @param k_cache, v_cache  [blocks, block_size, kv_heads, dim], any strides with the last 1.
@@ -83,13 +91,12 @@ class Binding {
   [[nodiscard]] Description describe() const;
 
  private:
-  friend class Plan;
-  Binding(const Plan& plan, std::span<std::byte> scratch, const View& table)
-      : plan_(plan), scratch_(scratch), table_(table) {}
+  friend BasicPlan<AttentionSpec, Binding>;
+  explicit Binding(const detail::Bound<AttentionSpec>& bound) : bound_(bound) {}
 
-  Plan plan_;
-  std::span<std::byte> scratch_;
-  View table_;
+  detail::Bound<AttentionSpec> bound_;
 };
+
+using Plan = BasicPlan<AttentionSpec, Binding>;
 
 }  // namespace octavo

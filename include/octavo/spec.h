@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "octavo/kv_format.h"
+#include "octavo/shard.h"
 #include "octavo/tensor.h"
 #include "octavo/variant.h"
 
@@ -22,8 +23,10 @@ struct AttentionSpec {
   std::int64_t block_size = 0;
   /// Of queries, keys and values: float32, bfloat16 or float16. All sums are in float32.
   DType dtype = DType::kFloat32;
+  /// kPlain, kFp8E4M3 or kNvfp4.
   KvFormat kv_format = KvFormat::kPlain;
   Variant variant = {};
+  Shard shard = {};
 
   [[nodiscard]] constexpr std::int64_t group() const { return q_heads / kv_heads; }
   [[nodiscard]] constexpr std::int64_t v_dim() const { return v_head_dim.value_or(head_dim); }

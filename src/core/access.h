@@ -19,6 +19,17 @@ auto* address(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0, s
   return static_cast<Byte*>(view.data) + (element * dtype_size(view.dtype));
 }
 
+/// An array of rows that all heads share, with an axis of one head before the last.
+template <class Void>
+BasicView<Void> with_head_axis(BasicView<Void> view) {
+  const int last = view.rank++;
+  view.shape[last] = view.shape[last - 1];
+  view.strides[last] = 1;
+  view.shape[last - 1] = 1;
+  view.strides[last - 1] = view.shape[last];
+  return view;
+}
+
 inline std::int64_t stride_bytes(const View& view, int axis) {
   return view.strides[axis] * dtype_size(view.dtype);
 }

@@ -31,7 +31,7 @@ KeyRange inclusive(std::int64_t first, std::int64_t last) {
 }
 
 // Returns the keys that the sequence needs.
-KeyRange validate_ranges(const Check& check, const AttentionSpec& spec, const Batch& batch,
+KeyRange validate_ranges(const Check& check, const LayerSpec& spec, const Batch& batch,
                          std::int64_t index, const Sequence& sequence) {
   KeyRange of_first_query;
   KeyRange of_last_query;
@@ -49,7 +49,8 @@ KeyRange validate_ranges(const Check& check, const AttentionSpec& spec, const Ba
     if (holds(sequence.context())) of_first_query = inclusive(first, last);
     if (holds(sequence.kv_len - 1)) of_last_query = inclusive(first, last);
   });
-  const Visibility visibility{.variant = spec.variant, .sequence = sequence, .marks = nullptr};
+  const Visibility visibility{
+      .variant = spec.variant, .sequence = sequence, .marks = nullptr, .shard = spec.shard};
   return {.begin = visibility.reach(0, of_first_query).begin,
           .end = visibility.reach(sequence.query_len - 1, of_last_query).end};
 }
@@ -98,7 +99,7 @@ std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
   return count;
 }
 
-void validate_batch(const Check& check, const AttentionSpec& spec, const Limits& limits,
+void validate_batch(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const Batch& batch) {
   const std::int64_t count = validate_batch_shape(check, batch);
   check.range("the number of sequences", count, 0, limits.max_seqs, "the plan's max_seqs");
@@ -110,21 +111,22 @@ void validate_batch(const Check& check, const AttentionSpec& spec, const Limits&
     const std::int64_t kv_len = integer_at(batch.kv_lens, i);
     check.range({"kv_lens", i}, kv_len, 0, kMaxKvLen);
     check.range({"kv_lens", i}, kv_len, 0, limits.max_kv_len, "the plan's max_kv_len");
-    if (ceil_div(kv_len, spec.block_size) > batch.block_table.shape[1]) {
+    if (ceil_div(spec.shard.local(kv_len), spec.block_size) > batch.block_table.shape[1]) {
       check.fail("kv_lens[", i, "] is ", kv_len, ", but a row of block_table holds only ",
                  batch.block_table.shape[1], " pages of ", spec.block_size, " tokens");
     }
     const Sequence sequence = sequence_at(batch, i);
     if (batch.parents) validate_tree(check, *batch.parents, i, tokens, sequence);
     const KeyRange needed = validate_ranges(check, spec, batch, i, sequence);
-    validate_pages(check, spec, limits, batch.block_table, i, needed);
+    // Which pages a list leads to is known only when it comes, with run.
+    if (!spec.sparse()) validate_pages(check, spec, limits, batch.block_table, i, needed);
     tokens += query_len;
   }
   check.range("sum(query_lens)", tokens, 0, kMaxTokens);
   check.range("sum(query_lens)", tokens, 0, limits.max_tokens, "the plan's max_tokens");
 }
 
-void validate_pages(const Check& check, const AttentionSpec& spec, const Limits& limits,
+void validate_pages(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const View& table, std::int64_t row, KeyRange keys) {
   if (keys.empty()) return;
   const std::int64_t last = (keys.end - 1) / spec.block_size;

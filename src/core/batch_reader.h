@@ -4,10 +4,10 @@
 #include <cstdint>
 
 #include "core/check.h"
+#include "core/layer_spec.h"
 #include "core/visibility.h"
 #include "octavo/batch.h"
 #include "octavo/limits.h"
-#include "octavo/spec.h"
 
 namespace octavo {
 
@@ -15,11 +15,11 @@ namespace octavo {
 std::int64_t validate_batch_shape(const Check& check, const Batch& batch);
 
 /// Checks all of a batch that is not padding.
-void validate_batch(const Check& check, const AttentionSpec& spec, const Limits& limits,
+void validate_batch(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const Batch& batch);
 
 /// Checks the entries of one table row that hold `keys`.
-void validate_pages(const Check& check, const AttentionSpec& spec, const Limits& limits,
+void validate_pages(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const View& table, std::int64_t row, KeyRange keys);
 
 /// One live sequence of a batch that has been validated. Fills in one mark for each of its queries.

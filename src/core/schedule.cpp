@@ -20,8 +20,27 @@ constexpr double kMinTaskCost = 1'200'000;
 // Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr std::int64_t kRowsPerLoad = 4;
 
-std::int64_t rows_of(const AttentionSpec& spec, const Request& request) {
+std::int64_t rows_of(const LayerSpec& spec, const Request& request) {
   return request.sequence.query_len * spec.group();
+}
+
+// The rows that can share keys, which no tile may leave: a token's, if each has its own list.
+std::int64_t run_of(const LayerSpec& spec, const Request& request) {
+  return spec.sparse() ? spec.group() : rows_of(spec, request);
+}
+
+struct RowTile {
+  std::int64_t first;
+  std::int32_t rows;
+};
+
+RowTile row_tile(const LayerSpec& spec, const Request& request, std::int64_t index) {
+  const std::int64_t run = run_of(spec, request);
+  const std::int64_t tiles = ceil_div(run, request.tile.rows);
+  const std::int64_t offset = index % tiles * request.tile.rows;
+  return {
+      .first = (index / tiles * run) + offset,
+      .rows = static_cast<std::int32_t>(std::min<std::int64_t>(run - offset, request.tile.rows))};
 }
 
 // A request's tasks are the product of these three.
@@ -30,8 +49,9 @@ struct Cuts {
   std::int64_t head_groups;
   std::int64_t segment_groups;
 
-  Cuts(const AttentionSpec& spec, const Request& request)
-      : tiles(ceil_div(rows_of(spec, request), request.tile.rows)),
+  Cuts(const LayerSpec& spec, const Request& request)
+      : tiles(rows_of(spec, request) / run_of(spec, request) *
+              ceil_div(run_of(spec, request), request.tile.rows)),
         head_groups(ceil_div(spec.kv_heads, request.heads_per_task)),
         segment_groups(ceil_div(request.grid.count, request.segments_per_task)) {}
 
@@ -39,7 +59,7 @@ struct Cuts {
 };
 
 // Of `rows` rows of one KV head over all of the keys that the request needs.
-double cost_of(const AttentionSpec& spec, const Request& request, std::int64_t rows) {
+double cost_of(const LayerSpec& spec, const Request& request, std::int64_t rows) {
   return static_cast<double>(std::max(rows, kRowsPerLoad) * (spec.head_dim + spec.v_dim())) *
          request.grid.keys.size();
 }
@@ -50,7 +70,8 @@ std::int32_t group_size(std::int64_t count, double most) {
   return static_cast<std::int32_t>(ceil_div(count, ceil_div(count, size)));
 }
 
-const Request& last_at_or_before(std::span<const Request> requests, std::int64_t Request::* start,
+template <class Integer>
+const Request& last_at_or_before(std::span<const Request> requests, Integer Request::* start,
                                  std::int64_t index) {
   const auto starts_by = [&](const Request& request) { return request.*start <= index; };
   return *(std::partition_point(requests.begin(), requests.end(), starts_by) - 1);
@@ -58,7 +79,7 @@ const Request& last_at_or_before(std::span<const Request> requests, std::int64_t
 
 }  // namespace
 
-Totals schedule(const AttentionSpec& spec, std::span<Request> requests, int threads,
+Totals schedule(const LayerSpec& spec, std::span<Request> requests, int threads,
                 std::int64_t max_partials) {
   double total = 0;
   for (const Request& request : requests) {
@@ -93,12 +114,12 @@ Totals schedule(const AttentionSpec& spec, std::span<Request> requests, int thre
   return totals;
 }
 
-Task task_at(const AttentionSpec& spec, std::span<const Request> requests, std::int64_t index) {
+Task task_at(const LayerSpec& spec, std::span<const Request> requests, std::int64_t index) {
   const Request& request = last_at_or_before(requests, &Request::first_task, index);
   const Cuts cuts(spec, request);
   index -= request.first_task;
   // Neighbouring tasks read the same keys, and under a causal mask the cheapest come last.
-  const std::int64_t first_row = (cuts.tiles - 1 - (index % cuts.tiles)) * request.tile.rows;
+  const RowTile tile = row_tile(spec, request, cuts.tiles - 1 - (index % cuts.tiles));
   index /= cuts.tiles;
   const std::int64_t first_head = index % cuts.head_groups * request.heads_per_task;
   const std::int64_t first_segment = index / cuts.head_groups * request.segments_per_task;
@@ -107,22 +128,27 @@ Task task_at(const AttentionSpec& spec, std::span<const Request> requests, std::
     return static_cast<std::int32_t>(std::min<std::int64_t>(left, size));
   };
   return {.request = &request,
-          .first_row = first_row,
-          .rows = up_to(rows_of(spec, request) - first_row, request.tile.rows),
+          .first_row = tile.first,
+          .rows = tile.rows,
           .first_head = static_cast<std::int32_t>(first_head),
           .heads = up_to(spec.kv_heads - first_head, request.heads_per_task),
           .first_segment = static_cast<std::int32_t>(first_segment),
           .segments = up_to(request.grid.count - first_segment, request.segments_per_task)};
 }
 
+const Request& owner_of_token(std::span<const Request> requests, std::int64_t token) {
+  return last_at_or_before(requests, &Request::first_token, token);
+}
+
 const Request& owner_of_split_row(std::span<const Request> requests, std::int64_t row) {
   return last_at_or_before(requests, &Request::first_split_row, row);
 }
 
-SequenceDescription describe(const AttentionSpec& spec, const Request& request,
+SequenceDescription describe(const LayerSpec& spec, const Request& request,
                              const Visibility& visibility) {
   const Sequence& sequence = request.sequence;
   const TileShape& tile = request.tile;
+  const Cuts cuts(spec, request);
   SequenceDescription description{.index = request.table_row,
                                   .query_len = sequence.query_len,
                                   .kv_len = sequence.kv_len,
@@ -130,27 +156,27 @@ SequenceDescription describe(const AttentionSpec& spec, const Request& request,
                                   .tile_rows = tile.rows,
                                   .tile_keys = tile.keys,
                                   .padded_heads = tile.padded_rows,
-                                  .tasks = Cuts(spec, request).tasks(),
+                                  .tasks = cuts.tasks(),
                                   .split = request.split()};
   for (std::int32_t segment = 0; segment < request.grid.count; ++segment) {
     const KeyRange keys = request.grid[segment];
     if (!keys.empty()) description.segments.emplace_back(keys.begin, keys.end);
   }
 
-  const std::int64_t rows = rows_of(spec, request);
-  for (std::int64_t row = 0; row < rows; row += tile.rows) {
-    const auto [any, all] =
-        sight_of_rows(spec, visibility, row, std::min<std::int64_t>(tile.rows, rows - row));
+  const std::int32_t key_tiles =
+      ceil_div(local_keys(visibility.shard, 0, visibility.sequence.kv_len).end, tile.keys);
+  for (std::int64_t index = 0; index < cuts.tiles; ++index) {
+    const RowTile rows = row_tile(spec, request, index);
+    const auto [any, all] = sight_of_rows(spec, visibility, rows.first, rows.rows);
     // A tile is cut to the keys that some row sees, so those ends need no mask.
     const std::int32_t first = any.begin / tile.keys;
     const std::int32_t last = any.empty() ? first : ceil_div(any.end, tile.keys);
     const std::int32_t first_full = all.begin == any.begin ? first : ceil_div(all.begin, tile.keys);
     const std::int32_t last_full = all.end == any.end ? last : all.end / tile.keys;
-    const std::int32_t full = std::max(last_full - first_full, 0);
+    const std::int32_t full = any.empty() ? 0 : std::max(last_full - first_full, 0);
     description.full_tiles += spec.kv_heads * full;
     description.masked_tiles += spec.kv_heads * (last - first - full);
-    description.skipped_tiles +=
-        spec.kv_heads * (ceil_div(sequence.kv_len, tile.keys) - (last - first));
+    description.skipped_tiles += spec.kv_heads * (key_tiles - (last - first));
   }
   return description;
 }

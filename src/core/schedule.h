@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <span>
 
+#include "core/layer_spec.h"
 #include "core/segments.h"
 #include "core/visibility.h"
 #include "octavo/description.h"
-#include "octavo/spec.h"
 
 namespace octavo {
 
@@ -60,22 +60,24 @@ struct Totals {
 };
 
 /// Sizes the tasks for `threads` workers, with room for `max_partials` states of one row each.
-Totals schedule(const AttentionSpec& spec, std::span<Request> requests, int threads,
+Totals schedule(const LayerSpec& spec, std::span<Request> requests, int threads,
                 std::int64_t max_partials);
 
-Task task_at(const AttentionSpec& spec, std::span<const Request> requests, std::int64_t index);
+Task task_at(const LayerSpec& spec, std::span<const Request> requests, std::int64_t index);
+
+const Request& owner_of_token(std::span<const Request> requests, std::int64_t token);
 
 /// The request that owns one of the step's split rows.
 const Request& owner_of_split_row(std::span<const Request> requests, std::int64_t row);
 
 /// What `count` rows from `first` on see.
-constexpr Sight sight_of_rows(const AttentionSpec& spec, const Visibility& visibility,
+constexpr Sight sight_of_rows(const LayerSpec& spec, const Visibility& visibility,
                               std::int64_t first, std::int64_t count) {
   return visibility.sight(static_cast<std::int32_t>(first / spec.group()),
                           static_cast<std::int32_t>((first + count - 1) / spec.group()));
 }
 
-SequenceDescription describe(const AttentionSpec& spec, const Request& request,
+SequenceDescription describe(const LayerSpec& spec, const Request& request,
                              const Visibility& visibility);
 
 }  // namespace octavo

@@ -14,18 +14,6 @@ namespace {
 
 constexpr std::size_t kAlignment = 64;
 
-// A batch that needs more than this has rows enough for every thread without splitting.
-constexpr std::size_t kPartialsBudget = std::size_t{16} << 20;
-
-std::int64_t max_partials(const AttentionSpec& spec, const Limits& limits, const Backend& backend) {
-  if (limits.max_threads == 1) return 0;
-  const std::int64_t tokens = std::min(limits.max_tokens, limits.max_seqs * kMaxSplitQueries);
-  const std::int64_t segments = std::min<std::int64_t>(
-      limits.max_kv_len / backend.tile_shape(spec, 1).min_segment, kMaxSegments);
-  return std::min(tokens * spec.q_heads * segments,
-                  static_cast<std::int64_t>(kPartialsBudget / backend.partial_bytes));
-}
-
 template <class T>
 std::uint64_t hash(std::span<const T> items) {
   static_assert(std::has_unique_object_representations_v<T>, "padding bytes would be hashed");
@@ -37,14 +25,14 @@ std::uint64_t hash(std::span<const T> items) {
 
 struct Step::Offsets {
   std::size_t end = 0;
-  std::size_t header, requests, marks, slots, partials, workspace_stride, workspaces;
+  std::size_t header, requests, marks, slots, shared, workspace_stride, workspaces;
 
-  Offsets(const AttentionSpec& spec, const Limits& limits, const Backend& backend)
+  Offsets(const Limits& limits, const Backend& backend)
       : header(take(sizeof(Header))),
         requests(take(limits.max_seqs * sizeof(Request))),
         marks(take(limits.max_tokens * sizeof(Mark))),
         slots(take(2 * limits.max_tokens * sizeof(std::int64_t))),
-        partials(take(max_partials(spec, limits, backend) * backend.partial_bytes)),
+        shared(take(backend.shared_bytes)),
         workspace_stride(round_up(backend.workspace_bytes, kAlignment)),
         workspaces(take(limits.max_threads.value_or(1) * workspace_stride)) {}
 
@@ -55,22 +43,21 @@ struct Step::Offsets {
   }
 };
 
-std::size_t Step::scratch_bytes(const AttentionSpec& spec, const Limits& limits,
-                                const Backend& backend) {
-  return Offsets(spec, limits, backend).end + kAlignment;
+std::size_t Step::scratch_bytes(const Limits& limits, const Backend& backend) {
+  return Offsets(limits, backend).end + kAlignment;
 }
 
-Step::Step(const AttentionSpec& spec, const Limits& limits, const Backend& backend,
+Step::Step(const LayerSpec& spec, const Limits& limits, const Backend& backend,
            std::span<std::byte> scratch)
     : spec_(spec), limits_(limits), backend_(backend) {
-  const Offsets offsets(spec, limits, backend);
+  const Offsets offsets(limits, backend);
   std::byte* base =
       scratch.data() + (-reinterpret_cast<std::uintptr_t>(scratch.data()) % kAlignment);
   header_ = reinterpret_cast<Header*>(base + offsets.header);
   requests_ = reinterpret_cast<Request*>(base + offsets.requests);
   marks_ = reinterpret_cast<Mark*>(base + offsets.marks);
   slots_ = reinterpret_cast<std::int64_t*>(base + offsets.slots);
-  partials_ = base + offsets.partials;
+  shared_ = base + offsets.shared;
   workspaces_ = base + offsets.workspaces;
   workspace_stride_ = offsets.workspace_stride;
 }
@@ -94,8 +81,7 @@ void Step::write(const Batch& batch, int threads, bool split) const {
   header_->requests = count;
   header_->tokens = tokens;
   header_->threads = threads;
-  header_->totals =
-      schedule(spec_, std::span(requests_, count), threads, max_partials(spec_, limits_, backend_));
+  header_->totals = schedule(spec_, std::span(requests_, count), threads, backend_.max_partials);
   header_->shared_slot = write_slots(batch.block_table);
   header_->checksum = checksum(batch.block_table);
 }
@@ -104,14 +90,18 @@ void Step::write(const Batch& batch, int threads, bool split) const {
 template <class Body>
 void Step::for_each_slot(const View& table, const Body& body) const {
   const auto block_size = static_cast<std::int32_t>(spec_.block_size);
+  const auto slot_of = [&](const Request& request, std::int32_t position) -> std::int64_t {
+    if (position < 0 || !spec_.shard.owns(position)) return -1;
+    const auto key = static_cast<std::int32_t>(spec_.shard.local(position));
+    const std::int64_t page = integer_at(table, request.table_row, key / block_size);
+    // A sparse step need not see its own keys, so only append refuses such a page.
+    if (page < 0 || page >= limits_.num_blocks) return -1;
+    return (page * block_size) + (key % block_size);
+  };
   for (const Request& request : requests()) {
-    for (std::int32_t query = 0; query < request.sequence.query_len; ++query) {
-      const std::int32_t p = request.sequence.context() + query;
+    for (std::int32_t query = 0; query < request.sequence.query_len; ++query)
       body(slots_[request.first_token + query],
-           p < 0 ? -1
-                 : (integer_at(table, request.table_row, p / block_size) * block_size) +
-                       (p % block_size));
-    }
+           slot_of(request, request.sequence.context() + query));
   }
 }
 
@@ -135,8 +125,9 @@ std::uint64_t Step::checksum(const View& table) const {
       static_cast<std::int64_t>(spec_.dtype), static_cast<std::int64_t>(spec_.kv_format),
       variant.window.left.value_or(-1), variant.window.right.value_or(-1),
       variant.chunk.value_or(-1), variant.chunk_lookback, variant.clamp_ranges ? 1 : 0,
-      limits_.num_blocks, limits_.max_tokens, limits_.max_seqs, limits_.max_kv_len,
-      limits_.max_threads.value_or(1),
+      spec_.shard.rank, spec_.shard.world, spec_.shard.interleave,
+      static_cast<std::int64_t>(spec_.kind), spec_.topk, limits_.num_blocks, limits_.max_tokens,
+      limits_.max_seqs, limits_.max_kv_len, limits_.max_threads.value_or(1),
       // The table.
       reinterpret_cast<std::intptr_t>(table.data), static_cast<std::int64_t>(table.dtype),
       table.shape[0], table.shape[1], table.strides[0], table.strides[1]};
@@ -153,12 +144,6 @@ void Step::verify(const Check& check, const View& table) const {
 }
 
 View Step::slots(const Check& check, const View& table) const {
-  for (const Request& request : requests()) {
-    if (request.sequence.kv_len < request.sequence.query_len) {
-      check.fail("kv_lens[", request.table_row, "] is ", request.sequence.kv_len,
-                 ", but must count the step's own ", request.sequence.query_len, " tokens");
-    }
-  }
   for_each_slot(table, [&](const std::int64_t& kept, std::int64_t slot) {
     if (kept != slot)
       check.fail("block_table or scratch has changed since bind, at token ", &kept - slots_,
@@ -174,6 +159,15 @@ View Step::slots(const Check& check, const View& table) const {
                ", but each needs a slot of its own");
   }
   return {slots_, DType::kInt64, {tokens()}};
+}
+
+Visibility Step::visibility(const Request& request) const {
+  const Sequence list{.query_len = request.sequence.query_len,
+                      .kv_len = static_cast<std::int32_t>(spec_.topk)};
+  return {.variant = spec_.variant,
+          .sequence = spec_.sparse() ? list : request.sequence,
+          .marks = marks_ + request.first_token,
+          .shard = spec_.sparse() ? Shard{} : spec_.shard};
 }
 
 std::span<const Request> Step::requests() const {

@@ -6,29 +6,29 @@
 #include <span>
 
 #include "core/check.h"
+#include "core/layer_spec.h"
 #include "core/schedule.h"
 #include "octavo/batch.h"
 #include "octavo/limits.h"
-#include "octavo/spec.h"
 
 namespace octavo {
 
 /// What core needs to know about the back end that will run a step.
 struct Backend {
-  TileShape (*tile_shape)(const AttentionSpec& spec, std::int32_t query_len) = nullptr;
+  TileShape (*tile_shape)(const LayerSpec& spec, std::int32_t query_len) = nullptr;
   std::size_t workspace_bytes = 0;  ///< For each thread.
-  std::size_t partial_bytes = 0;    ///< For the state of one row over one segment.
+  std::size_t shared_bytes = 0;     ///< For results that pass from one task to another.
+  std::int64_t max_partials = 0;    ///< States of one row over one segment that fit there.
 };
 
 /// Scratch holds, in order: the header, the requests, the tokens' marks, the write slots, room to
-/// sort those, the partial states, and each thread's workspace. Only the first four outlast a call.
+/// sort those, the shared bytes, and each thread's workspace. Only the first four outlast a call.
 class Step {
  public:
-  static std::size_t scratch_bytes(const AttentionSpec& spec, const Limits& limits,
-                                   const Backend& backend);
+  static std::size_t scratch_bytes(const Limits& limits, const Backend& backend);
 
   /// Lays the parts out over `scratch`, which is large enough, without touching it.
-  Step(const AttentionSpec& spec, const Limits& limits, const Backend& backend,
+  Step(const LayerSpec& spec, const Limits& limits, const Backend& backend,
        std::span<std::byte> scratch);
 
   /// Schedules a batch that has been validated.
@@ -41,15 +41,12 @@ class Step {
   [[nodiscard]] View slots(const Check& check, const View& table) const;
 
   [[nodiscard]] std::span<const Request> requests() const;
-  [[nodiscard]] Visibility visibility(const Request& request) const {
-    return {.variant = spec_.variant,
-            .sequence = request.sequence,
-            .marks = marks_ + request.first_token};
-  }
+  /// In a sparse step, a token sees all of its list, which is taken to be full.
+  [[nodiscard]] Visibility visibility(const Request& request) const;
   [[nodiscard]] std::int64_t tokens() const { return header_->tokens; }
   [[nodiscard]] int threads() const { return static_cast<int>(header_->threads); }
   [[nodiscard]] Totals totals() const { return header_->totals; }
-  [[nodiscard]] std::byte* partials() const { return partials_; }
+  [[nodiscard]] std::span<std::byte> shared() const { return {shared_, backend_.shared_bytes}; }
   [[nodiscard]] std::byte* workspace(int thread) const {
     return workspaces_ + (thread * workspace_stride_);
   }
@@ -70,14 +67,14 @@ class Step {
   [[nodiscard]] std::int64_t write_slots(const View& table) const;
   [[nodiscard]] std::uint64_t checksum(const View& table) const;
 
-  const AttentionSpec& spec_;
+  const LayerSpec& spec_;
   const Limits& limits_;
   Backend backend_;
   Header* header_;
   Request* requests_;
   Mark* marks_;
   std::int64_t* slots_;
-  std::byte* partials_;
+  std::byte* shared_;
   std::byte* workspaces_;
   std::size_t workspace_stride_;
 };

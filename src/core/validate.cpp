@@ -7,11 +7,31 @@
 namespace octavo {
 namespace {
 
-void validate_head_dim(const Check& check, Name name, std::int64_t size) {
-  if (size < kHeadDimStep || size > kMaxHeadDim || size % kHeadDimStep != 0) {
-    check.fail(name, " is ", size, ", but must be a multiple of ", kHeadDimStep, " from ",
-               kHeadDimStep, " to ", kMaxHeadDim);
+void validate_width(const Check& check, Name name, std::int64_t size, std::int64_t step,
+                    std::int64_t most) {
+  if (size < step || size > most || size % step != 0)
+    check.fail(name, " is ", size, ", but must be a multiple of ", step, " from ", step, " to ",
+               most);
+}
+
+// What every kind of spec has.
+void validate_storage(const Check& check, const LayerSpec& spec) {
+  check.range("block_size", spec.block_size, 1, kMaxKvLen);
+  check.dtype("dtype", spec.dtype, kFloatDTypes);
+  const Shard& shard = spec.shard;
+  check.range("the world of shard", shard.world, 1, kMaxRanks);
+  check.range("the rank of shard", shard.rank, 0, shard.world - 1, "below its world");
+  if (shard.interleave < 1 || spec.block_size % shard.interleave != 0) {
+    check.fail("the interleave of shard is ", shard.interleave,
+               ", but must be a positive divisor of block_size, ", spec.block_size);
   }
+}
+
+void validate_latent(const Check& check, const LayerSpec& spec) {
+  check.range("heads", spec.q_heads, 1, kMaxHeads);
+  // Some processors multiply two channels at a time.
+  validate_width(check, "head_dim", spec.head_dim, 2, kMaxMlaDim);
+  validate_storage(check, spec);
 }
 
 void validate_variant(const Check& check, const Variant& variant) {
@@ -60,11 +80,28 @@ void validate_spec(const Check& check, const AttentionSpec& spec) {
     check.fail("q_heads is ", spec.q_heads, ", but must be a multiple of kv_heads, ",
                spec.kv_heads);
   }
-  validate_head_dim(check, "head_dim", spec.head_dim);
-  validate_head_dim(check, "v_head_dim", spec.v_dim());
-  check.range("block_size", spec.block_size, 1, kMaxKvLen);
-  check.dtype("dtype", spec.dtype, kFloatDTypes);
+  if (spec.kv_format == KvFormat::kFp8DsMla)
+    check.fail("kv_format is 'fp8_ds_mla', but that is for MLA; use 'fp8_e4m3' or 'nvfp4'");
+  const std::int64_t step = spec.kv_format == KvFormat::kNvfp4 ? kNvfp4Group : kHeadDimStep;
+  validate_width(check, "head_dim", spec.head_dim, step, kMaxHeadDim);
+  validate_width(check, "v_head_dim", spec.v_dim(), step, kMaxHeadDim);
+  validate_storage(check, spec);
   validate_variant(check, spec.variant);
+}
+
+void validate_spec(const Check& check, const MlaSpec& spec) {
+  validate_latent(check, spec);
+  check.range("v_dim", spec.v_dim, 1, spec.head_dim, "the head_dim");
+  if (spec.kv_format != KvFormat::kPlain && spec.kv_format != KvFormat::kFp8DsMla) {
+    check.fail("kv_format is '", spec.kv_format == KvFormat::kNvfp4 ? "nvfp4" : "fp8_e4m3",
+               "', but MLA's only format is 'fp8_ds_mla'");
+  }
+  check.range("topk", spec.topk.value_or(1), 1, kMaxTopk);
+}
+
+void validate_spec(const Check& check, const IndexerSpec& spec) {
+  validate_latent(check, spec);
+  check.range("topk", spec.topk, 1, kMaxTopk);
 }
 
 void validate_limits(const Check& check, const Limits& limits) {
@@ -75,8 +112,14 @@ void validate_limits(const Check& check, const Limits& limits) {
   check.range("max_threads", limits.max_threads.value_or(1), 1, kMaxThreads);
 }
 
-void validate_slots(const Check& check, const View& slots, std::int64_t num_blocks,
-                    std::int64_t block_size) {
+void validate_slots(const Check& check, const View& slots, std::int64_t tokens,
+                    std::initializer_list<NamedView> caches) {
+  const std::int64_t num_blocks = caches.begin()->view.shape[0];
+  const std::int64_t block_size = caches.begin()->view.shape[1];
+  check.range("the number of blocks", num_blocks, 0, kMaxBlocks);
+  check.range("the number of tokens", tokens, 0, kMaxTokens);
+  check.integers("slots", slots, {{"tokens", tokens}});
+  for (const NamedView& cache : caches) check.output(cache.name, cache.view, {{"slots", slots}});
   for (std::int64_t token = 0; token < slots.shape[0]; ++token) {
     const std::int64_t slot = integer_at(slots, token);
     if (slot >= num_blocks * block_size) {
@@ -102,20 +145,21 @@ void validate_per_head(const Check& check, const AttentionSpec& spec, Name name,
   }
 }
 
-void validate_caches(const Check& check, const AttentionSpec& spec, std::int64_t num_blocks,
+void validate_caches(const Check& check, const LayerSpec& spec, std::int64_t num_blocks,
                      const View& k_cache, const View& v_cache) {
   const Dim blocks{"blocks", num_blocks, true};
   const Dim tokens{"block_size", spec.block_size};
   const Dim heads{"kv_heads", spec.kv_heads};
+  const bool packed = is_packed(spec.kv_format);
   check.rows("k_cache", k_cache, {spec.cache_dtype()},
-             {blocks, tokens, heads, {"head_dim", spec.head_dim}});
+             {blocks, tokens, heads, {packed ? "bytes" : "head_dim", spec.k_size()}});
   check.rows("v_cache", v_cache, {spec.cache_dtype()},
-             {blocks, tokens, heads, {"v_head_dim", spec.v_dim()}});
+             {blocks, tokens, heads, {packed ? "bytes" : "v_head_dim", spec.v_size()}});
 }
 
-void validate_append(const Check& check, const AttentionSpec& spec, std::int64_t num_blocks,
-                     Dim tokens, const View& k, const View& v, const View& k_cache,
-                     const View& v_cache, const KvScales& scales) {
+void validate_append(const Check& check, const LayerSpec& spec, std::int64_t num_blocks, Dim tokens,
+                     const View& k, const View& v, const View& k_cache, const View& v_cache,
+                     const KvScales& scales) {
   validate_caches(check, spec, num_blocks, k_cache, v_cache);
   validate_scales(check, spec, scales);
   const Dim heads{"kv_heads", spec.kv_heads};
@@ -126,6 +170,21 @@ void validate_append(const Check& check, const AttentionSpec& spec, std::int64_t
       {{"k", k}, {"v", v}, {"k_scale", scales.k}, {"v_scale", scales.v}, {"v_cache", v_cache}});
   check.output("v_cache", v_cache,
                {{"k", k}, {"v", v}, {"k_scale", scales.k}, {"v_scale", scales.v}});
+}
+
+void validate_latent_cache(const Check& check, const LayerSpec& spec, std::int64_t num_blocks,
+                           const NamedView& cache) {
+  check.rows(cache.name, cache.view, {spec.cache_dtype()},
+             {{"blocks", num_blocks, true},
+              {"block_size", spec.block_size},
+              {is_packed(spec.kv_format) ? "bytes" : "head_dim", spec.k_size()}});
+}
+
+void validate_latent_append(const Check& check, const LayerSpec& spec, std::int64_t num_blocks,
+                            Dim tokens, const NamedView& rows, const NamedView& cache) {
+  validate_latent_cache(check, spec, num_blocks, cache);
+  check.rows(rows.name, rows.view, {spec.dtype}, {tokens, {"head_dim", spec.head_dim}});
+  check.output(cache.name, cache.view, {rows});
 }
 
 }  // namespace octavo

@@ -8,11 +8,12 @@
 #include <cstdint>
 
 #include "octavo/limits.h"
+#include "octavo/shard.h"
 #include "octavo/variant.h"
 
 namespace octavo {
 
-/// The positions [begin, end).
+/// The keys [begin, end), numbered as they lie in the cache. Without a shard, those are positions.
 struct KeyRange {
   std::int32_t begin = 0;
   std::int32_t end = 0;
@@ -27,6 +28,12 @@ struct KeyRange {
   }
 };
 
+/// The keys that a rank holds of the positions [begin, end).
+constexpr KeyRange local_keys(const Shard& shard, std::int64_t begin, std::int64_t end) {
+  return {.begin = static_cast<std::int32_t>(shard.local(begin)),
+          .end = static_cast<std::int32_t>(shard.local(end))};
+}
+
 struct Sequence {
   std::int32_t query_len = 0;
   std::int32_t kv_len = 0;
@@ -39,7 +46,7 @@ struct Sequence {
 
 /// What a batch says about one token.
 struct Mark {
-  KeyRange range;  ///< The bidirectional range that it lies in, or an empty one.
+  KeyRange range;  ///< The positions of the bidirectional range that it lies in, or none.
   std::int32_t parent = -1;
 };
 
@@ -63,6 +70,7 @@ struct Visibility {
   Sequence sequence;
   /// One for each query. Ranges lie in order and apart, and a parent comes before its child.
   const Mark* marks;
+  Shard shard = {};
 
   /// The keys that a query sees, but for a tree's other branches. Every rule admits the query's own
   /// position, so they combine into one range, and neither end falls as `query` rises.
@@ -83,20 +91,18 @@ struct Visibility {
       end = std::max<std::int64_t>(end, range.end);
       if (variant.clamp_ranges) begin = std::max(begin, window_begin);
     }
-    const auto inside = [&](std::int64_t key) {
-      return static_cast<std::int32_t>(std::clamp<std::int64_t>(key, 0, sequence.kv_len));
-    };
-    return {.begin = inside(begin), .end = inside(end)};
+    return local_keys(shard, std::clamp<std::int64_t>(begin, 0, sequence.kv_len),
+                      std::clamp<std::int64_t>(end, 0, sequence.kv_len));
   }
 
   /// Which of up to 64 keys a query sees.
   [[nodiscard]] constexpr KeyMask seen(std::int32_t query, KeyRange keys) const {
     const KeyMask reached = mask_of(reach(query), keys);
     if (sequence.branches == 0) return reached;
-    KeyMask lineage = mask_of({.begin = 0, .end = sequence.context()}, keys);
+    KeyMask lineage = mask_of(local_keys(shard, 0, sequence.context()), keys);
     for (std::int32_t node = query; node >= 0; node = marks[node].parent) {
-      const std::int32_t key = sequence.context() + node;
-      lineage |= mask_of({.begin = key, .end = key + 1}, keys);
+      const std::int32_t position = sequence.context() + node;
+      lineage |= mask_of(local_keys(shard, position, position + 1), keys);
     }
     return reached & lineage;
   }
@@ -105,7 +111,8 @@ struct Visibility {
     const KeyRange low = reach(first);
     const KeyRange high = reach(last);
     // In a tree, only the root is sure to be everyone's ancestor.
-    const std::int32_t all_end = sequence.branches == 0 ? low.end : sequence.context() + 1;
+    const std::int32_t all_end =
+        sequence.branches == 0 ? low.end : local_keys(shard, 0, sequence.context() + 1).end;
     return {.any = {.begin = low.begin, .end = high.end},
             .all = {.begin = high.begin, .end = all_end}};
   }

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/access.h"
+#include "core/key_list.h"
 #include "cpu/lookahead.h"
 #include "cpu/pages.h"
 #include "cpu/tiling.h"
@@ -62,24 +63,26 @@ class Driver {
         products_(is_wide(shape_) ? kernels_.wide : kernels_.narrow),
         work_(spec_, memory),
         panels_(work_.panels, ceil_div(task.rows, shape_.panel_rows)),
-        pages_(problem.table, task, problem.k_cache, problem.v_cache),
+        pages_(spec_, problem.table, task, problem.k_cache, problem.v_cache,
+               problem.indices ? work_.list : nullptr),
         ahead_(pages_, task, std::ssize(panels_) * stepping_bytes()) {}
 
   void run() {
     if (products_.begin_task != nullptr) products_.begin_task();
+    if (problem_.indices) follow_list(*problem_.indices);
     prepare();
     const int last_segment = task_.first_segment + task_.segments - 1;
-    const KeyRange keys = sight_of_rows(spec_, visibility_, task_.first_row, task_.rows).any &
-                          KeyRange{.begin = request_.grid[task_.first_segment].begin,
-                                   .end = request_.grid[last_segment].end};
+    const KeyRange keys =
+        sight_of_rows(spec_, visibility_, task_.first_row, task_.rows).any &
+        KeyRange{.begin = grid_[task_.first_segment].begin, .end = grid_[last_segment].end};
     Tile* tile = tiles_.data();
     Tile* next = tile + 1;
-    locate(*tile, keys);
+    pages_.locate(keys, shape_.keys, *tile);
 
     for (int segment = task_.first_segment; segment <= last_segment; ++segment) {
       begin_segment();
-      while (!(tile->keys & request_.grid[segment]).empty()) {
-        locate(*next, {.begin = tile->keys.end, .end = keys.end});
+      while (!(tile->keys & grid_[segment]).empty()) {
+        pages_.locate({.begin = tile->keys.end, .end = keys.end}, shape_.keys, *next);
         for (int head = 0; head < task_.heads; ++head) {
           ahead_.begin(*tile, *next, head);
           attend_tile(*tile, head);
@@ -124,6 +127,13 @@ class Driver {
     });
   }
 
+  // The token's list becomes its sequence. If that is not full, its last segments are empty.
+  void follow_list(const View& indices) {
+    const std::int64_t token = request_.first_token + (task_.first_row / group_);
+    visibility_.sequence.kv_len = read_list(spec_.shard, indices, token, work_.list);
+    grid_ = segment_grid(visibility_, shape_.keys, shape_.min_segment, request_.grid.count > 1);
+  }
+
   void prepare() {
     for (int first = 0; Panel& panel : panels_) {
       const int rows = std::min(shape_.panel_rows, task_.rows - first);
@@ -145,38 +155,31 @@ class Driver {
 
   // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
   [[nodiscard]] int stepping_bytes() const {
-    return is_wide(shape_) ? k_dim_ * int{sizeof(float)}
-                           : (k_dim_ + v_dim_) * dtype_size(spec_.cache_dtype());
+    if (is_wide(shape_)) return k_dim_ * int{sizeof(float)};
+    return (k_dim_ + v_dim_) *
+           dtype_size(is_staged(spec_, shape_) ? DType::kFloat32 : spec_.cache_dtype());
   }
 
-  // The first tile of `keys`. Tiles start at multiples of their size, as segments and pages do.
-  void locate(Tile& tile, KeyRange keys) const {
-    keys.end = std::min(keys.end, round_up(keys.begin + 1, shape_.keys));
-    pages_.locate(keys, tile);
-  }
-
-  static Rows stage(void (*kernel)(const Rows&, float*, int), const Rows& rows, float* staged,
-                    int stride, RowList& list) {
-    kernel(rows, staged, stride);
-    for (int i = 0; i < rows.count + kSpareRows; ++i) {
-      list[i] = reinterpret_cast<const std::byte*>(staged + (std::min(i, rows.count - 1) * stride));
+  void stage_tile(Operands& tile) {
+    tile.keys =
+        stage(kernels_.stage_keys, tile.keys, work_.staged_keys, work_.key_stride, staged_keys_);
+    if (spec_.latent() && kernels_.stage_keys == kernels_.stage_values) {
+      tile.values = tile.keys;
+      tile.values.channels = v_dim_;
+    } else {
+      tile.values = stage(kernels_.stage_values, tile.values, work_.staged_values,
+                          work_.value_stride, staged_values_);
     }
-    return {.at = list.data(), .offset = 0, .count = rows.count, .channels = rows.channels};
   }
 
   void attend_tile(const Tile& tile, int head) {
     const std::int64_t kv_head = task_.first_head + head;
     const int count = tile.keys.size();
     Operands operands{.range = tile.keys,
-                      .keys = {tile.k.data(), kv_head * pages_.k.head, count, k_dim_},
+                      .keys = {tile.k.data(), kv_head * pages_.k.head, count, k_dim_, v_dim_},
                       .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_},
                       .scale = problem_.score_scale(kv_head)};
-    if (is_wide(shape_)) {
-      operands.keys = stage(kernels_.stage_keys, operands.keys, work_.staged_keys, work_.key_stride,
-                            staged_keys_);
-      operands.values = stage(kernels_.stage_values, operands.values, work_.staged_values,
-                              work_.value_stride, staged_values_);
-    }
+    if (is_staged(spec_, shape_)) stage_tile(operands);
     for (const Panel& panel : panels_) attend_panel(operands, head, panel);
   }
 
@@ -213,6 +216,7 @@ class Driver {
   }
 
   void add_alibi(const View& slopes, int head, const Panel& panel, KeyRange keys) const {
+    if (spec_.shard.world > 1) return add_scattered_alibi(slopes, head, panel, keys);
     Alibi alibi{};
     const int lanes = std::max(panel.width, kernels_.lanes);
     for_each_row(head, panel, [&](int row, std::int64_t query, std::int64_t q_head) {
@@ -223,6 +227,20 @@ class Driver {
       }
     });
     kernels_.add_alibi(work_.scores, keys.size(), panel.width, alibi);
+  }
+
+  // A shard's keys do not stand at even steps, as the kernel needs.
+  void add_scattered_alibi(const View& slopes, int head, const Panel& panel, KeyRange keys) const {
+    std::array<std::int64_t, kMaxTileKeys> positions;
+    for (int key = 0; key < keys.size(); ++key)
+      positions[key] = spec_.shard.position(keys.begin + key);
+    for_each_row(head, panel, [&](int row, std::int64_t query, std::int64_t q_head) {
+      const std::int64_t own = request_.sequence.context() + query;
+      const float slope = float_at(slopes, q_head);
+      for (int key = 0; key < keys.size(); ++key)
+        work_.scores[(key * panel.width) + row] -=
+            slope * static_cast<float>(std::abs(own - positions[key]));
+    });
   }
 
   void mask(const Panel& panel, KeyRange keys) const {
@@ -264,7 +282,7 @@ class Driver {
     if (request_.grid.count == 1) {
       problem_.finish(token, q_head, part, sums);
     } else if (request_.split()) {
-      const Partial partial(spec_, problem_.step.partials(), request_, segment,
+      const Partial partial(spec_, problem_.step.shared().data(), request_, segment,
                             (query * spec_.q_heads) + q_head);
       *partial.normalizer = part;
       std::copy_n(sums, v_dim_, partial.values);
@@ -280,7 +298,7 @@ class Driver {
   }
 
   const Problem& problem_;
-  const AttentionSpec& spec_;
+  const LayerSpec& spec_;
   const Task& task_;
   const Request& request_;
   const TileShape& shape_;
@@ -289,7 +307,8 @@ class Driver {
   const int group_ = static_cast<int>(spec_.group());
   const int k_dim_ = static_cast<int>(spec_.head_dim);
   const int v_dim_ = static_cast<int>(spec_.v_dim());
-  const Visibility visibility_ = problem_.step.visibility(request_);
+  Visibility visibility_ = problem_.step.visibility(request_);
+  SegmentGrid grid_ = request_.grid;
   const Workspace work_;
   const std::span<Panel> panels_;
   const Pages pages_;

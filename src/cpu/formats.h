@@ -6,8 +6,23 @@
 
 namespace octavo::cpu {
 
+inline const FormatKernels& kernels_for(KvFormat format) {
+  const KernelSet& set = kernel_set();
+  switch (format) {
+    case KvFormat::kFp8E4M3:
+      return set.fp8;
+    case KvFormat::kNvfp4:
+      return set.nvfp4;
+    case KvFormat::kFp8DsMla:
+      return set.fp8_ds_mla;
+    case KvFormat::kPlain:
+      break;
+  }
+  return set.plain;
+}
+
 inline const Kernels& kernels_for(DType dtype, KvFormat format = KvFormat::kPlain) {
-  const FormatKernels& set = format == KvFormat::kFp8E4M3 ? kernel_set().fp8 : kernel_set().plain;
+  const FormatKernels& set = kernels_for(format);
   if (dtype == DType::kBFloat16) return set.bfloat16;
   return dtype == DType::kFloat16 ? set.float16 : set.float32;
 }

@@ -29,7 +29,11 @@ struct Rows {
   std::ptrdiff_t offset;
   int count;
   int channels;
+  int latent = 0;  ///< How many of the channels are MLA's latent, which a format may store apart.
 };
+
+/// Copies a tile into rows that are `stride` floats apart.
+using Stager = void (*)(const Rows& rows, float* staged, int stride);
 
 /// The running softmax of a panel's rows.
 struct alignas(kCacheLine) SoftmaxState {
@@ -74,18 +78,22 @@ struct Kernels {
   float gain;
 
   /// For few rows: vectors run along the channels, and K and V are widened in registers.
+  /// A packed format is staged for these too.
   Products narrow;
   /// For many rows: vectors run along the rows, over a tile that was staged once for all panels.
   Products wide;
-  void (*stage_keys)(const Rows& keys, float* staged, int stride);
-  void (*stage_values)(const Rows& values, float* staged, int stride);
+  Stager stage_keys;
+  Stager stage_values;
 
   /// `to = from / scale`, in the cache's format.
-  void (*encode)(const std::byte* from, float scale, std::byte* to, int count);
+  void (*encode)(const std::byte* from, float scale, std::byte* to, int count, int latent);
 
   /// These may write to the end of the last vector.
   void (*cap_scores)(float* scores, int count, float cap);
   void (*add_alibi)(float* scores, int keys, int width, const Alibi& alibi);
+  /// `totals[key] += sum over rows of weights[row] * max(score, 0)`, for a wide panel.
+  void (*add_rectified)(const float* scores, int keys, int width, const float* weights,
+                        float* totals);
   /// Turns `keys` scores of each row into weights, and brings the state up to date.
   void (*softmax)(float* scores, int keys, int width, SoftmaxState& state);
 
@@ -105,6 +113,8 @@ struct FormatKernels {
 struct KernelSet {
   FormatKernels plain;
   FormatKernels fp8;
+  FormatKernels nvfp4;
+  FormatKernels fp8_ds_mla;
 
   // For the benchmark. Each returns a sum, so that its work cannot be optimized away.
   float (*read_probe)(const float* data, std::int64_t count, int streams);

@@ -16,9 +16,8 @@ class Lookahead {
   Lookahead(const Pages& pages, const Task& task, std::int64_t bytes_per_key)
       : pages_(pages),
         task_(task),
-        // A step takes a twin along, so it has half as far to go.
-        key_stride_(ceil_div(pages.k.row * kBytesPerStep, 2 * bytes_per_key)),
-        value_stride_(ceil_div(pages.v.row * kBytesPerStep, 2 * bytes_per_key)) {
+        key_stride_(ceil_div(pages.k.row * kBytesPerStep, pages.parts * bytes_per_key)),
+        value_stride_(ceil_div(pages.v.row * kBytesPerStep, pages.parts * bytes_per_key)) {
     // Until there is something to fetch, it rests here.
     prefetcher.at.key = prefetcher.at.value = reinterpret_cast<std::uintptr_t>(this);
     prefetcher.at.key_end = UINTPTR_MAX;

@@ -28,16 +28,16 @@ void for_each_row(std::int64_t rows, std::int64_t row_bytes, int threads, const 
 
 void merge_partials(const Problem& problem) {
   const Step& step = problem.step;
-  const AttentionSpec& spec = problem.spec;
+  const LayerSpec& spec = problem.spec;
 
   const std::int64_t row_bytes = spec.v_dim() * std::int64_t{sizeof(float)} * kMaxSegments / 2;
   for_each_row(step.totals().split_rows, row_bytes, step.threads(), [&](std::int64_t row) {
     const Request& request = owner_of_split_row(step.requests(), row);
     row -= request.first_split_row;
     Normalizer total;
-    std::array<float, kMaxHeadDim> values;
+    std::array<float, kMaxMlaDim> values;
     for (std::int32_t segment = 0; segment < request.grid.count; ++segment) {
-      const Partial part(spec, step.partials(), request, segment, row);
+      const Partial part(spec, step.shared().data(), request, segment, row);
       fold(problem.kernels, total, values.data(), *part.normalizer, part.values,
            static_cast<int>(spec.v_dim()));
     }
@@ -48,7 +48,7 @@ void merge_partials(const Problem& problem) {
 
 void clear_padding(const Problem& problem) {
   const Step& step = problem.step;
-  const AttentionSpec& spec = problem.spec;
+  const LayerSpec& spec = problem.spec;
   for_each_row(problem.output.tokens() - step.tokens(),
                spec.q_heads * spec.v_dim() * dtype_size(spec.dtype), step.threads(),
                [&](std::int64_t row) {
@@ -69,30 +69,27 @@ void run(const Problem& problem) {
   clear_padding(problem);
 }
 
-void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
-            const View& slots, const KvScales& scales, int threads) {
-  const auto encode =
-      kernels_for(k.dtype, k_cache.dtype == k.dtype ? KvFormat::kPlain : KvFormat::kFp8E4M3).encode;
+void append(const LayerSpec& spec, std::initializer_list<Store> stores, const View& slots,
+            int threads) {
+  const auto encode = kernels_for(spec.dtype, spec.kv_format).encode;
   const std::int64_t tokens = slots.shape[0];
-  const std::int64_t block_size = k_cache.shape[1];
-  const std::int64_t heads = k.shape[1];
-  const auto k_dim = static_cast<int>(k.shape[2]);
-  const auto v_dim = static_cast<int>(v.shape[2]);
-  const std::int64_t shares = std::clamp<std::int64_t>(
-      tokens * heads * (k_dim + v_dim) * dtype_size(k.dtype) / kGrainBytes, 1, threads);
+  const std::int64_t token_bytes =
+      spec.kv_heads * (spec.k_size() + spec.v_size()) * dtype_size(spec.dtype);
+  const std::int64_t shares =
+      std::clamp<std::int64_t>(tokens * token_bytes / kGrainBytes, 1, threads);
   // Threads share out the slots, not the tokens, so that the last token of a slot always wins.
   constexpr std::int64_t kSlotsTogether = 16;
   parallel_for(shares, threads, [&](std::int64_t share, int) {
     for (std::int64_t token = 0; token < tokens; ++token) {
       const std::int64_t slot = integer_at(slots, token);
       if (slot < 0 || slot / kSlotsTogether % shares != share) continue;
-      const std::int64_t page = slot / block_size;
-      const std::int64_t row = slot % block_size;
-      for (std::int64_t head = 0; head < heads; ++head) {
-        encode(address(k, token, head), scale_of(scales.k, head), address(k_cache, page, row, head),
-               k_dim);
-        encode(address(v, token, head), scale_of(scales.v, head), address(v_cache, page, row, head),
-               v_dim);
+      const std::int64_t page = slot / spec.block_size;
+      const std::int64_t row = slot % spec.block_size;
+      for (const auto& [rows, cache, scale] : stores) {
+        for (std::int64_t head = 0; head < spec.kv_heads; ++head) {
+          encode(address(rows, token, head), scale_of(scale, head), address(cache, page, row, head),
+                 static_cast<int>(rows.shape[2]), static_cast<int>(spec.v_dim()));
+        }
       }
     }
   });
@@ -109,8 +106,8 @@ void merge(std::span<const View> outs, std::span<const View> lses, const Mutable
     const std::int64_t token = row / heads;
     const std::int64_t head = row % heads;
     Normalizer total;
-    std::array<float, kMaxHeadDim> values;
-    std::array<float, kMaxHeadDim> part;
+    std::array<float, kMaxMlaDim> values;
+    std::array<float, kMaxMlaDim> part;
     for (std::size_t i = 0; i < outs.size(); ++i) {
       const float part_lse = float_at(lses[i], token, head);
       if (part_lse == kMinusInfinity) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 
 #include "cpu/problem.h"
@@ -11,9 +12,16 @@ namespace octavo::cpu {
 
 void run(const Problem& problem);
 
+/// New rows, [tokens, heads, channels], and the cache that they go to.
+struct Store {
+  View rows;
+  MutableView cache;
+  Scale scale = 1.0F;
+};
+
 /// Stores the first `slots.shape[0]` tokens.
-void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
-            const View& slots, const KvScales& scales, int threads);
+void append(const LayerSpec& spec, std::initializer_list<Store> stores, const View& slots,
+            int threads);
 
 void merge(std::span<const View> outs, std::span<const View> lses, const MutableView& out,
            const MutableView& lse, int threads);

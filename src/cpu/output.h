@@ -43,15 +43,15 @@ class Output {
 
 /// The state of one row of a split request over one segment, as it waits in scratch.
 struct Partial {
-  Partial(const AttentionSpec& spec, std::byte* partials, const Request& request,
-          std::int32_t segment, std::int64_t row) {
+  Partial(const LayerSpec& spec, std::byte* partials, const Request& request, std::int32_t segment,
+          std::int64_t row) {
     const std::int64_t index =
         request.first_partial + (segment * spec.q_heads * request.sequence.query_len) + row;
     normalizer = reinterpret_cast<Normalizer*>(partials + (index * bytes(spec)));
     values = reinterpret_cast<float*>(normalizer + 1);
   }
 
-  static std::size_t bytes(const AttentionSpec& spec) {
+  static std::size_t bytes(const LayerSpec& spec) {
     return sizeof(Normalizer) + (spec.v_dim() * sizeof(float));
   }
 

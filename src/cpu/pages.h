@@ -1,13 +1,13 @@
 // Finds a sequence's keys and values in the paged cache.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/schedule.h"
 #include "cpu/kernels.h"
-
 #include "octavo/tensor.h"
 
 namespace octavo::cpu {
@@ -25,6 +25,14 @@ struct Tile {
   int span_count;
 };
 
+/// Stages rows `stride` floats apart, and lists them there.
+inline Rows stage(Stager kernel, const Rows& rows, float* staged, int stride, RowList& list) {
+  kernel(rows, staged, stride);
+  for (int i = 0; i < rows.count + kSpareRows; ++i)
+    list[i] = reinterpret_cast<const std::byte*>(staged + (std::min(i, rows.count - 1) * stride));
+  return {.at = list.data(), .offset = 0, .count = rows.count, .channels = rows.channels};
+}
+
 /// One cache's strides, in bytes.
 struct Strides {
   explicit Strides(const View& cache);
@@ -37,15 +45,20 @@ struct Strides {
 /// The pages of one sequence, as a task reads them.
 class Pages {
  public:
-  Pages(const View& table, const Task& task, const View& k_cache, const View& v_cache);
+  /// With a `list`, key i is the one that the sequence holds as number `list[i]`.
+  Pages(const LayerSpec& spec, const View& table, const Task& task, const View& k_cache,
+        const View& v_cache, const std::int32_t* list = nullptr);
 
-  /// Reads only the table entries that hold `keys`.
-  void locate(KeyRange keys, Tile& tile) const;
+  /// Finds the first tile of `keys`, and reads no other entry of the table. Tiles start at
+  /// multiples of their size, as segments do.
+  void locate(KeyRange keys, std::int32_t tile_keys, Tile& tile) const;
 
   const Strides k;
   const Strides v;
   /// Whether a token's heads lie back to back. A tile's spans then cover all of the task's heads.
   const bool heads_together;
+  /// Into how many streams the prefetcher cuts a tile of each cache.
+  const int parts;
 
  private:
   void find_spans(Tile& tile) const;
@@ -53,10 +66,9 @@ class Pages {
   const View& table_;
   const View& k_cache_;
   const View& v_cache_;
+  const std::int32_t* list_;
   std::int32_t table_row_;
-
   std::int32_t block_size_;
-
   std::int64_t span_bytes_;  // Of one key.
 };
 

@@ -2,7 +2,8 @@
 //
 // A burst of prefetches stalls on the few misses that a core can have in flight. So the
 // microkernels call fetch() at an even pace, and the driver says what lies ahead. K and V advance
-// together, each in both halves of a tile: four streams draw more bandwidth than one or two.
+// together, each in both halves of a tile: four streams draw more bandwidth than one or two. A
+// latent has no V, so the second half of its tile takes that place.
 #pragma once
 
 #include <cstdint>

@@ -10,11 +10,12 @@
 namespace octavo::cpu {
 
 struct Problem {
-  const AttentionSpec& spec;
+  const LayerSpec& spec;
   const View& q;
   const View& k_cache;
   const View& v_cache;
   const View& table;
+  const std::optional<View>& indices;
   float scale;
   const RunOptions& options;
   Output output;

@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.h"
 #include "cpu/formats.h"
+#include "cpu/indexer.h"
 #include "cpu/output.h"
 #include "cpu/workspace.h"
 
@@ -29,15 +30,20 @@ constexpr std::int64_t kHeadGroupBytes = 256 << 10;
 // Starting, storing and folding a segment costs about as much as 20 keys.
 constexpr std::int32_t kMinSegment = 512;
 
-TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
+// A batch that needs more than this has rows enough for every thread without splitting.
+constexpr std::size_t kPartialsBudget = std::size_t{16} << 20;
+
+TileShape tile_shape(const LayerSpec& spec, std::int32_t query_len) {
   const Kernels& kernels = kernels_for(spec.dtype);
-  const std::int64_t rows = query_len * spec.group();
+  const std::int64_t rows = (spec.sparse() ? 1 : query_len) * spec.group();
   const int max_rows = rows_that_fit(spec);
   TileShape tile{.min_segment = kMinSegment};
   // Each narrow panel widens the keys again, which FP8 makes dear.
-  const int narrow_vectors = spec.kv_format == KvFormat::kPlain ? kMaxNarrowVectors : 2;
+  const int narrow_vectors = spec.kv_format == KvFormat::kFp8E4M3 ? 2 : kMaxNarrowVectors;
   if (rows < std::int64_t{narrow_vectors} * kernels.lanes) {
-    const std::int64_t key_bytes = (spec.head_dim + spec.v_dim()) * dtype_size(spec.cache_dtype());
+    const std::int64_t key_bytes =
+        (spec.head_dim + (spec.latent() ? 0 : spec.v_dim())) *
+        dtype_size(is_packed(spec.kv_format) ? DType::kFloat32 : spec.cache_dtype());
     const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
     // With several panels memory has time to spare, and longer tiles save on their overheads.
     const std::int64_t slack = panels > 1 ? 2 : 1;
@@ -46,12 +52,11 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
     tile.keys = static_cast<std::int32_t>(
         std::clamp<std::uint64_t>(std::bit_floor(fit), kMinTileKeys, kMaxTileKeys));
     tile.panel_rows = kNarrowPanelRows;
-    tile.max_heads =
-        static_cast<std::int32_t>(std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
-                                            slack * kHeadGroupBytes / (tile.keys * key_bytes)}));
-
+    const std::int64_t heads = std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
+                                         slack * kHeadGroupBytes / (tile.keys * key_bytes)});
+    tile.max_heads = static_cast<std::int32_t>(std::max<std::int64_t>(heads, 1));
   } else {
-    tile.panel_rows = kWidePanelVectors * kernels.lanes;
+    tile.panel_rows = wide_panel_rows(kernels, rows);
     const std::int64_t even = round_up(ceil_div(rows, ceil_div(rows, max_rows)), tile.panel_rows);
     tile.rows = static_cast<std::int32_t>(std::min(even, rows));
     tile.keys = kMaxTileKeys;
@@ -62,12 +67,28 @@ TileShape tile_shape(const AttentionSpec& spec, std::int32_t query_len) {
   return tile;
 }
 
+std::int64_t max_partials(const LayerSpec& spec, const Limits& limits) {
+  if (limits.max_threads == 1) return 0;
+  const std::int64_t tokens = std::min(limits.max_tokens, limits.max_seqs * kMaxSplitQueries);
+  const std::int64_t keys = spec.sparse() ? spec.topk : limits.max_kv_len;
+  const std::int64_t segments = std::min<std::int64_t>(keys / kMinSegment, kMaxSegments);
+  return std::min(tokens * spec.q_heads * segments,
+                  static_cast<std::int64_t>(kPartialsBudget / Partial::bytes(spec)));
+}
+
 }  // namespace
 
-Backend backend(const AttentionSpec& spec) {
+Backend backend(const LayerSpec& spec, const Limits& limits) {
+  const bool is_indexer = spec.kind == LayerSpec::Kind::kIndexer;
+  const std::int64_t partials = is_indexer ? 0 : max_partials(spec, limits);
   return {.tile_shape = tile_shape,
           .workspace_bytes = Workspace(spec, nullptr).bytes,
-          .partial_bytes = Partial::bytes(spec)};
+          .shared_bytes = is_indexer ? score_bytes(limits) : partials * Partial::bytes(spec),
+          .max_partials = partials};
+}
+
+int wide_panel_rows(const Kernels& kernels, std::int64_t /*rows*/) {
+  return kWidePanelVectors * kernels.lanes;
 }
 
 int panel_width(const Kernels& kernels, const TileShape& tile, int rows) {
@@ -76,10 +97,13 @@ int panel_width(const Kernels& kernels, const TileShape& tile, int rows) {
 }
 
 // The same for every instruction set, and a whole number of its panels.
-int rows_that_fit(const AttentionSpec& spec) {
+int rows_that_fit(const LayerSpec& spec) {
+  if (spec.kind == LayerSpec::Kind::kIndexer)
+    return round_up(static_cast<int>(spec.q_heads), kMaxPanelRows);
   const std::int64_t rows =
       kRowBytes / ((spec.head_dim + spec.v_dim()) * std::int64_t{sizeof(float)});
-  return static_cast<int>(std::min(rows, kMaxRows) / kMaxPanelRows * kMaxPanelRows);
+  return static_cast<int>(std::clamp<std::int64_t>(rows, kMaxPanelRows, kMaxRows) / kMaxPanelRows *
+                          kMaxPanelRows);
 }
 
 }  // namespace octavo::cpu

@@ -21,7 +21,7 @@ T* Workspace::take(std::int64_t count) {
   return part;
 }
 
-Workspace::Workspace(const AttentionSpec& spec, std::byte* memory)
+Workspace::Workspace(const LayerSpec& spec, std::byte* memory)
     : base(memory),
       key_stride(padded_stride(spec.head_dim)),
       value_stride(padded_stride(spec.v_dim())),
@@ -34,6 +34,7 @@ Workspace::Workspace(const AttentionSpec& spec, std::byte* memory)
       total_sums(take<float>(max_rows * value_stride)),
       scores(take<float>((kMaxTileKeys + kSpareRows) * kMaxPanelRows)),
       staged_keys(take<float>(kMaxTileKeys * key_stride)),
-      staged_values(take<float>(kMaxTileKeys * value_stride)) {}
+      staged_values(take<float>(kMaxTileKeys * value_stride)),
+      list(take<std::int32_t>(spec.topk)) {}
 
 }  // namespace octavo::cpu

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/layer_spec.h"
 #include "core/visibility.h"
 #include "cpu/kernels.h"
 #include "cpu/row_state.h"
-#include "octavo/spec.h"
 
 namespace octavo::cpu {
 
@@ -21,7 +21,7 @@ struct Panel {
 
 /// One thread's memory. Rows and panels are numbered through all of a task's heads.
 struct Workspace {
-  Workspace(const AttentionSpec& spec, std::byte* memory);
+  Workspace(const LayerSpec& spec, std::byte* memory);
 
   std::byte* base;
   std::size_t bytes = 0;
@@ -39,6 +39,7 @@ struct Workspace {
   float* scores;
   float* staged_keys;
   float* staged_values;
+  std::int32_t* list;  ///< The keys of one token of a sparse step.
 
  private:
   template <class T>

@@ -36,7 +36,7 @@ void check_rounding(DType dtype) {
   }
   std::vector<std::uint16_t> bits(values.size());
   cpu::kernels_for(dtype).store(values.data(), 1, reinterpret_cast<std::byte*>(bits.data()),
-                                static_cast<int>(bits.size()));
+                                static_cast<int>(bits.size()), 0);
   for (std::size_t i = 0; i < bits.size(); ++i) {
     ASSERT_TRUE(same(format.decode(bits[i]), round_to(dtype, values[i]))) << values[i];
   }
@@ -66,7 +66,7 @@ TEST(Conversion, RoundsFp8ToNearestEvenAndSaturates) {
   std::vector<std::uint8_t> bits(values.size());
   cpu::kernels_for(DType::kFloat32, KvFormat::kFp8E4M3)
       .encode(reinterpret_cast<std::byte*>(values.data()), 1,
-              reinterpret_cast<std::byte*>(bits.data()), static_cast<int>(bits.size()));
+              reinterpret_cast<std::byte*>(bits.data()), static_cast<int>(bits.size()), 0);
   for (std::size_t i = 0; i < bits.size(); ++i)
     ASSERT_TRUE(same(decode_fp8(bits[i]), round_to(DType::kFloat8E4M3, values[i]))) << values[i];
 }

@@ -4,9 +4,10 @@ import math
 
 import torch
 
+import formats
 import octavo
 
-FP8 = torch.float8_e4m3fn
+FP8 = formats.FP8
 GUARD = 64
 WILD_PAGE = 2_147_480_000
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -42,7 +43,8 @@ class Step:
 
     With `ramp`, q is 0 and the value at position j is j, so that a row's output is the mean of the
     positions that it sees, and its lse the log of their count. `kv_scales`, a pair, makes the
-    caches FP8. `trees` maps a sequence to its parents. What no query sees is poisoned.
+    caches FP8, or `kv_format`. `trees` maps a sequence to its parents. With a `shard`, other ranks'
+    keys are unseen. What no query sees is poisoned.
     """
 
     def __init__(
@@ -65,28 +67,22 @@ class Step:
         sinks=None,
         alibi_slopes=None,
         kv_scales=None,
+        kv_format=None,
+        shard=(0, 1, 1),
         **variant,
     ):
         self.seqs, self.causal = seqs, causal
         self.memory = memory = Memory()
         self.variant, self.ranges, self.trees = variant, ranges, trees or {}
-        self.spec = octavo.AttentionSpec(
-            *heads,
-            dims[0],
-            block_size,
-            dtype,
-            v_head_dim=dims[1],
-            kv_format=kv_scales and "fp8_e4m3",
-            **variant,
-        )
+        self.shard, self.kv_format = shard, kv_format or (kv_scales and "fp8_e4m3")
+        self.spec = self.make_spec(heads, dims, block_size, dtype)
         self.scales = dict(zip(("k_scale", "v_scale"), kv_scales or (), strict=False))
         self.options = {"scale": scale, "sinks": sinks, "alibi_slopes": alibi_slopes, **self.scales}
-        stored = FP8 if kv_scales else dtype
         self.query_lens = [query_len for query_len, _ in seqs]
         self.kv_lens = [kv_len for _, kv_len in seqs]
         self.tokens = sum(self.query_lens)
         live = [kv_len if query_len else 0 for query_len, kv_len in seqs]
-        counts = [-(-kv_len // block_size) for kv_len in live]
+        counts = [-(-int(self.owned(kv_len).sum()) // block_size) for kv_len in live]
         self.blocks = sum(counts) + padding
         self.limits = {
             "num_blocks": self.blocks,
@@ -95,15 +91,16 @@ class Step:
             "max_kv_len": max(live, default=0) + padding,
         }
 
-        def cache(dim):
+        def cache(row):
+            size, stored = row.shape[-1], row.dtype
             if head_major:
-                return memory.array(self.blocks, heads[1], block_size, dim, dtype=stored).transpose(
-                    1, 2
-                )
-            return memory.array(self.blocks, block_size, heads[1], dim, dtype=stored)
+                pages = memory.array(self.blocks, heads[1], block_size, size, dtype=stored)
+                return pages.transpose(1, 2)
+            return memory.array(self.blocks, block_size, heads[1], size, dtype=stored)
 
         rows = self.tokens + padding
-        self.k_cache, self.v_cache = cache(dims[0]), cache(dims[1])
+        sample = self.encode(*(torch.zeros(1, heads[1], dim, dtype=dtype) for dim in dims))
+        self.k_cache, self.v_cache = (cache(held) for held, _ in sample)
         self.q = memory.array(rows, heads[0], dims[0], dtype=dtype)
         self.k, self.v = (memory.array(rows, heads[1], dim, dtype=dtype) for dim in dims)
         self.out = memory.array(rows, heads[0], dims[1], dtype=out_dtype or dtype)
@@ -117,36 +114,58 @@ class Step:
             random = torch.Generator().manual_seed(kv_len * 7919 + query_len)
             q = torch.randn(query_len, heads[0], dims[0], generator=random).to(dtype)
             k, v = (torch.randn(kv_len, heads[1], d, generator=random).to(dtype) for d in dims)
-            positions = torch.arange(kv_len)
             if ramp:
                 q.zero_()
-                v[:] = positions[:, None, None]
+                v[:] = torch.arange(kv_len)[:, None, None]
+            k = self.key(k, v)
             self.table[i, : counts[i]], free = free[: counts[i]], free[counts[i] :]
-            pages = self.table[i, positions // block_size].long()
-            seen = self.visible(i).any(0) if query_len else positions.bool()
-            values = []
-            for cache, x, factor in zip(
-                (self.k_cache, self.v_cache), (k, v), kv_scales or (1, 1), strict=True
-            ):
-                factor = torch.as_tensor(factor).reshape(-1, 1)
-                held = (x.float() / factor).clamp(-448, 448).to(FP8) if kv_scales else x
-                cache[pages[seen], positions[seen] % block_size] = held[seen]
-                values.append(held.double() * factor)
-            self.table[i, : counts[i]][torch.bincount(positions // block_size, seen) == 0] = (
-                WILD_PAGE
-            )
+            owned = self.owned(kv_len)
+            places = torch.arange(int(owned.sum()))
+            pages = self.table[i, places // block_size].long()
+            seen = self.visible(i).any(0)[owned] if query_len else places.bool()
+            encoded = self.encode(k, v)
+            for cache, (held, _) in zip((self.k_cache, self.v_cache), encoded, strict=True):
+                cache[pages[seen], places[seen] % block_size] = held[owned][seen]
+            unseen = torch.bincount(places // block_size, seen) == 0
+            self.table[i, : counts[i]][unseen] = WILD_PAGE
             self.q[self.rows(i)] = q
             if 0 < query_len <= kv_len:
                 self.k[self.rows(i)], self.v[self.rows(i)] = k[-query_len:], v[-query_len:]
-                self.slots += (pages * block_size + positions % block_size)[-query_len:].tolist()
-            self.data.append((q, *values))
+                context = int(owned[:-query_len].sum())
+                self.slots += (pages * block_size + places % block_size)[context:].tolist()
+            self.data.append((q, *(value for _, value in encoded)))
+
+    def make_spec(self, heads, dims, block_size, dtype):
+        options = {"v_head_dim": dims[1], "kv_format": self.kv_format, "shard": self.shard}
+        return octavo.AttentionSpec(*heads, dims[0], block_size, dtype, **options, **self.variant)
+
+    def key(self, k, v):
+        return k
+
+    def encode(self, k, v):
+        """For keys and for values: what the cache holds, and what that stands for."""
+        if not self.kv_format:
+            return [(x, x.double()) for x in (k, v)]
+        scales = [torch.as_tensor(s).reshape(-1, 1) for s in self.scales.values() or (1.0, 1.0)]
+        return list(map(getattr(formats, self.kv_format), (k, v), scales))
+
+    def owned(self, kv_len):
+        rank, world, interleave = self.shard
+        return torch.arange(kv_len) // interleave % world == rank
 
     def rows(self, seq):
         start = sum(self.query_lens[:seq])
         return slice(start, start + self.query_lens[seq])
 
     def visible(self, seq):
-        """[queries, keys]: the rules, written out as they are documented."""
+        return self.counts(seq) > 0
+
+    def counts(self, seq):
+        """[queries, keys]: how often a query sees a key."""
+        return self.rules(seq) * self.owned(self.kv_lens[seq])
+
+    def rules(self, seq):
+        """Which keys a query sees, written out as it is documented."""
         query_len, kv_len = self.seqs[seq]
         p, j = torch.arange(kv_len - query_len, kv_len)[:, None], torch.arange(kv_len)
         causal = self.causal if isinstance(self.causal, bool) else self.causal[seq]
@@ -173,7 +192,7 @@ class Step:
         """Take the step's own keys and values out of the cache again, for append to write."""
         for slot in self.slots:
             for cache in (self.k_cache, self.v_cache):
-                cache[divmod(slot, self.spec.block_size)] = math.nan
+                cache[divmod(slot, self.spec.block_size)].view(torch.uint8).fill_(0xFF)
 
     def plan(self, **limits):
         return octavo.Plan(self.spec, **self.limits | limits)
@@ -210,7 +229,8 @@ class Step:
         """Attention as the textbook has it, with every intermediate stored in `dtype`."""
         wide = torch.promote_types(dtype, torch.float32)
         q, k, v = (x.transpose(0, 1).to(wide) for x in self.data[seq])
-        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
+        if len(k) > 1:
+            k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
         scale = q.shape[-1] ** -0.5 if self.options["scale"] is None else self.options["scale"]
         scores = (q @ k.mT * scale).to(dtype).to(wide)
         query_len, kv_len = scores.shape[1:]
@@ -221,6 +241,7 @@ class Step:
                 torch.arange(kv_len - query_len, kv_len)[:, None] - torch.arange(kv_len)
             ).abs()
             scores -= torch.as_tensor(slopes).to(wide)[:, None, None] * distance
+        scores += self.counts(seq).to(wide).log()
         scores[:, ~self.visible(seq)] = -math.inf
         if (sinks := self.options["sinks"]) is not None:
             column = torch.as_tensor(sinks).to(wide)[:, None, None].expand(-1, query_len, 1)
@@ -247,3 +268,52 @@ class Step:
         assert not any(raw(self.out[self.tokens :]))
         assert self.lse[self.tokens :].isneginf().all()
         return self
+
+
+class MlaStep(Step):
+    """The same for MLA. `lists` has each sequence's [queries, topk] indices."""
+
+    def __init__(self, seqs, *, heads=16, dims=(576, 512), scale=0.07, lists=None, **options):
+        self.lists = lists and [torch.as_tensor(own) for own in lists]
+        super().__init__(seqs, heads=(heads, 1), dims=dims, scale=scale, **options)
+        self.kv, self.kv_cache = self.k[:, 0], self.k_cache[:, :, 0]
+        self.indices = None
+        if lists:
+            self.indices = self.memory.array(len(self.q), self.spec.topk, dtype=torch.int32)
+            self.indices.fill_(WILD_PAGE)[: self.tokens] = torch.cat(self.lists)
+
+    def make_spec(self, heads, dims, block_size, dtype):
+        options = {"head_dim": dims[0], "v_dim": dims[1], "kv_format": self.kv_format}
+        topk = self.lists and self.lists[0].shape[1]
+        return octavo.MlaSpec(heads[0], block_size, dtype, topk=topk, shard=self.shard, **options)
+
+    def key(self, k, v):
+        return torch.cat([v, k[..., v.shape[-1] :]], -1)
+
+    def encode(self, k, v):
+        held, value = formats.fp8_ds_mla(k, v.shape[-1]) if self.kv_format else (k, k.double())
+        return [(held, value), (held[..., :1], value[..., : v.shape[-1]])]
+
+    def rules(self, seq):
+        if not self.lists:
+            return super().rules(seq)
+        entries = self.lists[seq].long().clamp(min=-1) + 1
+        counts = torch.zeros(len(entries), self.kv_lens[seq] + 1, dtype=torch.int64)
+        return counts.scatter_add(1, entries, torch.ones_like(entries))[:, 1:]
+
+    def run(self, binding=None):
+        options = {"scale": self.options["scale"], "indices": self.indices}
+        (binding or self.bind()).run(self.q, self.kv_cache, out=self.out, lse=self.lse, **options)
+        self.memory.check_guards()
+        return self
+
+
+def random_lists(seqs, topk, gaps=0.2):
+    """Indices for MlaStep that follow from the lengths, with repeats and with -1 here and there."""
+    lists = []
+    for query_len, kv_len in seqs:
+        random = torch.Generator().manual_seed(kv_len * 31 + query_len)
+        entries = torch.randint(max(kv_len, 1), (query_len, topk), generator=random)
+        gap = torch.rand(entries.shape, generator=random) < max(gaps, 1 - 2 * kv_len / topk)
+        lists.append(entries.masked_fill(gap, -1))
+    return lists

@@ -354,7 +354,11 @@ def test_a_table_that_went_bad_after_bind(step):
             "chunk_lookback is 1, but must be from 0 to 0, as there is no chunk",
         ),
         ({"softcap": 0}, ValueError, "softcap is 0, but must be finite and at least 1.2e-38"),
-        ({"kv_format": "int4"}, ValueError, "kv_format is 'int4', but must be 'fp8_e4m3' or None"),
+        (
+            {"kv_format": "int4"},
+            ValueError,
+            "kv_format is 'int4', but must be 'fp8_e4m3' or 'nvfp4' or None",
+        ),
         ({"dtype": np.float64}, TypeError, "dtype is float64"),
         ({"dtype": torch.int32}, TypeError, "dtype is int32"),
     ],

@@ -28,7 +28,7 @@ inline Float8 to_float8(float x) {
 }
 
 template <class T, class Stored>
-void encode(const std::byte* from, float scale, std::byte* to, int count) {
+void encode(const std::byte* from, float scale, std::byte* to, int count, int /*latent*/) {
   if constexpr (std::is_same_v<T, Stored>) {
     std::memcpy(to, from, count * sizeof(T));
   } else {

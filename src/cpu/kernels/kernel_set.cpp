@@ -6,6 +6,7 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/encode.h"
 #include "cpu/kernels/logits.h"
+#include "cpu/kernels/packed.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/scores.h"
@@ -32,11 +33,28 @@ constexpr Kernels kKernels = {
     .encode = encode<T, Stored>,
     .cap_scores = cap_scores,
     .add_alibi = add_alibi,
+    .add_rectified = add_rectified,
     .softmax = softmax,
     .widen = widen<T>,
     .store = store_quotient<T>,
     .blend = blend,
 };
+
+// A packed format is always staged, so the kernels meet floats.
+template <class T, class Format>
+constexpr Kernels kPackedKernels = [] {
+  Kernels kernels = kKernels<T>;
+  kernels.narrow = kKernels<float>.narrow;
+  kernels.narrow.pack = pack_narrow<T, float>;
+  kernels.stage_keys = kernels.stage_values = Format::stage;
+  kernels.encode = Format::template encode<T>;
+  return kernels;
+}();
+
+template <class Format>
+constexpr FormatKernels kPacked = {.float32 = kPackedKernels<float, Format>,
+                                   .bfloat16 = kPackedKernels<BFloat16, Format>,
+                                   .float16 = kPackedKernels<Float16, Format>};
 
 #ifdef OCTAVO_BF16_DOT
 constexpr Kernels kBFloat16Kernels = kKernels<BFloat16, BFloat16, BFloat16Pair, BFloat16Pair>;
@@ -53,6 +71,8 @@ extern const KernelSet kKernelSet = {
     .fp8 = {.float32 = kKernels<float, Float8>,
             .bfloat16 = kKernels<BFloat16, Float8>,
             .float16 = kKernels<Float16, Float8>},
+    .nvfp4 = kPacked<Nvfp4>,
+    .fp8_ds_mla = kPacked<Fp8DsMla>,
     .read_probe = read_probe,
     .multiply_probe = multiply_probe,
 };

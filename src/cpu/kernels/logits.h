@@ -23,4 +23,19 @@ inline void add_alibi(float* scores, int keys, int width, const Alibi& alibi) {
   }
 }
 
+[[gnu::flatten]] inline void add_rectified(const float* scores, int keys, int width,
+                                           const float* weights, float* totals) {
+  for (int first = 0; first < keys; first += kLanes, scores += kLanes * width) {
+    Vec sums[kLanes];
+    unroll<kLanes>([&](int key) { sums[key] = splat(0); });
+    for (int row = 0; row < width; row += kLanes) {
+      const Vec weight = load(weights + row);
+      unroll<kLanes>([&](int key) {
+        sums[key] = fma(max(splat(0), load(scores + (key * width) + row)), weight, sums[key]);
+      });
+    }
+    store(load(totals + first) + lane_sums(sums), totals + first);
+  }
+}
+
 }  // namespace octavo::cpu::OCTAVO_TARGET

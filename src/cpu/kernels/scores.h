@@ -3,7 +3,6 @@
 
 #include "cpu/kernels/loops.h"
 #include "cpu/kernels/rows.h"
-#include "octavo/limits.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
@@ -21,10 +20,7 @@ void add_products(Vec& sum, Vec a, Vec b) {
 /// A vector of a row that has `left` more elements, filled up with zeros.
 template <class T>
 Vec load_up_to(const T* from, int left) {
-  if constexpr (kLanes > kHeadDimStep) {
-    if (left < kLanes) return load_first(from, left);
-  }
-  return load(from);
+  return left < kLanes ? load_first(from, left) : load(from);
 }
 
 // Narrow panels. Queries are packed as [vector][row][lane], and loaded just as keys are: two
@@ -135,41 +131,50 @@ void pack_wide(const Rows& queries, int width, float* packed) {
 // Each accumulator is one key by a vector of rows: 3 vectors by 4 keys, with 3 queries and a
 // broadcast key, are all of 16 registers. A single vector needs 8 keys to cover the FMA's latency.
 template <class T, int kVectors>
-[[gnu::flatten]] void score_wide(const float* packed, const Rows& keys, float scale, float* scores,
-                                 Prefetcher& prefetcher) {
+[[gnu::flatten]] void score_wide(const float* packed, const Rows& keys, int begin, int count,
+                                 float scale, float* scores, Prefetcher& prefetcher) {
   constexpr int kKeys = kRegisters == 16 && kVectors > 1 ? 4 : 8;
   constexpr int kWidth = kVectors * kLanes;
+  packed += begin * kWidth;
   Prefetcher ahead = prefetcher;
   for (int first = 0; first < keys.count; first += kKeys, scores += kKeys * kWidth) {
     const float* key[kKeys];
-    unroll<kKeys>([&](int j) { key[j] = row_of<float>(keys, first + j); });
+    unroll<kKeys>([&](int j) { key[j] = row_of<float>(keys, first + j) + begin; });
     Vec sums[kKeys * kVectors];
     unroll<kKeys * kVectors>([&](int i) { sums[i] = splat(0); });
 
     // The driver counts a float for each channel.
     constexpr int kChannels = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
-    paced<kKeys * kChannels * sizeof(float)>(
-        elements_in<T>(keys), ahead, [&](std::ptrdiff_t element) {
-          Vec query[kVectors];
-          unroll<kVectors>(
-              [&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
-          unroll<kKeys>([&](int j) {
-            const Vec k = splat(key[j][element]);
-            unroll<kVectors>(
-                [&](int v) { add_products<T>(sums[(j * kVectors) + v], query[v], k); });
-          });
-        });
+    paced<kKeys * kChannels * sizeof(float)>(count, ahead, [&](std::ptrdiff_t element) {
+      Vec query[kVectors];
+      unroll<kVectors>([&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
+      unroll<kKeys>([&](int j) {
+        const Vec k = splat(key[j][element]);
+        unroll<kVectors>([&](int v) { add_products<T>(sums[(j * kVectors) + v], query[v], k); });
+      });
+    });
 
-    unroll<kKeys * kVectors>([&](int i) { store(sums[i] * splat(scale), scores + (i * kLanes)); });
+    unroll<kKeys * kVectors>([&](int i) {
+      float* to = scores + (i * kLanes);
+      store(begin == 0 ? sums[i] * splat(scale) : fma(sums[i], splat(scale), load(to)), to);
+    });
   }
   prefetcher = ahead;
 }
 
+// A long row is multiplied in parts, whose queries stay in L1 and whose sums round less.
+inline constexpr int kPartElements = 192;
+
 template <class T>
 void score_wide(const float* packed, int rows, const Rows& keys, float scale, float* scores,
                 Prefetcher& ahead) {
-  with_constant<kWidePanelVectors>((rows + kLanes - 1) / kLanes, [&](auto count) {
-    score_wide<T, decltype(count)::value>(packed, keys, scale, scores, ahead);
+  const int elements = elements_in<T>(keys);
+
+  with_constant<kWidePanelVectors>((rows + kLanes - 1) / kLanes, [&](auto vectors) {
+    for (int begin = 0; begin < elements; begin += kPartElements) {
+      const int count = elements - begin < kPartElements ? elements - begin : kPartElements;
+      score_wide<T, decltype(vectors)::value>(packed, keys, begin, count, scale, scores, ahead);
+    }
   });
 }
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cpu/kernels/loops.h"
-#include "octavo/limits.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
@@ -75,7 +74,7 @@ void accumulate_strips(const Accumulation& job, int channel, Ahead& ahead) {
   if (channel == channels) return;
   if constexpr (kVectors > 1) {
     accumulate_strips<T, kRows, (kVectors + 1) / 2>(job, channel, ahead);
-  } else if constexpr (kLanes > kHeadDimStep) {
+  } else {
     accumulate_strip<T, kRows, 1>(job, channel, ahead,
                                   [&](const T* at) { return load_first(at, channels - channel); });
   }

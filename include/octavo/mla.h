@@ -1,0 +1,79 @@
+// Multi-head latent attention in its absorbed form: a token caches one row for all heads. The row
+// is the key, and its first v_dim channels are the value. What is not said here is as in plan.h.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "octavo/kv_format.h"
+#include "octavo/plan.h"
+#include "octavo/shard.h"
+
+namespace octavo {
+
+struct MlaSpec {
+  /// Any number.
+  std::int64_t heads = 0;
+  /// The latent's channels and then the rope's: an even number up to kMaxMlaDim.
+  std::int64_t head_dim = 576;
+  /// The latent's channels.
+  std::int64_t v_dim = 512;
+  std::int64_t block_size = 0;
+  DType dtype = DType::kFloat32;
+  /// kPlain or kFp8DsMla.
+  KvFormat kv_format = KvFormat::kPlain;
+  /// Makes the attention sparse: each token brings a list of up to this many keys.
+  std::optional<std::int64_t> topk = std::nullopt;
+  Shard shard = {};
+
+  /// The last size of the cache.
+  [[nodiscard]] constexpr std::int64_t row_size() const {
+    return stored_size(kv_format, head_dim, v_dim);
+  }
+};
+
+struct MlaOptions {
+  /// Multiplies q . k. It has no default, since it comes from the head before absorption.
+  float scale;
+  /// [tokens, heads] float32.
+  std::optional<MutableView> lse = std::nullopt;
+  /// [tokens, topk or fewer], int32 or int64, for a spec with a topk: the positions in its own
+  /// sequence that a token sees, in place of every other rule. A negative entry is padding, and a
+  /// repeated one counts each time.
+  std::optional<View> indices = std::nullopt;
+};
+
+class MlaBinding {
+ public:
+  /// @param kv        [tokens, head_dim]
+  /// @param kv_cache  [blocks, block_size, row_size]
+  void append(const View& kv, const MutableView& kv_cache) const;
+
+  /// @param q    [tokens, heads, head_dim]
+  /// @param out  [tokens, heads, v_dim]
+  void run(const View& q, const View& kv_cache, const MutableView& out,
+           const MlaOptions& options) const;
+
+  /// If the spec has a topk, keys are counted along a full list.
+  [[nodiscard]] Description describe() const;
+
+ private:
+  friend BasicPlan<MlaSpec, MlaBinding>;
+  explicit MlaBinding(const detail::Bound<MlaSpec>& bound) : bound_(bound) {}
+
+  detail::Bound<MlaSpec> bound_;
+};
+
+using MlaPlan = BasicPlan<MlaSpec, MlaBinding>;
+
+/// Plans, binds and runs one step, with the same bits as MlaBinding::run. The last size of `out` is
+/// v_dim, and a uint8 cache holds kFp8DsMla.
+void mla_attention(const View& q, const View& kv_cache, const Batch& batch, const MutableView& out,
+                   const MlaOptions& options);
+
+/// As append_kv, for rows that all heads share: MLA's, or the indexer's keys.
+/// A uint8 cache holds kFp8DsMla, and only then does `v_dim` count.
+void append_mla(const View& kv, const MutableView& kv_cache, const View& slots,
+                std::int64_t v_dim = MlaSpec{}.v_dim);
+
+}  // namespace octavo

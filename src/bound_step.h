@@ -1,0 +1,78 @@
+// What the entry points of all paged operations share.
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "core/check.h"
+#include "core/layer_spec.h"
+#include "core/step.h"
+#include "octavo/plan.h"
+
+namespace octavo {
+
+/// A step in scratch, for the length of one call.
+class BoundStep {
+ public:
+  static std::size_t scratch_bytes(const LayerSpec& spec, const Limits& limits);
+
+  /// Checks a batch and schedules it. Returns the part of the scratch that it took.
+  static std::span<std::byte> bind(const Check& check, const LayerSpec& spec, const Limits& limits,
+                                   std::span<std::byte> scratch, const Batch& batch, bool split);
+
+  /// The step that a binding's scratch holds.
+  template <class Spec>
+  BoundStep(const Check& call, const detail::Bound<Spec>& bound)
+      : BoundStep(call, bound.spec, bound.limits, bound.scratch, bound.table) {}
+
+  /// A step on scratch of its own, for the queries `q`.
+  BoundStep(const Check& call, const LayerSpec& layer, const Batch& batch, const View& q,
+            std::int64_t num_blocks);
+
+  BoundStep(const BoundStep&) = delete;
+  BoundStep& operator=(const BoundStep&) = delete;
+  ~BoundStep() = default;
+
+  /// The rows of an array that has one for each live token, and then any padding.
+  [[nodiscard]] Dim tokens() const { return {"tokens", step.tokens(), true}; }
+
+  /// Checks that an array to be written overlaps none of the inputs, nor the scratch or the table.
+  void check_output(Name name, const View& view, std::initializer_list<NamedView> inputs) const;
+  /// Checks that the scratch overlaps none of the inputs.
+  void check_scratch(std::initializer_list<NamedView> inputs) const;
+  /// Checks the pages that a step without lists reads. The table may have changed since bind.
+  void check_table() const;
+
+  /// The slot of each live token, or -1 where another rank owns it.
+  [[nodiscard]] View slots() const;
+
+  /// Stores rows that all heads share.
+  void append_latent(const NamedView& rows, Name cache_name, const MutableView& cache) const;
+
+  /// Checks the outputs and the table, and attends. The caller has checked `inputs`.
+  void attend(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
+              const RunOptions& options, const std::optional<View>& indices,
+              std::initializer_list<NamedView> inputs) const;
+
+  [[nodiscard]] Description describe() const;
+
+  const Check check;
+  const LayerSpec spec;
+  const Limits limits;
+  const View table;
+
+ private:
+  BoundStep(const Check& call, const LayerSpec& layer, const Limits& bounds,
+            std::span<std::byte> scratch, const View& block_table);
+
+  std::unique_ptr<std::byte[]> own_scratch_;
+  std::span<std::byte> scratch_;
+
+ public:
+  const Step step;
+};
+
+}  // namespace octavo

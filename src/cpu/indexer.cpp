@@ -1,0 +1,190 @@
+#include "cpu/indexer.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/access.h"
+#include "cpu/formats.h"
+#include "cpu/lookahead.h"
+#include "cpu/parallel.h"
+#include "cpu/tiling.h"
+#include "cpu/top_k.h"
+#include "cpu/workspace.h"
+
+namespace octavo::cpu {
+namespace {
+
+// Tokens go in waves whose scores fit in this, so that memory never grows with queries times keys.
+constexpr std::int64_t kWaveScores = std::int64_t{1} << 21;
+
+// A token's keys are cut until each thread has this many tasks, or a task this few keys.
+constexpr std::int64_t kTasksPerThread = 16;
+constexpr std::int32_t kMinTaskKeys = 1024;
+
+// One live token, and what it sees.
+struct Query {
+  Query(const Step& step, std::int64_t index)
+      : token(index),
+        request(owner_of_token(step.requests(), index)),
+        visibility(step.visibility(request)),
+        number(static_cast<std::int32_t>(index - request.first_token)),
+        keys(visibility.reach(number)) {}
+
+  std::int64_t token;
+  const Request& request;
+  Visibility visibility;
+  std::int32_t number;
+  KeyRange keys;
+};
+
+// Scores some of one token's keys. The heads are the rows of wide panels.
+class Scorer {
+ public:
+  Scorer(const IndexerProblem& problem, const Query& query, std::byte* memory)
+      : kernels_(kernels_for(problem.spec.dtype)),
+        heads_(static_cast<int>(problem.spec.q_heads)),
+        channels_(static_cast<int>(problem.spec.head_dim)),
+        panel_rows_(wide_panel_rows(kernels_, heads_)),
+        work_(problem.spec, memory),
+        task_{.request = &query.request, .heads = 1},
+        pages_(problem.spec, problem.table, task_, problem.k_cache, problem.k_cache),
+        ahead_(pages_, task_, ceil_div(heads_, panel_rows_) * channels_ * int{sizeof(float)}) {
+    kernels_for(problem.weights.dtype)
+        .widen(address(problem.weights, query.token), weights_.data(), heads_);
+    std::fill_n(weights_.begin() + heads_, kMaxLanes, 0.0F);
+    for_each_panel([&](int first, int rows, float* packed) {
+      std::array<const std::byte*, kMaxPanelRows> queries;
+      for (int row = 0; row < rows; ++row)
+        queries[row] = address(problem.q, query.token, first + row);
+      kernels_.wide.pack({.at = queries.data(), .offset = 0, .count = rows, .channels = channels_},
+                         round_up(rows, kernels_.lanes), packed);
+    });
+  }
+
+  void run(KeyRange keys, Rank* ranks) {
+    if (kernels_.wide.begin_task != nullptr) kernels_.wide.begin_task();
+    Tile* tile = tiles_.data();
+    Tile* next = tile + 1;
+    for (pages_.locate(keys, kMaxTileKeys, *tile); !tile->keys.empty(); std::swap(tile, next)) {
+      pages_.locate({.begin = tile->keys.end, .end = keys.end}, kMaxTileKeys, *next);
+      ahead_.begin(*tile, *next, 0);
+      ranks = score_tile(*tile, ranks);
+    }
+    if (kernels_.wide.end_task != nullptr) kernels_.wide.end_task();
+  }
+
+ private:
+  template <class Body>
+  void for_each_panel(const Body& body) const {
+    for (int first = 0; first < heads_; first += panel_rows_)
+      body(first, std::min(panel_rows_, heads_ - first),
+           work_.queries + (first * work_.key_stride));
+  }
+
+  Rank* score_tile(const Tile& tile, Rank* ranks) {
+    const Rows keys =
+        stage(kernels_.stage_keys,
+              {.at = tile.k.data(), .offset = 0, .count = tile.keys.size(), .channels = channels_},
+              work_.staged_keys, work_.key_stride, staged_);
+    std::array<float, kMaxTileKeys> totals{};
+    for_each_panel([&](int first, int rows, const float* packed) {
+      kernels_.wide.score(packed, rows, keys, 1, work_.scores, ahead_.prefetcher);
+      kernels_.add_rectified(work_.scores, keys.count, round_up(rows, kernels_.lanes),
+                             &weights_[first], totals.data());
+    });
+    return std::transform(totals.begin(), totals.begin() + keys.count, ranks, rank_of);
+  }
+
+  const Kernels& kernels_;
+  const int heads_;
+  const int channels_;
+  const int panel_rows_;
+  const Workspace work_;
+  const Task task_;
+  const Pages pages_;
+
+  Lookahead ahead_;
+  std::array<Tile, 2> tiles_;
+  RowList staged_;
+  std::array<float, kMaxHeads + kMaxLanes> weights_;
+};
+
+// Whole tiles, so that no key's score depends on how many shares there are.
+KeyRange share_of(KeyRange keys, std::int64_t share, std::int64_t shares) {
+  const std::int32_t origin = keys.begin / kMaxTileKeys * kMaxTileKeys;
+  const std::int64_t tiles = ceil_div(keys.end - origin, kMaxTileKeys);
+  const auto start = [&](std::int64_t i) {
+    return origin + static_cast<std::int32_t>(tiles * i / shares * kMaxTileKeys);
+  };
+  return keys & KeyRange{.begin = start(share), .end = start(share + 1)};
+}
+
+// Drops the keys on a tree's other branches, and returns how many there are.
+std::int32_t hide_branches(const Query& query, Rank* ranks) {
+  const Sequence& sequence = query.request.sequence;
+  std::int32_t hidden = 0;
+  for (std::int32_t first = sequence.context(); sequence.branches != 0 && first < query.keys.end;
+       first += kMaxTileKeys) {
+    const KeyRange keys = query.keys & KeyRange{.begin = first, .end = first + kMaxTileKeys};
+    for (KeyMask mask = mask_of(keys, keys) & ~query.visibility.seen(query.number, keys); mask != 0;
+         mask &= mask - 1, ++hidden) {
+      ranks[keys.begin + std::countr_zero(mask) - query.keys.begin] = kNoRank;
+    }
+  }
+  return hidden;
+}
+
+std::span<std::int32_t> list_of(const MutableView& out, std::int64_t token) {
+  return {reinterpret_cast<std::int32_t*>(address(out, token)),
+          static_cast<std::size_t>(out.shape[1])};
+}
+
+void select(const Query& query, Rank* ranks, std::span<std::int32_t> list) {
+  const std::size_t seen = query.keys.size() - hide_branches(query, ranks);
+  const std::size_t kept = std::min(seen, list.size());
+  top_k({ranks, ranks + query.keys.size()}, query.keys.begin, list.first(kept));
+  std::ranges::fill(list.subspan(kept), -1);
+}
+
+}  // namespace
+
+std::size_t score_bytes(const Limits& limits) {
+  const std::int64_t wave =
+      std::max(kWaveScores, limits.max_threads.value_or(1) * limits.max_kv_len);
+  return sizeof(Rank) * std::min(wave, limits.max_tokens * limits.max_kv_len);
+}
+
+void select_keys(const IndexerProblem& problem) {
+  const Step& step = problem.step;
+  std::int64_t longest = 0;
+  for (const Request& request : step.requests())
+    longest = std::max<std::int64_t>(longest, request.sequence.kv_len);
+  auto* const scores = reinterpret_cast<Rank*>(step.shared().data());
+  const std::int64_t capacity = std::ssize(step.shared()) / std::int64_t{sizeof(Rank)};
+  const std::int64_t wave = longest == 0 ? step.tokens() : capacity / longest;
+
+  for (std::int64_t first = 0; first < step.tokens(); first += wave) {
+    const std::int64_t tokens = std::min(wave, step.tokens() - first);
+    const std::int64_t shares = std::min(ceil_div(step.threads() * kTasksPerThread, tokens),
+                                         ceil_div(longest, kMinTaskKeys));
+    parallel_for(tokens * shares, step.threads(), [&](std::int64_t index, int thread) {
+      const Query query(step, first + (index / shares));
+      const KeyRange keys = share_of(query.keys, index % shares, shares);
+      if (keys.empty()) return;
+      Rank* const ranks = scores + (index / shares * longest) + (keys.begin - query.keys.begin);
+      if (query.keys.size() <= problem.spec.topk) {
+        std::fill_n(ranks, keys.size(), rank_of(0));  // All are kept, whatever their scores.
+      } else {
+        Scorer(problem, query, step.workspace(thread)).run(keys, ranks);
+      }
+    });
+    parallel_for(tokens, step.threads(), [&](std::int64_t index, int) {
+      select(Query(step, first + index), scores + (index * longest),
+             list_of(problem.out, first + index));
+    });
+  }
+  for (std::int64_t token = step.tokens(); token < problem.out.shape[0]; ++token)
+    std::ranges::fill(list_of(problem.out, token), -1);
+}
+
+}  // namespace octavo::cpu

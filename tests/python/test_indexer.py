@@ -1,0 +1,130 @@
+"""The indexer: its scores, its top-k and its ties."""
+
+import math
+
+import pytest
+import torch
+
+import octavo
+from support import DTYPES, MlaStep, raw
+
+MIXED = [(1, 700), (0, 9), (4, 130), (50, 50), (1, 5000), (3, 1)]
+
+
+class IndexerStep(MlaStep):
+    """With `coarse`, all numbers are small integers: scores are exact, and many of them tie."""
+
+    def __init__(self, seqs, *, topk, heads=32, dim=128, coarse=False, **options):
+        self.topk, self.coarse = topk, coarse
+        super().__init__(seqs, heads=heads, dims=(dim, dim), **options)
+        self.out = self.memory.array(len(self.q), topk, dtype=torch.int32)
+        self.weights = self.memory.array(len(self.q), heads)
+        for seq, (query_len, kv_len) in enumerate(seqs):
+            random = torch.Generator().manual_seed(kv_len)
+            self.weights[self.rows(seq)] = torch.randn(query_len, heads, generator=random)
+        if coarse:
+            self.q.round_()
+            self.weights.round_()
+
+    def make_spec(self, heads, dims, block_size, dtype):
+        return octavo.IndexerSpec(heads[0], dims[0], block_size, dtype, topk=self.topk)
+
+    def key(self, k, v):
+        return k.round() if self.coarse else k
+
+    def run(self, binding=None):
+        (binding or self.bind()).run(self.q, self.weights, self.kv_cache, out=self.out)
+        self.memory.check_guards()
+        return self
+
+    def scores(self, seq):
+        products = self.q[self.rows(seq)].double() @ self.data[seq][1][:, 0].T
+        scores = (products.relu() * self.weights[self.rows(seq), :, None]).sum(1)
+        return scores.masked_fill(~self.visible(seq), -math.inf)
+
+    def check(self):
+        for seq in (seq for seq, query_len in enumerate(self.query_lens) if query_len):
+            for scores, chosen in zip(self.scores(seq), self.out[self.rows(seq)], strict=True):
+                count = min(self.topk, int(scores.isfinite().sum()))
+                best = scores.sort(descending=True, stable=True).indices[:count]
+                assert (chosen[count:] == -1).all()
+                assert (chosen[:count].diff() > 0).all()
+                if self.coarse:
+                    assert chosen[:count].tolist() == sorted(best.tolist())
+                elif count:
+                    # Keys may change places only where float32 cannot tell their scores apart.
+                    assert scores[chosen[:count]].min() >= scores[best].min() - 1e-4
+        assert (self.out[self.tokens :] == -1).all()
+        return self
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "dim"), [(1, 2), (3, 20), (32, 128), (64, 128), (50, 72)])
+def test_the_best_keys_are_chosen(heads, dim, dtype):
+    IndexerStep(MIXED, topk=40, heads=heads, dim=dim, dtype=dtype).run().check()
+
+
+@pytest.mark.parametrize("topk", [1, 7, 130, 4096])
+def test_a_tie_goes_to_the_lower_position(topk):
+    IndexerStep(MIXED, topk=topk, heads=2, dim=4, coarse=True, block_size=5).run().check()
+
+
+def test_both_zeros_are_equal_and_nan_is_highest():
+    k_cache = torch.tensor([[-1.0, 1, -1, math.nan, -1, -math.nan]])[..., None].repeat(1, 1, 2)
+    for weight, expected in ((1.0, [0, 1, 3, 5]), (-1.0, [0, 2, 3, 5])):
+        arrays = torch.ones(1, 1, 2), torch.tensor([[weight]]), k_cache
+        assert octavo.indexer_topk(*arrays, [1], [6], [[0]], topk=4).tolist() == [expected]
+
+
+@pytest.mark.parametrize("topk", [4, 100])
+def test_canvases_and_trees(topk):
+    options = {"causal": [False, True], "trees": {1: [-1, 0, 0, 1, 2, 2]}, "coarse": True}
+    IndexerStep([(9, 30), (6, 8)], topk=topk, heads=4, dim=8, **options).run().check()
+
+
+def test_a_prefill_of_several_waves():
+    step = IndexerStep([(130, 20000), (1, 90)], topk=16, heads=1, dim=8, coarse=True)
+    assert step.plan().scratch_bytes < 130 * 20000 * 4
+    step.run().check()
+
+
+def test_the_choice_does_not_depend_on_the_batch():
+    alone = IndexerStep([(2, 9000)], topk=2048, dim=16).run().check()
+    octavo.set_num_threads(5)
+    crowded = IndexerStep([(30, 100), (2, 9000)], topk=2048, dim=16, page_seed=3, padding=9).run()
+    assert raw(crowded.out[30:32]) == raw(alone.out[:2])
+
+
+def test_append_and_the_one_call_form():
+    step = IndexerStep(MIXED[:4], topk=9, heads=4, dim=16, dtype=torch.bfloat16, coarse=True).run()
+    step.erase_own_keys()
+    step.bind().append(step.kv, step.kv_cache)
+    arrays = step.q, step.weights.bfloat16(), step.kv_cache
+    out = octavo.indexer_topk(*arrays, step.query_lens, step.kv_lens, step.table, topk=9)
+    assert raw(out) == raw(step.out)
+
+
+def test_a_context_within_topk_gives_dense_attention():
+    seqs = [(5, 60), (1, 33)]
+    lists = IndexerStep(seqs, topk=64, heads=2, dim=8).run().out[:6].split([5, 1])
+    dense = MlaStep(seqs, heads=4).run()
+    sparse = MlaStep(seqs, heads=4, lists=list(lists)).run()
+    torch.testing.assert_close(sparse.out, dense.out, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"topk": 0}, ValueError, "topk is 0, but must be from 1 to 4096"),
+        ({"weights": torch.ones(1, 3)}, ValueError, r"weights has shape \[1, 3\], .*heads=2"),
+        ({"weights": torch.ones(1, 2).half()}, TypeError, "weights is float16"),
+        ({"k_cache": torch.ones(1, 4, 6)}, ValueError, r"k_cache has shape \[1, 4, 6\]"),
+        ({"block_table": [[1]]}, ValueError, r"indexer_topk: block_table\[0\]\[0\] is 1"),
+        ({"out": torch.zeros(1, 3, dtype=torch.int32)}, ValueError, "out has shape .*topk=2"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    arrays = {"q": torch.ones(1, 2, 8), "weights": torch.ones(1, 2), "k_cache": torch.ones(1, 4, 8)}
+    batch = {"query_lens": [1], "kv_lens": [4], "block_table": [[0]], "topk": 2}
+    with pytest.raises(error, match=message):
+        octavo.indexer_topk(**arrays | batch | change)
