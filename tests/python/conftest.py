@@ -25,3 +25,22 @@ def pretrained():
     except OSError:
         pytest.skip(f"offline: the pretrained model {PRETRAINED} could not be downloaded")
     return PRETRAINED
+
+
+@pytest.fixture
+def logits(monkeypatch):
+    """The logits that the sampler is given, by request and position."""
+    import torch
+
+    from octavo.runner._sampling import Sampler
+
+    seen, pick = {}, Sampler.pick
+
+    def record(self, row, request, position):
+        seen[request, position] = row
+        return pick(self, row, request, position)
+
+    monkeypatch.setattr(Sampler, "pick", record)
+    return lambda request, prompt, new: torch.stack(
+        [seen[request, len(prompt) + i] for i in range(len(new))]
+    )

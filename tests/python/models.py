@@ -3,17 +3,60 @@
 import random
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 VOCAB = 97
 _MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
+# With few heads, many keys would tie at a score of 0, and transformers breaks ties in no set order.
+_SPARSE = {**_LATENT, "index_topk": 8, "index_n_heads": 24, "index_head_dim": 16}
+_GATED_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_GATED_DELTA_MOE = {**_GATED_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 32}
 _FAMILIES = {
+    "bamba": {
+        "num_hidden_layers": 3,
+        "attn_layer_indices": [1],
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 32,
+    },
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": {**_SPARSE, "num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
     "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3": _MIXED,
     "gemma3_text": _MIXED,
     "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "mistral": {"sliding_window": 9},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5": _GATED_DELTA,
+    "qwen3_5_moe": _GATED_DELTA_MOE,
+    "qwen3_5_moe_text": _GATED_DELTA_MOE,
+    "qwen3_5_text": _GATED_DELTA,
+    "qwen3_moe": _EXPERTS,
+    "qwen3_next": _GATED_DELTA_MOE,
 }
 
 
@@ -41,9 +84,19 @@ def tiny_model(model_type, **changes):
             "num_attention_heads": 1,
         }
         sizes = {"text_config": sizes, "vision_config": vision, "initializer_range": 0.2}
+    build = AutoModelForCausalLM.from_config
+    if model_type in ("qwen3_5", "qwen3_5_moe"):
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+        sizes = {"text_config": sizes, "vision_config": vision, "initializer_range": 0.2}
+        build = AutoModelForImageTextToText.from_config
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **sizes)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = build(AutoConfig.for_model(model_type, **sizes), attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # As they come, states forget a token in a step or two.
+            torch.nn.init.uniform_(weight, -5, -1)
+        elif name.endswith((".dt_bias", ".D", ".conv1d.bias")):
+            torch.nn.init.normal_(weight)
+    return model.eval()
 
 
 def random_prompts(*lengths):
@@ -55,3 +108,13 @@ def random_prompts(*lengths):
 def eager_logits(model, prompt, new):
     """The logits from which each of the new tokens should have been picked."""
     return model(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
+
+
+def check_against_eager(model, prompts, outputs, logits):
+    for request, (prompt, new) in enumerate(zip(prompts, outputs, strict=True)):
+        expected = eager_logits(model, prompt, new)
+        scale = float(expected.abs().max())
+        torch.testing.assert_close(
+            logits(request, prompt, new), expected, rtol=0, atol=2e-5 * scale
+        )
+        assert new == expected.argmax(-1).tolist()

@@ -1,6 +1,7 @@
 """The `octavo` command, as a user runs it."""
 
 import json
+import logging
 import subprocess
 import sys
 
@@ -100,6 +101,25 @@ def test_speculation_on_an_fp8_cache(cli, folder, model, tokenizer):
     assert "drafts accepted: 8 of 8 (100%)" in cli(*arguments)[2]
 
 
+def test_a_hybrid_with_buckets_and_the_prefix_cache(cli, tokenizer, tmp_path, caplog):
+    model = tiny_model("qwen3_5", vocab_size=256)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    texts = ["the same start, " * 2 + end for end in "ab"]
+    arguments = ["generate", *texts, "-m", tmp_path, "-n", 3, "--no-chat", "--buckets", "4,33"]
+    arguments += ["--kv-blocks", 20, "--kv-block-size", 8, "--state-slots", 6]
+    report = json.loads(cli(*arguments, "--no-prefix-cache", "--json")[1])
+    expected = Runner(model).generate([tokenizer.encode(text) for text in texts], 3)
+    assert [result["tokens"] for result in report["results"]] == expected
+    assert (report["cached_tokens"], report["kv_blocks"], report["state_slots"]) == (0, 20, 6)
+    assert report["padded_tokens"] > 0
+
+    caplog.set_level(logging.WARNING, "octavo")  # Which pytest sets back afterwards.
+    caplog.handler.setLevel(logging.INFO)
+    assert "prefix cache: 32 of 66 prompt tokens" in cli(*arguments, "--verbose")[2]
+    assert "kv_block_size=8" in caplog.text
+
+
 def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
     answer, texts = Answer("né", tokenizer.encode("né"), tokenizer), []
     for token in tokenizer.encode(" 日x"):
@@ -117,6 +137,8 @@ def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
         (["--kv-blocks", 2**31 - 1], "but free memory holds"),
         (["fine", " "], "prompts[1] is empty"),
         (["\udcff"], "prompts[0] is not valid Unicode"),
+        (["--buckets", "1;2"], "--buckets is '1;2', but must be sizes"),
+        (["--kv-block-size", 8], "but needs --kv-blocks too"),
         (["--top-p", 2], "top_p is 2.0"),
         (["-f", "/no/such/file"], "No such file or directory: '/no/such/file'"),
     ],

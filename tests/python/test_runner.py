@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2DoubleHeadsMod
 from transformers.models.llama import modeling_llama
 
 import octavo
-from models import VOCAB, eager_logits, random_prompts, tiny_model
+from models import VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._drafts import PromptLookup
 from octavo.runner._sampling import Sampler
@@ -19,36 +19,12 @@ from octavo.runner._scheduler import Chunk, Request
 from octavo.runner._support import MODEL_TYPES
 
 PROMPTS = random_prompts(1, 70, 16, 33, 5)
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
 
 
 @pytest.fixture(scope="module")
 def llama():
     return tiny_model("llama")
-
-
-@pytest.fixture
-def logits(monkeypatch):
-    """The logits that the sampler is given, by request and position."""
-    seen, pick = {}, Sampler.pick
-
-    def record(self, row, request, position):
-        seen[request, position] = row
-        return pick(self, row, request, position)
-
-    monkeypatch.setattr(Sampler, "pick", record)
-    return lambda request, prompt, new: torch.stack(
-        [seen[request, len(prompt) + i] for i in range(len(new))]
-    )
-
-
-def check_against_eager(model, prompts, outputs, logits):
-    for request, (prompt, new) in enumerate(zip(prompts, outputs, strict=True)):
-        expected = eager_logits(model, prompt, new)
-        scale = float(expected.abs().max())
-        torch.testing.assert_close(
-            logits(request, prompt, new), expected, rtol=0, atol=2e-5 * scale
-        )
-        assert new == expected.argmax(-1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -58,7 +34,10 @@ def check_against_eager(model, prompts, outputs, logits):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+        ("llama", {"rope_parameters": YARN}),
+        ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+        ("bamba", {"time_step_limit": (0.3, 0.9), "mamba_conv_bias": False}),
     ],
 )
 def test_logits_and_greedy_tokens(model_type, changes, logits):
@@ -69,8 +48,19 @@ def test_logits_and_greedy_tokens(model_type, changes, logits):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_models_are_as_close_to_float32_as_eager_is(dtype, logits):
-    model, exact = tiny_model("llama").to(dtype), tiny_model("llama").to(dtype).float()
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {}),
+        ("bamba", {}),
+        ("qwen3_5_text", {}),
+        # Rounding must not decide between experts, or between keys.
+        ("deepseek_v32", {"first_k_dense_replace": 2, "index_topk": 96}),
+    ],
+)
+def test_16_bit_models_are_as_close_to_float32_as_eager_is(model_type, changes, dtype, logits):
+    model = tiny_model(model_type, **changes).to(dtype)
+    exact = tiny_model(model_type, **changes).to(dtype).float()
     [new] = Runner(model).generate([PROMPTS[1]], 12)
     expected = eager_logits(exact, PROMPTS[1], new)
     eager_error = (eager_logits(model, PROMPTS[1], new) - expected).abs().max()
@@ -97,7 +87,7 @@ def test_a_full_pool_preempts_and_changes_nothing(llama, logits):
 
 
 def test_the_pool_is_sized_from_the_requests_and_free_memory(llama, monkeypatch):
-    runner = Runner(llama)
+    runner = Runner(llama, prefix_cache=False)
     expected = runner.generate(PROMPTS, 4)
     assert runner.stats["kv_blocks"] == 1 + 5 + 2 + 3 + 1
 
@@ -224,11 +214,17 @@ def test_bad_settings(llama):
     for options, message in [
         ({"kv_dtype": "int4"}, "kv_dtype is 'int4', but must be one of"),
         ({"speculate": -1}, "speculate is -1"),
+        ({"speculate": 2, "state_slots": 2}, "state_slots is 2, but must be at least 3"),
+        ({"buckets": [4, -1]}, r"buckets\[1\] is -1"),
+        ({"buckets": [0]}, "must have a size of at least 1"),
         ({"draft_model": llama}, "speculate is 0, but must be at least 1"),
         ({"speculate": 1, "draft_model": tiny_model("llama", vocab_size=50)}, "a vocabulary of 50"),
     ]:
         with pytest.raises(ValueError, match=message):
             Runner(llama, **options)
+    for name in ("prefix_cache", "buckets", "compile", "layout"):
+        with pytest.raises(TypeError, match=f"{name} is 8, but must be"):
+            Runner(llama, **{name: 8})
 
 
 def test_a_window_pool_has_room_for_a_whole_step_of_prefill():
@@ -299,6 +295,7 @@ LONGROPE = {
         ("gpt2", {"add_cross_attention": True}, "gpt2 model uses cross-attention"),
         ("llama", {"is_causal": False}, "llama model uses bidirectional attention"),
         ("llama", {"rope_parameters": LONGROPE}, "llama model uses longrope"),
+        ("bamba", {"attn_layer_indices": None}, "bamba model uses recurrent layers alone"),
         ("llama", {"head_dim": 12}, "head_dim is 12"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "uses bidirectional attention"),
     ],

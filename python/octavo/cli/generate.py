@@ -1,5 +1,6 @@
 """`octavo generate`."""
 
+import logging
 import sys
 import time
 from contextlib import closing
@@ -31,6 +32,14 @@ class KvDType(StrEnum):
     bfloat16 = "bfloat16"
     float16 = "float16"
     fp8 = "fp8"
+    nvfp4 = "nvfp4"
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise ValueError(f"--buckets is {text!r}, but must be sizes such as 1,8,64,512") from None
 
 
 def generate(
@@ -68,31 +77,59 @@ def generate(
     draft_model: Annotated[
         str | None, typer.Option(help="A model to draft them. [default: look them up in the text]")
     ] = None,
+    prefix_cache: Annotated[
+        bool, typer.Option(help="Reuse the blocks of prompts that start alike.")
+    ] = True,
+    buckets: Annotated[
+        str | None,
+        typer.Option(metavar="N,N,...", help="Token counts to pad each step to, such as 1,8,512."),
+    ] = None,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Compile the model first, for each bucket.")
+    ] = False,
     kv_blocks: Annotated[
         int | None,
-        typer.Option(
-            min=1, help="Pages of 16 tokens in the cache. [default: what the prompts need]"
-        ),
+        typer.Option(min=1, help="Blocks in the cache. [default: what the prompts need]"),
     ] = None,
+    kv_block_size: Annotated[
+        int | None, typer.Option(min=1, help="Tokens in each of --kv-blocks. [default: 16]")
+    ] = None,
+    state_slots: Annotated[
+        int | None,
+        typer.Option(min=1, help="A hybrid's recurrent states. [default: what the prompts need]"),
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Print the cache's layout.")
+    ] = False,
     threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text with a transformers model, on Octavo's kernels."""
     isa = octavo.cpu_isa()
     texts = [*(prompts or ()), *(read_prompts(file) if file else ())] or _BUILT_IN_PROMPTS
+    sizes = None if buckets is None else _sizes(buckets)
+    if kv_block_size and not kv_blocks:
+        raise ValueError(f"--kv-block-size is {kv_block_size}, but needs --kv-blocks too")
     use_threads(threads)
+    if verbose:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("octavo").setLevel(logging.INFO)
 
     from octavo.cli.loading import encode, load
     from octavo.cli.streaming import Answer, Display
     from octavo.runner import Runner
-    from octavo.runner._cache import BLOCK_SIZE
+    from octavo.runner._settings import BLOCK_SIZE
 
-    layout = octavo.CacheLayout(kv_blocks, BLOCK_SIZE) if kv_blocks else None
+    layout = octavo.CacheLayout(kv_blocks, kv_block_size or BLOCK_SIZE) if kv_blocks else None
     network, tokenizer = load(model, dtype.value)
     answers = [Answer(p, encode(tokenizer, p, i, chat), tokenizer) for i, p in enumerate(texts)]
     runner = Runner(
         network,
+        prefix_cache=prefix_cache,
+        buckets=sizes,
+        compile=compile,
         layout=layout,
+        state_slots=state_slots,
         kv_dtype=kv_dtype and kv_dtype.value,
         speculate=speculate,
         draft_model=load(draft_model, dtype.value)[0] if draft_model else None,
@@ -112,6 +149,8 @@ def generate(
     prompt_tokens = sum(answer.prompt_length for answer in answers)
     new_tokens = sum(len(answer.ids) for answer in answers) - prompt_tokens
     if not as_json:
+        if cached := runner.stats.get("cached_tokens"):
+            print(f"prefix cache: {cached} of {prompt_tokens} prompt tokens", file=sys.stderr)
         if speculate and (stats := runner.stats):
             rate = f"{stats['accepted']} of {stats['drafted']} ({stats['acceptance_rate']:.0%})"
             print(f"drafts accepted: {rate}", file=sys.stderr)

@@ -1,194 +1,144 @@
-"""A model's KV cache. Layers with the same window share a pool, a table and a plan."""
+"""A model's cache. Layers with the same window share a pool and a table."""
 
-import heapq
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
 from transformers import PreTrainedModel
 
 import octavo
-from octavo.runner._support import layer_windows
+from octavo.runner._layers import BoundLayer, Layer
+from octavo.runner._settings import Settings
+from octavo.runner._sizing import STATES, base_layout, size_pools
+from octavo.runner._support import list_layers
 
-BLOCK_SIZE = 16
-KV_DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp8": torch.float8_e4m3fn,
-}
-# The rest of the free memory is left for activations, and for other programs.
-_MEMORY_SHARE = 0.5
+__all__ = ["KvCache", "Settings"]
 
-
-@dataclass(frozen=True)
-class Settings:
-    """What the runner's arguments say about any model's cache."""
-
-    layout: octavo.CacheLayout | None
-    kv_dtype: str | None
-    max_tokens: int
-    max_seqs: int
-    speculate: int
-    models: int = 1  # That share the memory.
-
-    @property
-    def block_size(self) -> int:
-        return self.layout.kv_block_size if self.layout else BLOCK_SIZE
-
-    def stored_dtype(self, model: PreTrainedModel) -> torch.dtype:
-        return KV_DTYPES[self.kv_dtype] if self.kv_dtype else model.dtype
-
-    def spec(self, model: PreTrainedModel, window: int | None) -> octavo.AttentionSpec:
-        config = model.config.get_text_config()
-        heads = config.num_attention_heads
-        fp8 = self.kv_dtype == "fp8"
-        return octavo.AttentionSpec(
-            q_heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-            block_size=self.block_size,
-            dtype=model.dtype if fp8 else self.stored_dtype(model),
-            kv_format="fp8_e4m3" if fp8 else None,
-            window=window,
-            softcap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
-        )
-
-
-@dataclass(frozen=True)
-class Layer:
-    """What one attention layer needs in a step."""
-
-    binding: octavo.Binding
-    k_cache: torch.Tensor
-    v_cache: torch.Tensor
-    window: int | None
-    spec: octavo.AttentionSpec
-
-
-class _Group:
-    def __init__(
-        self, spec: octavo.AttentionSpec, blocks: int, longest: int, settings: Settings
-    ) -> None:
-        self.layout = octavo.CacheLayout(blocks, spec.block_size)
-        self.pool = octavo.BlockPool(self.layout)
-        self.plan = octavo.Plan(
-            spec,
-            num_blocks=self.layout.live_blocks,
-            max_tokens=settings.max_tokens,
-            max_seqs=settings.max_seqs,
-            max_kv_len=longest,
-        )
-        self.scratch = torch.empty(self.plan.scratch_bytes, dtype=torch.uint8)
-
-    def new_pages(self, dtype: torch.dtype) -> torch.Tensor:
-        """Head-major, the faster kind. They need no clearing: unused slots are never read."""
-        spec = self.plan.spec
-        shape = (self.layout.kernel_blocks, spec.kv_heads, spec.block_size, spec.head_dim)
-        return torch.empty(shape, dtype=dtype).transpose(1, 2)
+_log = logging.getLogger("octavo.runner")
 
 
 class KvCache:
     """Room for requests that will grow to `lengths` tokens; any one of them fits alone."""
 
     def __init__(self, model: PreTrainedModel, lengths: Sequence[int], settings: Settings) -> None:
-        self._windows = layer_windows(model.config.get_text_config())
-        self._max_tokens = settings.max_tokens
-        dtype = settings.stored_dtype(model)
-        spec = settings.spec(model, None)
-        page_bytes = 2 * spec.block_size * spec.kv_heads * spec.head_dim * dtype.itemsize
-        self.blocks = _size_pools(self._windows, lengths, page_bytes, settings)
-        self._groups = {
-            window: _Group(settings.spec(model, window), count, max(lengths), settings)
-            for window, count in self.blocks.items()
-        }
-        groups = [self._groups[window] for window in self._windows]
-        self._pages = [(group.new_pages(dtype), group.new_pages(dtype)) for group in groups]
-
-    def admit(self, request: int, tokens: list[int]) -> bool:
-        """Take a request only with room for its whole prefill: half of one could be work wasted."""
-        for group in self._groups.values():
-            group.pool.admit(request, tokens)
-        for window, group in self._groups.items():
-            held = (
-                len(tokens) if window is None else min(len(tokens), window - 1 + self._max_tokens)
+        self.settings = settings
+        self._layers = layers = list_layers(model, settings)
+        self._memory = psutil.virtual_memory().available
+        self._sizes = size_pools(layers, lengths, settings, self._memory, keep=True)
+        self.state_slots = self._sizes.get(STATES, 0)
+        base = base_layout(layers, settings)
+        self.layouts = {
+            window: octavo.CacheLayout(
+                self._sizes[window], base.kv_block_size, base.kernel_block_size, base.shared
             )
-            if not group.pool.reserve(request, held):
-                self.free(request)
-                return False
+            for window in dict.fromkeys(layer.window for layer in layers if not layer.recurrent)
+        }
+        # A hybrid has no window, so its one pool manages the state slots too.
+        self.pools = {
+            window: octavo.BlockPool(
+                layout,
+                settings.prefix_cache,
+                window=window,
+                state_slots=self.state_slots,
+                speculate=settings.speculate if self.state_slots else 0,
+            )
+            for window, layout in self.layouts.items()
+        }
+        self._storage = [
+            layer.allocate(
+                self.state_slots if layer.recurrent else self.layouts[layer.window].kernel_blocks
+            )
+            for layer in layers
+        ]
+        self._admitted: set[int] = set()
+        self._plan(max(lengths))
+        _log.info("%s: %s", type(model).__name__, self)
+
+    def __str__(self) -> str:
+        parts = [f"{layout} for window {window}" for window, layout in self.layouts.items()]
+        parts = [part.removesuffix(" for window None") for part in parts]
+        if self.state_slots:
+            parts.append(f"{self.state_slots} state slots")
+        size = sum(tensor.nbytes for storage in self._storage for tensor in storage)
+        return f"{'; '.join(parts)}; {size / 2**20:.1f} MiB"
+
+    def reuse(self, lengths: Sequence[int]) -> bool:
+        """Get ready for another call's requests, unless a new cache would give them more room."""
+        sizes = size_pools(self._layers, lengths, self.settings, self._memory, keep=False)
+        if any(size > self._sizes[pool] for pool, size in sizes.items()):
+            return False
+        self._plan(max(lengths))
         return True
 
+    def _plan(self, longest: int) -> None:
+        self._plans: dict[Layer, tuple[Any, torch.Tensor]] = {}
+        for layer in set(self._layers):
+            limits = {"max_tokens": self.settings.max_tokens, "max_seqs": self.settings.max_seqs}
+            if layer.recurrent:
+                limits.update(num_slots=self.state_slots)
+            else:
+                limits.update(num_blocks=self.layouts[layer.window].live_blocks, max_kv_len=longest)
+            plan = octavo.Plan(layer.spec, **limits)
+            self._plans[layer] = plan, torch.empty(plan.scratch_bytes, dtype=torch.uint8)
+
+    def admit(self, request: int, tokens: list[int]) -> int | None:
+        """Return how many tokens are cached, or None if the rest of the prefill has no room.
+
+        Half of a prefill could be work wasted.
+        """
+        hit = len(tokens)
+        while (shortest := min(pool.lookup(tokens, hit) for pool in self.pools.values())) < hit:
+            hit = shortest
+        for pool in self.pools.values():
+            pool.admit(request, tokens, hit)
+        self._admitted.add(request)
+        for window, pool in self.pools.items():
+            count = len(tokens) - hit
+            if window is not None:
+                count = min(count, max(window - 1 - hit, 0) + self.settings.max_tokens)
+            if not pool.reserve(request, count):
+                self.free(request)
+                return None
+        return hit
+
     def reserve(self, request: int, count: int) -> bool:
-        return all(group.pool.reserve(request, count) for group in self._groups.values())
+        return all(pool.reserve(request, count) for pool in self.pools.values())
 
     def commit(self, request: int, tokens: list[int], end: int) -> None:
         """Keep `tokens`, which end at position `end`, and give back what the windows have left."""
-        for window, group in self._groups.items():
-            group.pool.commit(request, tokens)
+        for window, pool in self.pools.items():
+            pool.commit(request, tokens)
             if window is not None:
-                group.pool.release_before(request, max(end - window + 1, 0))
+                pool.release_before(request, max(end - window + 1, 0))
 
     def free(self, request: int) -> None:
-        for group in self._groups.values():
-            group.pool.free(request)
+        self._admitted.remove(request)
+        for pool in self.pools.values():
+            pool.free(request)
 
-    def bind(self, requests: list[int], query_lens: list[int], kv_lens: list[int]) -> list[Layer]:
-        bindings = {
-            window: group.plan.bind(
-                group.scratch, octavo.Batch(query_lens, kv_lens, group.pool.table(requests))
+    def free_all(self) -> None:
+        for request in list(self._admitted):
+            self.free(request)
+
+    def bind(
+        self, requests: list[int], query_lens: list[int], kv_lens: list[int], drafts: list[int]
+    ) -> list[BoundLayer]:
+        batches = {
+            window: octavo.Batch(query_lens, kv_lens, pool.table(requests))
+            for window, pool in self.pools.items()
+        }
+        if self.state_slots:
+            slots, has_state, saves = self.pools[None].state_step(requests, query_lens, drafts)
+            states = octavo.Batch(
+                query_lens, state_slots=slots, has_state=has_state, save_slots=saves
             )
-            for window, group in self._groups.items()
+        bindings = {
+            layer: plan.bind(scratch, states if layer.recurrent else batches[layer.window])
+            for layer, (plan, scratch) in self._plans.items()
         }
         return [
-            Layer(bindings[window], k, v, window, self._groups[window].plan.spec)
-            for window, (k, v) in zip(self._windows, self._pages, strict=True)
+            BoundLayer(layer, bindings[layer], storage)
+            for layer, storage in zip(self._layers, self._storage, strict=True)
         ]
-
-
-def _size_pools(
-    windows: list[int | None], lengths: Sequence[int], page_bytes: int, settings: Settings
-) -> dict[int | None, int]:
-    """The blocks of each window's pool: what the requests can use, as far as memory allows."""
-
-    def blocks(tokens: int) -> int:
-        return -(-tokens // settings.block_size)
-
-    def held(length: int, window: int | None, step: int) -> int:
-        whole = blocks(length)
-        return whole if window is None else min(whole, blocks(window - 1 + step) + 1)
-
-    def pages(sizes: dict[int | None, int]) -> int:
-        return sum(sizes[window] for window in windows)
-
-    longest = heapq.nlargest(settings.max_seqs, lengths)
-    needed = {window: held(longest[0], window, settings.max_tokens) for window in windows}
-    available = psutil.virtual_memory().available // page_bytes
-    if settings.layout is not None:
-        sizes, source = dict.fromkeys(windows, settings.layout.kv_blocks), "the cache has"
-        if pages(sizes) > available:
-            raise ValueError(
-                f"the cache has {settings.layout.kv_blocks} blocks, "
-                f"but free memory holds {available // len(windows)}"
-            )
-    else:
-        # Each request holds its window while it decodes, and they share one step of prefill.
-        decoding = {w: sum(held(n, w, 1 + settings.speculate) for n in longest[1:]) for w in needed}
-        wanted = {
-            w: min(needed[w] + decoding[w] + blocks(settings.max_tokens), sum(map(blocks, longest)))
-            for w in needed
-        }
-        budget = int(available * _MEMORY_SHARE / settings.models)
-        floor = needed if pages(needed) <= budget else dict.fromkeys(needed, 0)
-        extra, asked = budget - pages(floor), max(pages(wanted) - pages(floor), 1)
-        sizes = {
-            w: min(floor[w] + (wanted[w] - floor[w]) * extra // asked, wanted[w]) for w in wanted
-        }
-        source = "free memory allows"
-    for window, count in needed.items():
-        if count > sizes[window]:
-            raise ValueError(
-                f"prompts[{lengths.index(longest[0])}] needs {count} blocks of "
-                f"{settings.block_size} tokens with its new tokens, but {source} {sizes[window]}"
-            )
-    return sizes

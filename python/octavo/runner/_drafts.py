@@ -1,5 +1,6 @@
 """Guesses at each request's next tokens. A wrong guess costs time, and changes no result."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -47,44 +48,61 @@ class DraftModel:
 
     def __init__(self, model: PagedModel) -> None:
         self._model = model
-        self._cached: dict[Request, int] = {}
+        self._cache = model.cache
+        self._cache = model.cache
+        self._committed: dict[Request, int] = {}
+        self._pending: dict[Request, list[int]] = {}  # Computed since; it may end in drafts.
 
     def propose(self, chunks: Sequence[Chunk], running: Sequence[Request]) -> None:
-        cache = self._model.cache
-        for request in self._cached.keys() - set(running):
+        for request in list(self._pending):
+            self._commit(request)
+        for request in self._committed.keys() - set(running):
             self._drop(request)
-        # It follows the same chunks. Drafts are never committed, so the accepted ones come again.
-        pairs = []
-        for chunk in chunks:
-            request = chunk.request
-            if (
-                chunk.start == 0
-                and request not in self._cached
-                and cache.admit(request.index, request.tokens)
-            ):
-                self._cached[request] = 0
-            if (start := self._cached.get(request)) is None:
-                continue
-            if cache.reserve(request.index, chunk.end - start + chunk.draft_room):
-                pairs.append((chunk, Chunk(request, start, request.tokens[start : chunk.end])))
-            else:
-                self._drop(request)
+        waiting = deque(c for c in chunks if c.draft_room > 0 and self._admit(c.request))
+        while waiting:
+            self._step(waiting)
 
-        active = pairs
-        while active:
-            following = []
-            for (chunk, own), logits in zip(
-                active, self._model.forward([own for _, own in active]), strict=True
-            ):
-                if chunk.draft_room > 0:
-                    chunk.drafts.append(int(logits.argmax()))
-                if len(chunk.drafts) < chunk.draft_room:
-                    following.append((chunk, Chunk(chunk.request, own.end, chunk.drafts[-1:])))
-            active = following
-        for chunk, own in pairs:
-            cache.commit(chunk.request.index, own.tokens, own.end)
-            self._cached[chunk.request] = own.end
+    def _step(self, waiting: deque[Chunk]) -> None:
+        """Catch up with each chunk's request, or take it one draft further."""
+        pairs, budget = [], self._cache.settings.max_tokens
+        while waiting and budget > 0:
+            chunk = waiting.popleft()
+            request = chunk.request
+            pending = self._pending.get(request, [])
+            start = self._committed[request] + len(pending)
+            own = Chunk(request, start, request.tokens[start : start + budget])
+            own.drafts = chunk.drafts[-1:]
+            tokens = own.tokens + own.drafts
+            if self._cache.reserve(request.index, len(pending) + len(tokens)):
+                self._pending[request] = pending + tokens
+                pairs.append((chunk, own))
+                budget -= len(tokens)
+            elif not pending:
+                self._drop(request)
+        results = self._model.forward([own for _, own in pairs]) if pairs else ()
+        for (chunk, own), logits in zip(pairs, results, strict=True):
+            if own.sampled:
+                chunk.drafts.append(int(logits.argmax()))
+            else:
+                self._commit(chunk.request)
+            if len(chunk.drafts) < chunk.draft_room:
+                waiting.append(chunk)
+
+    def _admit(self, request: Request) -> bool:
+        if request not in self._committed:
+            if (hit := self._cache.admit(request.index, request.tokens)) is None:
+                return False
+            self._committed[request] = hit
+        return True
+
+    def _commit(self, request: Request) -> None:
+        """Keep the pending tokens, without the drafts that were rejected."""
+        tokens, start = self._pending.pop(request), self._committed[request]
+        while tokens != request.tokens[start : start + len(tokens)]:
+            tokens.pop()
+        self._committed[request] += len(tokens)
+        self._cache.commit(request.index, tokens, self._committed[request])
 
     def _drop(self, request: Request) -> None:
-        self._model.cache.free(request.index)
-        del self._cached[request]
+        self._cache.free(request.index)
+        del self._committed[request]

@@ -2,17 +2,19 @@
 
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
 
 import octavo
-from octavo.runner._cache import KV_DTYPES, KvCache, Settings
 from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
+from octavo.runner._host import Host
 from octavo.runner._model import PagedModel
 from octavo.runner._sampling import Sampler
 from octavo.runner._scheduler import Chunk, Request, Scheduler
+from octavo.runner._settings import KV_DTYPES, Settings, flag, integer, step_sizes
 from octavo.runner._support import check_model
 
 
@@ -30,31 +32,45 @@ class Runner:
     """Generates with a loaded transformers causal LM, in one flat batch per step.
 
     Args:
-        model: It is used in place, and is unchanged whenever no step is running.
-        layout: The cache. By default it holds the requests of each call, as far as half of the
-            free memory allows. When it is full, requests wait or are preempted.
-            Layers with a sliding window have a pool of their own, and give pages back as they go.
-        kv_dtype: Of the cache, if not the model's: "fp8", "bfloat16", "float16" or "float32".
+        model: Its weights are used in place, and nothing in it is changed.
+        prefix_cache: Whether to keep full blocks for requests that start with the same tokens,
+            those of later calls too.
         speculate: How many tokens to draft for each step to verify. The result stays the same.
-        draft_model: A smaller model with the same vocabulary to draft them. By default they are
+        buckets: The token counts that a step is padded to. A longer step is chunked.
+        compile: Whether to compile the model between Octavo's layers, here and now, for every
+            bucket. The buckets are then by default the powers of two.
+        layout: The cache. By default it holds a call's requests, as far as half of the free memory
+            allows. When it is full, requests wait or are preempted.
+            Layers with a sliding window have a pool of their own, and give pages back as they go.
+        state_slots: How many recurrent states a hybrid model keeps. A running request holds
+            ``1 + speculate``, and the prefix cache uses the rest.
+        kv_dtype: Of the cache, if not the model's: "nvfp4", "fp8", "bfloat16", "float16" or
+            "float32".
+        draft_model: A smaller model with the same vocabulary to draft tokens. By default they are
             looked up in the request's own text.
-        max_tokens: The most tokens in a step. Longer prompts are prefilled in chunks.
+        max_tokens: The most tokens in a step; by default the largest bucket, or 512. Longer
+            prompts are prefilled in chunks.
         max_seqs: The most requests that run together.
 
     Attributes:
         stats: Counts for the latest call: ``steps``, ``preemptions``, ``kv_blocks`` (of the largest
-            pool), ``drafted``, ``accepted`` and ``acceptance_rate``.
+            pool), ``state_slots``, ``cached_tokens`` (of the prompts, from the prefix cache),
+            ``padded_tokens``, ``drafted``, ``accepted`` and ``acceptance_rate``.
     """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        *,
-        layout: octavo.CacheLayout | None = None,
-        kv_dtype: str | None = None,
+        prefix_cache: bool = True,
         speculate: int = 0,
+        buckets: Iterable[int] | None = None,
+        compile: bool = False,
+        layout: octavo.CacheLayout | None = None,
+        *,
+        state_slots: int | None = None,
+        kv_dtype: str | None = None,
         draft_model: PreTrainedModel | None = None,
-        max_tokens: int = 512,
+        max_tokens: int | None = None,
         max_seqs: int = 64,
     ) -> None:
         check_model(model)
@@ -62,16 +78,23 @@ class Runner:
             raise TypeError(f"layout is {layout!r}, but must be an octavo.CacheLayout")
         if kv_dtype is not None and kv_dtype not in KV_DTYPES:
             raise ValueError(f"kv_dtype is {kv_dtype!r}, but must be one of {', '.join(KV_DTYPES)}")
-        self._settings = Settings(
+        speculate = integer("speculate", speculate, at_least=0)
+        if state_slots is not None:
+            state_slots = integer("state_slots", state_slots, at_least=1 + speculate)
+        buckets, max_tokens = step_sizes(buckets, max_tokens, flag("compile", compile))
+        settings = Settings(
             layout=layout,
             kv_dtype=kv_dtype,
-            max_tokens=_integer("max_tokens", max_tokens, at_least=1),
-            max_seqs=_integer("max_seqs", max_seqs, at_least=1),
-            speculate=_integer("speculate", speculate, at_least=0),
+            max_tokens=max_tokens,
+            max_seqs=integer("max_seqs", max_seqs, at_least=1),
+            speculate=min(speculate, max_tokens - 1),
+            prefix_cache=flag("prefix_cache", prefix_cache),
+            state_slots=state_slots,
+            buckets=buckets,
+            compile=compile,
             models=1 if draft_model is None else 2,
         )
-        self._settings.spec(model, None)  # It refuses head sizes that Octavo lacks.
-        self._model, self._draft_model = model, draft_model
+        self._model = model
         config = model.config.get_text_config()
         self._vocabulary: int = config.vocab_size
         self._context: int = config.max_position_embeddings
@@ -79,7 +102,6 @@ class Runner:
         if draft_model is not None:
             check_model(draft_model, "draft_model")
             config = draft_model.config.get_text_config()
-            self._settings.spec(draft_model, None)
             if config.max_position_embeddings < self._context:
                 self._context, self._limiter = config.max_position_embeddings, "draft model"
             if speculate == 0:
@@ -89,7 +111,17 @@ class Runner:
                     f"draft_model has a vocabulary of {config.vocab_size}, "
                     f"but must have the model's {self._vocabulary}"
                 )
+        self._hosts = [Host(each, settings) for each in (model, draft_model) if each is not None]
         self.stats: dict[str, float] = {}
+
+    def clear_cache(self) -> None:
+        """Forget every cached prefix, and free the memory.
+
+        A call does this itself if torch knows that a weight has changed. Call it after any other
+        change to what the model computes: a write through ``.data``, a hook, or a setting.
+        """
+        for host in self._hosts:
+            host.clear_cache()
 
     def generate(
         self,
@@ -129,7 +161,7 @@ class Runner:
         stop_tokens: Collection[int] | None = None,
     ) -> Iterator[Update]:
         """Check all requests as ``generate`` does, and then yield its progress step by step."""
-        max_new_tokens = _integer("max_new_tokens", max_new_tokens, at_least=0)
+        max_new_tokens = integer("max_new_tokens", max_new_tokens, at_least=0)
         sampler = Sampler(temperature, top_p, seed)
         if not isinstance(prompts, Collection):
             raise TypeError(f"prompts is a {type(prompts).__name__}, but must be a list of prompts")
@@ -142,29 +174,19 @@ class Runner:
             stop_tokens = [ends] if isinstance(ends, int) else ends or ()
         if not isinstance(stop_tokens, Iterable):
             raise TypeError(f"stop_tokens is {stop_tokens!r}, but must be a list of token ids")
-        stops = {_integer("a stop token", token, at_least=0) for token in stop_tokens}
+        stops = {integer("a stop token", token, at_least=0) for token in stop_tokens}
         # The last new token is never fed back, so it takes no slot.
         lengths = [request.limit - 1 for request in requests]
-        model = PagedModel(self._model, KvCache(self._model, lengths, self._settings))
-        return self._run(requests, model, self._drafter(lengths), sampler, stops)
-
-    def _drafter(self, lengths: list[int]) -> Drafter:
-        if self._draft_model is None:
-            return PromptLookup()
-        # Its steps are the model's, and the tokens that each request has accepted since.
-        settings = self._settings
-        catching_up = settings.speculate * min(settings.max_seqs, len(lengths))
-        settings = replace(settings, max_tokens=settings.max_tokens + catching_up)
-        return DraftModel(
-            PagedModel(self._draft_model, KvCache(self._draft_model, lengths, settings))
-        )
+        with ExitStack() as loans:
+            models = [loans.enter_context(host.lend(lengths)) for host in self._hosts]
+            return _closing(self._run(requests, models, sampler, stops), loans.pop_all())
 
     def _request(self, index: int, prompt: Iterable[int], max_new_tokens: int) -> Request:
         name = f"prompts[{index}]"
         if isinstance(prompt, str) or not isinstance(prompt, Iterable):
             raise TypeError(f"{name} is a {type(prompt).__name__}, but must be a list of token ids")
         tokens = [
-            _integer(f"{name}[{i}]", token, at_least=0, below=self._vocabulary)
+            integer(f"{name}[{i}]", token, at_least=0, below=self._vocabulary)
             for i, token in enumerate(prompt)
         ]
         if not tokens:
@@ -179,18 +201,26 @@ class Runner:
     def _run(
         self,
         requests: list[Request],
-        model: PagedModel,
-        drafter: Drafter,
+        models: list[PagedModel],
         sampler: Sampler,
         stops: set[int],
     ) -> Iterator[Update]:
-        scheduler = Scheduler(requests, model.cache, self._settings)
+        model = models[0]
+        drafter: Drafter = DraftModel(models[1]) if models[1:] else PromptLookup()
+        scheduler = Scheduler(requests, model.cache)
         stats = self.stats = dict.fromkeys(("steps", "drafted", "accepted", "acceptance_rate"), 0)
-        stats["kv_blocks"] = max(model.cache.blocks.values())
+        stats["kv_blocks"] = max(layout.kv_blocks for layout in model.cache.layouts.values())
+        stats["state_slots"] = model.cache.state_slots
         while chunks := scheduler.next_step():
             drafter.propose(chunks, scheduler.running)
-            stats.update(steps=stats["steps"] + 1, preemptions=scheduler.preemptions)
-            for chunk, logits in zip(chunks, model.forward(chunks), strict=True):
+            results = model.forward(chunks)
+            stats.update(
+                steps=stats["steps"] + 1,
+                preemptions=scheduler.preemptions,
+                cached_tokens=scheduler.cached_tokens,
+                padded_tokens=model.padded_tokens,
+            )
+            for chunk, logits in zip(chunks, results, strict=True):
                 request = chunk.request
                 new = _verify(chunk, logits, sampler, stops)
                 accepted = sum(map(operator.eq, new, chunk.drafts))
@@ -199,13 +229,18 @@ class Runner:
                 stats["acceptance_rate"] = stats["accepted"] / max(stats["drafted"], 1)
                 request.tokens += new
                 finished = len(request.tokens) == request.limit or not stops.isdisjoint(new)
+                scheduler.commit(request, chunk.end + accepted)
                 if finished:
                     scheduler.finish(request)
-                else:
-                    scheduler.commit(request, chunk.end + accepted)
                 yield Update(
                     request.index, min(chunk.end, request.prompt_length), (*new,), finished
                 )
+
+
+def _closing(updates: Iterator[Update], loans: ExitStack) -> Iterator[Update]:
+    """Give the caches back however the call ends: done, failed or abandoned."""
+    with loans:
+        yield from updates
 
 
 def _verify(chunk: Chunk, logits: torch.Tensor, sampler: Sampler, stops: set[int]) -> list[int]:
@@ -216,15 +251,3 @@ def _verify(chunk: Chunk, logits: torch.Tensor, sampler: Sampler, stops: set[int
         if new[-1] != draft or new[-1] in stops:
             break
     return new
-
-
-def _integer(name: str, value: int, at_least: int, below: int | None = None) -> int:
-    try:
-        value = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}, but must be an integer") from None
-    if value < at_least:
-        raise ValueError(f"{name} is {value}, but must be at least {at_least}")
-    if below is not None and value >= below:
-        raise ValueError(f"{name} is {value}, but the vocabulary has ids 0 to {below - 1}")
-    return value

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from octavo.runner._cache import KvCache, Settings
+from octavo.runner._cache import KvCache
 
 
 @dataclass(eq=False)
@@ -14,6 +14,7 @@ class Request:
     prompt_length: int
     limit: int  # Its length once all new tokens are there.
     cached: int = 0
+    preempted: bool = False
 
 
 @dataclass
@@ -33,7 +34,9 @@ class Chunk:
     @property
     def sampled(self) -> int:
         """How many of its last rows give a token: none in the middle of a prefill."""
-        return 1 + len(self.drafts) if self.end >= len(self.request.tokens) else 0
+        if self.end < len(self.request.tokens):
+            return 0
+        return min(len(self.tokens), 1) + len(self.drafts)
 
 
 class Scheduler:
@@ -42,12 +45,13 @@ class Scheduler:
     Each request fits the cache alone, so the oldest always advances.
     """
 
-    def __init__(self, requests: Iterable[Request], cache: KvCache, settings: Settings) -> None:
+    def __init__(self, requests: Iterable[Request], cache: KvCache) -> None:
         self._waiting = deque(requests)
         self._cache = cache
-        self._settings = settings
+        self._settings = cache.settings
         self.running: list[Request] = []
         self.preemptions = 0
+        self.cached_tokens = 0  # Of prompts, that the prefix cache served.
 
     def next_step(self) -> list[Chunk]:
         """The chunks of the next step, with their pages reserved; none when all is done."""
@@ -79,14 +83,17 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self._waiting or len(self.running) == self._settings.max_seqs:
             return False
-        if not self._cache.admit(self._waiting[0].index, self._waiting[0].tokens):
+        request = self._waiting[0]
+        if (hit := self._cache.admit(request.index, request.tokens)) is None:
             return False
+        request.cached = hit
+        self.cached_tokens += 0 if request.preempted else hit
         self.running.append(self._waiting.popleft())
         return True
 
     def _preempt(self) -> None:
         request = self.running[-1]
         self.finish(request)
-        request.cached = 0
+        request.preempted = True
         self._waiting.appendleft(request)
         self.preemptions += 1

@@ -1,0 +1,183 @@
+"""The operations that mix tokens: what each keeps for a block or a slot, and how it runs.
+
+Their inputs are ``[tokens, ...]`` and may end in padding, which is never read and gives zeros.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import octavo
+
+Storage = Sequence[Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(ABC):
+    """Layers that are alike are one object, and share a plan."""
+
+    spec: Any
+    window: int | None = None
+    recurrent: ClassVar[bool] = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.spec.dtype)
+        return dtype
+
+    @property
+    def unit_bytes(self) -> int:
+        """Of one kernel block, or one slot."""
+        return sum(tensor.nbytes for tensor in self.allocate(1))
+
+    @abstractmethod
+    def allocate(self, count: int) -> Storage:
+        """Blocks or slots. They need no clearing: what was not written is never read."""
+
+    @abstractmethod
+    def new_out(self, *inputs: Any) -> Tensor: ...
+
+    @abstractmethod
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None: ...
+
+    def _new_rows(self, q: Tensor, width: int) -> Tensor:
+        """A model that is wider than its cache gets its results unrounded."""
+        dtype = self.dtype if q.dtype == self.dtype else torch.float32
+        return q.new_empty((*q.shape[:2], width), dtype=dtype)
+
+    def _stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.spec.kv_format else self.dtype
+
+
+class Attention(Layer):
+    spec: octavo.AttentionSpec
+
+    def allocate(self, count: int) -> Storage:
+        spec = self.spec
+        dim = spec.head_dim
+        width = dim // 2 + dim // 16 if spec.kv_format == "nvfp4" else dim
+        shape = (2, count, spec.kv_heads, spec.block_size, width)  # Head-major is faster.
+        return torch.empty(shape, dtype=self._stored_dtype()).transpose(2, 3).unbind()
+
+    def new_out(self, q: Tensor, *_: Any) -> Tensor:
+        return self._new_rows(q, self.spec.head_dim)
+
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        q, k, v, sinks, scale, window, softcap = inputs
+        if window != self.window or (softcap is None) != (self.spec.softcap is None):
+            raise ValueError(
+                f"this model is not supported: a layer asks for window {window} and softcap "
+                f"{softcap}, but its configuration says {self.window} and {self.spec.softcap}"
+            )
+        dtype = self.dtype
+        binding.append(k.to(dtype), v.to(dtype), *storage)
+        binding.run(q.to(dtype), *storage, out=out, scale=scale, sinks=sinks)
+
+
+class Latent(Layer):
+    spec: octavo.MlaSpec
+
+    def allocate(self, count: int) -> Storage:
+        shape = (count, self.spec.block_size, self.spec.row_size)
+        return [torch.empty(shape, dtype=self._stored_dtype())]
+
+    def new_out(self, q: Tensor, *_: Any) -> Tensor:
+        return self._new_rows(q, self.spec.v_dim)
+
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        q, kv, indices, scale = inputs
+        binding.append(kv.to(self.dtype), *storage)
+        binding.run(q.to(self.dtype), *storage, scale=scale, indices=indices, out=out)
+
+
+class Indexer(Layer):
+    spec: octavo.IndexerSpec
+
+    def allocate(self, count: int) -> Storage:
+        return [torch.empty((count, self.spec.block_size, self.spec.head_dim), dtype=self.dtype)]
+
+    def new_out(self, q: Tensor, *_: Any) -> Tensor:
+        return q.new_empty((len(q), self.spec.topk), dtype=torch.int32)
+
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        q, k, weights = inputs
+        binding.append(k.to(self.dtype), *storage)
+        binding.run(q.to(self.dtype), weights, *storage, out=out)
+
+
+class Convolution(Layer):
+    spec: octavo.Conv1dSpec
+    recurrent = True
+
+    def allocate(self, count: int) -> Storage:
+        return [torch.empty((count, self.spec.width - 1, self.spec.channels), dtype=self.dtype)]
+
+    def new_out(self, x: Tensor, *_: Any) -> Tensor:
+        return x.new_empty(x.shape)
+
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        x, weight, bias = inputs
+        binding.run(x, weight, *storage, bias=bias, out=out)
+
+
+class GatedDelta(Layer):
+    """It takes the convolution's ``[q | k | v]`` whole, so that no piece lies between the two."""
+
+    spec: octavo.GatedDeltaSpec
+    recurrent = True
+
+    def allocate(self, count: int) -> Storage:
+        spec = self.spec
+        return [torch.empty((count, spec.v_heads, spec.k_dim, spec.v_dim), dtype=torch.float32)]
+
+    def new_out(self, qkv: Tensor, *_: Any) -> Tensor:
+        return qkv.new_empty((len(qkv), self.spec.v_heads, self.spec.v_dim))
+
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        qkv, g, beta = inputs
+        keys, values = (self.spec.k_heads, self.spec.k_dim), (self.spec.v_heads, self.spec.v_dim)
+        binding.run(*_split_heads(qkv, keys, keys, values), g, beta, *storage, out=out)
+
+
+class Mamba2(Layer):
+    """It takes the convolution's ``[x | B | C]`` whole."""
+
+    spec: octavo.Mamba2Spec
+    recurrent = True
+
+    def allocate(self, count: int) -> Storage:
+        shape = (count, self.spec.heads, self.spec.head_dim, self.spec.state_dim)
+        return [torch.empty(shape, dtype=torch.float32)]
+
+    def new_out(self, xbc: Tensor, *_: Any) -> Tensor:
+        return xbc.new_empty((len(xbc), self.spec.heads, self.spec.head_dim), dtype=torch.float32)
+
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        xbc, dt, a, d = inputs
+        groups = (self.spec.groups, self.spec.state_dim)
+        x, b, c = _split_heads(xbc, (self.spec.heads, self.spec.head_dim), groups, groups)
+        binding.run(x, dt, a, b, c, *storage, D=d, out=out)
+
+
+def _split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
+    parts = x.split_with_sizes([math.prod(shape) for shape in shapes], dim=1)
+    return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@dataclass(frozen=True)
+class BoundLayer:
+    """One layer in one step."""
+
+    layer: Layer
+    binding: Any
+    storage: Storage
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        out = self.layer.new_out(*inputs)
+        self.layer.run(self.binding, self.storage, out, *inputs)
+        return out

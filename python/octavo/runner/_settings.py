@@ -1,0 +1,70 @@
+"""The runner's arguments, once they are checked."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import octavo
+
+BLOCK_SIZE = 16
+PLAIN_KV_DTYPES = ("float32", "bfloat16", "float16")
+KV_DTYPES = (*PLAIN_KV_DTYPES, "fp8", "nvfp4")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What they say about any model and its cache."""
+
+    layout: octavo.CacheLayout | None
+    kv_dtype: str | None
+    max_tokens: int
+    max_seqs: int
+    speculate: int
+    prefix_cache: bool = False
+    state_slots: int | None = None
+    buckets: octavo.Buckets | None = None
+    compile: bool = False
+    models: int = 1  # That share the memory.
+
+    @property
+    def kernel_block_size(self) -> int:
+        return self.layout.kernel_block_size if self.layout else BLOCK_SIZE
+
+
+def step_sizes(
+    buckets: Iterable[int] | None, max_tokens: int | None, compile: bool
+) -> tuple[octavo.Buckets | None, int]:
+    """The buckets that a step can be padded to, and its most tokens."""
+    if max_tokens is not None:
+        max_tokens = integer("max_tokens", max_tokens, at_least=1)
+    if buckets is None:
+        max_tokens = max_tokens or 512
+        if not compile:
+            return None, max_tokens
+        buckets = [min(2**i, max_tokens) for i in range(max_tokens.bit_length() + 1)]
+    if isinstance(buckets, str) or not isinstance(buckets, Iterable):
+        raise TypeError(f"buckets is {buckets!r}, but must be octavo.Buckets or a list of sizes")
+    sizes = {integer(f"buckets[{i}]", size, at_least=0) for i, size in enumerate(buckets)} - {0}
+    if not sizes:
+        raise ValueError(f"buckets is {buckets!r}, but must have a size of at least 1")
+    max_tokens = min(max_tokens or max(sizes), max(sizes))
+    largest = min(size for size in sizes if size >= max_tokens)
+    return octavo.Buckets([size for size in sizes if size <= largest]), max_tokens
+
+
+def integer(name: str, value: int, at_least: int, below: int | None = None) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but must be an integer") from None
+    if value < at_least:
+        raise ValueError(f"{name} is {value}, but must be at least {at_least}")
+    if below is not None and value >= below:
+        raise ValueError(f"{name} is {value}, but the vocabulary has ids 0 to {below - 1}")
+    return value
+
+
+def flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}, but must be True or False")
+    return value

@@ -1,0 +1,85 @@
+"""The runner, compiled piecewise."""
+
+import pytest
+import torch
+import torch._inductor.compile_fx
+
+from models import check_against_eager, random_prompts, tiny_model
+from octavo.runner import Runner
+from octavo.runner._settings import step_sizes
+
+PROMPTS = [[token or 1 for token in prompt] for prompt in random_prompts(1, 45, 16, 5)]
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The graphs that Inductor is given."""
+    graphs, compile_fx = [], torch._inductor.compile_fx.compile_fx
+
+    def record(graph, *args, **kwargs):
+        graphs.append(graph)
+        return compile_fx(graph, *args, **kwargs)
+
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", record)
+    return graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "changes", "buckets", "pieces"),
+    [
+        # Before, between and after attention; the two in the middle are one.
+        ("llama", {"num_hidden_layers": 3}, [1, 12], 3),
+        (
+            "qwen3_next",
+            {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+            [12],
+            3,
+        ),
+        ("glm_moe_dsa", {"num_hidden_layers": 1, "indexer_types": ["full"]}, [12], 2),
+    ],
+)
+def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(
+    model_type, changes, buckets, pieces, compilations, logits
+):
+    model = tiny_model(model_type, **changes)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[0] = torch.nan  # Of the padding.
+        model.lm_head.weight[0] = 0
+    runner = Runner(model, speculate=2, buckets=buckets, compile=True)
+    assert len(compilations) == pieces * len(buckets)
+
+    for prompts in (PROMPTS, PROMPTS[3:], PROMPTS[::-1]):
+        with torch.profiler.profile() as profile:
+            outputs = runner.generate(prompts, 6)
+        check_against_eager(model, prompts, outputs, logits)
+        assert runner.stats["padded_tokens"] > 0
+        ran = {event.name for event in profile.events()}
+        assert "aten::mm" in ran
+        assert not ran & {"aten::embedding", "aten::rsqrt", "aten::silu"}
+        with torch.no_grad():  # The compiled code reads the model's own weights.
+            model.model.layers[0].input_layernorm.weight.neg_()
+    assert len(compilations) == pieces * len(buckets)
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_be_traced_is_refused():
+    model = tiny_model("llama")
+    model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum() > 0 else -out)
+    with pytest.raises(ValueError, match="LlamaForCausalLM cannot be compiled: .*data-dependent"):
+        Runner(model, buckets=[4], compile=True)
+
+
+@pytest.mark.parametrize(
+    ("buckets", "max_tokens", "sizes", "most"),
+    [
+        (None, 20, [1, 2, 4, 8, 16, 20], 20),
+        (None, None, [2**i for i in range(10)], 512),
+        ([2048, 0, 4], None, [4, 2048], 2048),
+        ([4, 32, 64], 20, [4, 32], 20),
+        ([4, 32], 100, [4, 32], 32),
+    ],
+)
+def test_only_buckets_that_a_step_can_reach_are_compiled(buckets, max_tokens, sizes, most):
+    buckets, max_tokens = step_sizes(buckets, max_tokens, compile=True)
+    assert (list(buckets), max_tokens) == (sizes, most)
