@@ -1,0 +1,306 @@
+"""Octavo's operations as torch custom ops, which ``torch.compile`` and ``torch.export`` can trace.
+
+Each has the name and the arguments of its one-call form, with tensors for lengths and tables, and
+is also ``torch.ops.octavo.<name>``. Those that take ``scratch`` fill ``out`` and allocate nothing.
+They keep no state: each plans for the shapes that it is given, and binds in ``scratch``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import octavo
+
+__all__ = [
+    "append_kv",
+    "append_mla",
+    "attention",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "indexer_topk",
+    "mamba2_scan",
+    "merge_states",
+    "mla_attention",
+]
+
+
+def _op(*mutated: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
+        op = torch.library.custom_op(f"octavo::{function.__name__}", function, mutates_args=mutated)
+        op.__doc__ = function.__doc__
+        return op
+
+    return define
+
+
+def _shape(name: str, tensor: Tensor, rank: int) -> torch.Size:
+    if tensor.ndim != rank:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {rank} dimensions")
+    return tensor.shape
+
+
+def _bind_pages(
+    spec: Any,
+    q: Tensor,
+    cache: Tensor,
+    scratch: Tensor,
+    query_lens: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    **masks: Any,
+) -> Any:
+    seqs, width = _shape("block_table", block_table, 2)
+    plan = octavo.Plan(
+        spec,
+        num_blocks=len(cache),
+        max_tokens=max(len(q), 1),
+        max_seqs=max(seqs, 1),
+        max_kv_len=max(width, 1) * spec.block_size,
+    )
+    return plan.bind(scratch, octavo.Batch(query_lens, kv_lens, block_table, **masks))
+
+
+def _bind_states(
+    spec: Any,
+    x: Tensor,
+    state: Tensor,
+    scratch: Tensor,
+    query_lens: Tensor,
+    state_slots: Tensor,
+    has_state: Tensor | None,
+    save_slots: Tensor | None,
+) -> Any:
+    seqs = query_lens.numel()
+    plan = octavo.Plan(spec, num_slots=len(state), max_tokens=max(len(x), 1), max_seqs=max(seqs, 1))
+    batch = octavo.Batch(
+        query_lens, state_slots=state_slots, has_state=has_state, save_slots=save_slots
+    )
+    return plan.bind(scratch, batch)
+
+
+@_op("scratch", "out", "lse")
+def attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    query_lens: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    lse: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    ranges: Tensor | None = None,
+    parents: Tensor | None = None,
+    causal_seqs: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    chunk: int | None = None,
+    chunk_lookback: int = 0,
+    clamp_ranges: bool = False,
+    softcap: float | None = None,
+    kv_format: str | None = None,
+) -> None:
+    """As ``octavo.attention``. ``causal_seqs``, ``[seqs]``, takes the place of ``causal``."""
+    _, q_heads, head_dim = _shape("q", q, 3)
+    _, block_size, kv_heads, _ = _shape("k_cache", k_cache, 4)
+    spec = octavo.AttentionSpec(
+        q_heads,
+        kv_heads,
+        head_dim,
+        block_size,
+        q.dtype,
+        v_head_dim=_shape("out", out, 3)[2],
+        kv_format=kv_format or ("fp8_e4m3" if k_cache.dtype == torch.float8_e4m3fn else None),
+        window=window,
+        chunk=chunk,
+        chunk_lookback=chunk_lookback,
+        clamp_ranges=clamp_ranges,
+        softcap=softcap,
+    )
+    flags = causal if causal_seqs is None else causal_seqs
+    masks = {"causal": flags, "ranges": ranges, "parents": parents}
+    _bind_pages(spec, q, k_cache, scratch, query_lens, kv_lens, block_table, **masks).run(
+        q,
+        k_cache,
+        v_cache,
+        out=out,
+        lse=lse,
+        scale=scale,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        k_scale=k_scale,
+        v_scale=v_scale,
+    )
+
+
+@_op("k_cache", "v_cache")
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    *,
+    kv_format: str | None = None,
+) -> None:
+    """As ``octavo.append_kv``."""
+    octavo.append_kv(
+        k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale, kv_format=kv_format
+    )
+
+
+@_op()
+def merge_states(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """As ``octavo.merge_states``."""
+    return octavo.merge_states(outs, lses)
+
+
+@merge_states.register_fake
+def _(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
+
+
+@_op("scratch", "out", "lse")
+def mla_attention(
+    q: Tensor,
+    kv_cache: Tensor,
+    query_lens: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    lse: Tensor | None = None,
+    indices: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool = True,
+    kv_format: str | None = None,
+) -> None:
+    """As ``octavo.mla_attention``. ``v_dim`` is the last size of ``out``."""
+    _, heads, head_dim = _shape("q", q, 3)
+    spec = octavo.MlaSpec(
+        heads,
+        _shape("kv_cache", kv_cache, 3)[1],
+        q.dtype,
+        head_dim=head_dim,
+        v_dim=_shape("out", out, 3)[2],
+        kv_format=kv_format,
+        topk=None if indices is None else _shape("indices", indices, 2)[1],
+    )
+    _bind_pages(spec, q, kv_cache, scratch, query_lens, kv_lens, block_table, causal=causal).run(
+        q, kv_cache, scale=scale, indices=indices, out=out, lse=lse
+    )
+
+
+@_op("kv_cache")
+def append_mla(
+    kv: Tensor, kv_cache: Tensor, slots: Tensor, *, v_dim: int = 512, kv_format: str | None = None
+) -> None:
+    """As ``octavo.append_mla``."""
+    octavo.append_mla(kv, kv_cache, slots, v_dim=v_dim, kv_format=kv_format)
+
+
+@_op("scratch", "out")
+def indexer_topk(
+    q: Tensor,
+    weights: Tensor,
+    k_cache: Tensor,
+    query_lens: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    *,
+    causal: bool = True,
+) -> None:
+    """As ``octavo.indexer_topk``. ``topk`` is the last size of ``out``."""
+    _, heads, head_dim = _shape("q", q, 3)
+    block_size, topk = _shape("k_cache", k_cache, 3)[1], _shape("out", out, 2)[1]
+    spec = octavo.IndexerSpec(heads, head_dim, block_size, q.dtype, topk=topk)
+    _bind_pages(spec, q, k_cache, scratch, query_lens, kv_lens, block_table, causal=causal).run(
+        q, weights, k_cache, out=out
+    )
+
+
+@_op("state", "scratch", "out")
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    query_lens: Tensor,
+    state_slots: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    has_state: Tensor | None = None,
+    save_slots: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+) -> None:
+    """As ``octavo.gated_delta_rule``."""
+    _, v_heads, k_dim, v_dim = _shape("state", state, 4)
+    k_heads = _shape("q", q, 3)[1]
+    spec = octavo.GatedDeltaSpec(k_heads, v_heads, k_dim, v_dim, q.dtype, normalize_qk=normalize_qk)
+    _bind_states(spec, q, state, scratch, query_lens, state_slots, has_state, save_slots).run(
+        q, k, v, g, beta, state, scale=scale, out=out
+    )
+
+
+@_op("state", "scratch", "out")
+def mamba2_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    state: Tensor,
+    query_lens: Tensor,
+    state_slots: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    D: Tensor | None = None,
+    has_state: Tensor | None = None,
+    save_slots: Tensor | None = None,
+) -> None:
+    """As ``octavo.mamba2_scan``."""
+    _, heads, head_dim, state_dim = _shape("state", state, 4)
+    spec = octavo.Mamba2Spec(heads, _shape("B", B, 3)[1], head_dim, state_dim, x.dtype)
+    _bind_states(spec, x, state, scratch, query_lens, state_slots, has_state, save_slots).run(
+        x, dt, A, B, C, state, D=D, out=out
+    )
+
+
+@_op("state", "scratch", "out")
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    query_lens: Tensor,
+    state_slots: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    has_state: Tensor | None = None,
+    save_slots: Tensor | None = None,
+    *,
+    activation: str | None = None,
+) -> None:
+    """As ``octavo.causal_conv1d``."""
+    _, history, channels = _shape("state", state, 3)
+    spec = octavo.Conv1dSpec(channels, history + 1, x.dtype, activation=activation)
+    _bind_states(spec, x, state, scratch, query_lens, state_slots, has_state, save_slots).run(
+        x, weight, state, bias=bias, out=out
+    )

@@ -1,0 +1,170 @@
+"""The torch custom ops, against the one-call forms."""
+
+import pytest
+import torch
+
+import octavo
+from octavo import ops
+
+TOKENS = 8  # Two of them are padding.
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def pages():
+    return {
+        "query_lens": integers([5, 1]),
+        "kv_lens": integers([7, 3]),
+        "block_table": integers([[2, 0], [1, -1]]),
+    }
+
+
+def states():
+    return {"query_lens": integers([5, 1]), "state_slots": integers([2, 0])}
+
+
+def paged_plan(spec):
+    return octavo.Plan(spec, num_blocks=3, max_tokens=TOKENS, max_seqs=2, max_kv_len=8)
+
+
+def state_plan(spec):
+    return octavo.Plan(spec, num_slots=3, max_tokens=TOKENS, max_seqs=2)
+
+
+def attention(**options):
+    arrays = {"q": normal(TOKENS, 4, 16), "k_cache": normal(3, 4, 2, 16)}
+    arrays |= {"v_cache": normal(3, 4, 2, 8), **pages(), **options}
+    return arrays, paged_plan(octavo.AttentionSpec(4, 2, 16, 4, v_head_dim=8)), {}
+
+
+def mla_attention(topk=None):
+    arrays = {"q": normal(TOKENS, 3, 24), "kv_cache": normal(3, 4, 24), **pages(), "scale": 0.3}
+    if topk:
+        arrays["indices"] = integers([[2, -1, 0]] * TOKENS)
+    spec = octavo.MlaSpec(3, 4, "float32", head_dim=24, v_dim=16, topk=topk)
+    return arrays, paged_plan(spec), {"v_dim": 16}
+
+
+def indexer_topk():
+    arrays = {"q": normal(TOKENS, 3, 16), "weights": normal(TOKENS, 3), "k_cache": normal(3, 4, 16)}
+    spec = octavo.IndexerSpec(3, 16, 4, "float32", topk=4)
+    return arrays | pages(), paged_plan(spec), {"topk": 4}
+
+
+def gated_delta_rule():
+    arrays = {"q": normal(TOKENS, 1, 16), "k": normal(TOKENS, 1, 16).flip(0)}
+    arrays |= {"v": normal(TOKENS, 2, 8), "g": -normal(TOKENS, 2).abs()}
+    arrays |= {"beta": normal(TOKENS, 2).sigmoid(), "state": normal(3, 2, 16, 8), **states()}
+    arrays |= {"has_state": torch.tensor([True, False]), "scale": 0.5, "normalize_qk": True}
+    return arrays, state_plan(octavo.GatedDeltaSpec(1, 2, 16, 8, "float32")), {}
+
+
+def mamba2_scan():
+    arrays = {"x": normal(TOKENS, 2, 8), "dt": normal(TOKENS, 2).abs(), "A": -normal(2).abs()}
+    arrays |= {"B": normal(TOKENS, 1, 16), "C": normal(TOKENS, 1, 16).flip(0), "D": normal(2)}
+    arrays |= {"state": normal(3, 2, 8, 16), **states()}
+    return arrays, state_plan(octavo.Mamba2Spec(2, 1, 8, 16, "float32")), {}
+
+
+def causal_conv1d():
+    arrays = {"x": normal(TOKENS, 6), "weight": normal(6, 4), "state": normal(3, 3, 6), **states()}
+    arrays |= {"bias": normal(6), "save_slots": integers([-1, 1, -1, -1, 2, 0, -1, -1])}
+    return arrays | {"activation": "silu"}, state_plan(octavo.Conv1dSpec(6, 4, "float32")), {}
+
+
+def copied(arguments):
+    return {name: x.clone() if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
+def check(name, arguments):
+    """Pass opcheck, then run the op on these very arguments."""
+    op = getattr(torch.ops.octavo, name).default
+    schema = op._schema.arguments
+    args = [arguments.get(a.name, a.default_value) for a in schema if not a.kwarg_only]
+    kwargs = {a.name: arguments[a.name] for a in schema if a.kwarg_only and a.name in arguments}
+    assert set(torch.library.opcheck(op, tuple(args), kwargs).values()) == {"SUCCESS"}
+    return getattr(ops, name)(**arguments)
+
+
+def assert_same_tensors(found, expected):
+    for name, tensor in expected.items():
+        assert not torch.is_tensor(tensor) or torch.equal(found[name], tensor), name
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (attention, {}),
+        (attention, {"scale": 0.1, "window": 3, "softcap": 2.0, "sinks": normal(4)}),
+        (attention, {"chunk": 2, "chunk_lookback": 1, "causal": False, "alibi_slopes": normal(4)}),
+        (mla_attention, {}),
+        (mla_attention, {"topk": 3}),
+        (indexer_topk, {}),
+        (gated_delta_rule, {}),
+        (mamba2_scan, {}),
+        (causal_conv1d, {}),
+    ],
+)
+def test_an_op_on_a_plans_scratch_equals_its_one_call_form(case, options):
+    name, (arguments, plan, sizes) = case.__name__, case(**options)
+    expected = copied(arguments)
+    if name.endswith("attention"):
+        out, lse = getattr(octavo, name)(**expected, **sizes, return_lse=True)
+        results = {"out": out, "lse": lse}
+    else:
+        results = {"out": getattr(octavo, name)(**expected, **sizes)}
+    arguments |= {key: torch.ones_like(result) for key, result in results.items()}
+    check(name, arguments | {"scratch": torch.zeros(plan.scratch_bytes, dtype=torch.uint8)})
+    assert_same_tensors(arguments, expected | results)
+
+
+@pytest.mark.parametrize("name", ["append_kv", "append_mla"])
+def test_an_append_equals_its_one_call_form(name):
+    arguments = {"kv": normal(3, 24), "kv_cache": normal(3, 4, 24)}
+    if name == "append_kv":
+        arguments = {"k": normal(3, 2, 16), "v": normal(3, 2, 8), "kv_format": "fp8_e4m3"}
+        arguments["k_cache"] = torch.zeros(3, 4, 2, 16, dtype=torch.uint8)
+        arguments["v_cache"] = torch.zeros(3, 4, 2, 8, dtype=torch.uint8)
+        arguments |= {"k_scale": torch.tensor([0.5, 2]), "v_scale": torch.tensor([3.0, 1])}
+    arguments["slots"] = integers([9, -1, 2])
+    expected = copied(arguments)
+    getattr(octavo, name)(**expected)
+    check(name, arguments)
+    assert_same_tensors(arguments, expected)
+
+
+def test_merge_states():
+    parts = {"outs": [*normal(2, 3, 4, 8).clone()], "lses": [*normal(2, 3, 4).clone()]}
+    assert all(map(torch.equal, check("merge_states", parts), octavo.merge_states(**parts)))
+
+
+def test_a_traced_graph_keeps_a_write_before_the_read_that_needs_it():
+    arguments, plan, _ = attention()
+    caches = arguments["k_cache"], arguments["v_cache"]
+    scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8)
+
+    def step(k, v, slots):
+        ops.append_kv(k, v, *caches, slots)
+        out = torch.empty(TOKENS, 4, 8)
+        ops.attention(**arguments, scratch=scratch, out=out)
+        return out
+
+    before = octavo.attention(**arguments)
+    traced = torch.compile(step, fullgraph=True, backend="aot_eager")
+    out = traced(normal(1, 2, 16), normal(1, 2, 8), integers([6]))
+    assert torch.equal(out, octavo.attention(**arguments))
+    assert not torch.equal(out, before)
+
+
+def test_bad_arguments_are_named():
+    arguments, _, _ = attention(scratch=torch.empty(8, dtype=torch.uint8), out=normal(TOKENS, 4, 8))
+    with pytest.raises(ValueError, match="scratch has 8 bytes, but the plan needs"):
+        ops.attention(**arguments)
+    with pytest.raises(ValueError, match=r"q has shape \[8, 64\], but must have 3 dimensions"):
+        ops.attention(**arguments | {"q": normal(TOKENS, 64)})
