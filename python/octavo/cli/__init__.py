@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from octavo.cli.audit import audit
 from octavo.cli.bench import bench
 from octavo.cli.generate import generate
 from octavo.cli.info import info
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 app.command(epilog='Example: octavo generate "Why is the sky blue?" --temperature 0.7')(generate)
 app.command(epilog="Example: octavo bench decode --rounds 15")(bench)
+app.add_typer(audit, name="audit")
 app.command(epilog="Example: OCTAVO_ISA=portable octavo info --json")(info)
 
 

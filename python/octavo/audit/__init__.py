@@ -1,0 +1,1 @@
+"""What `octavo audit` runs. Only ``octavo.audit.adapters`` is public."""
