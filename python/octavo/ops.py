@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 
 import octavo
 
@@ -26,8 +27,8 @@ __all__ = [
 ]
 
 
-def _op(*mutated: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
-    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
+def _op(*mutated: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    def define(function: Callable[..., Any]) -> CustomOpDef:
         op = torch.library.custom_op(f"octavo::{function.__name__}", function, mutates_args=mutated)
         op.__doc__ = function.__doc__
         return op

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2DoubleHeadsModel
 from transformers.models.llama import modeling_llama
 
+import formats
 import octavo
 from models import VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
@@ -145,21 +146,51 @@ def test_window_layers_give_their_pages_back(logits):
 
 
 @pytest.mark.parametrize(
-    ("kv_dtype", "stored"), [("fp8", torch.float8_e4m3fn), ("bfloat16", torch.bfloat16)]
+    ("kv_dtype", "stored"),
+    [
+        ("bfloat16", torch.Tensor.bfloat16),
+        ("fp8", formats.to_fp8),
+        ("nvfp4", lambda x: formats.nvfp4(x, 1.0)[1]),
+    ],
 )
 def test_a_narrow_cache_equals_eager_attention_on_rounded_values(
     kv_dtype, stored, logits, monkeypatch
 ):
-    model = tiny_model("llama", num_hidden_layers=1)
+    model = tiny_model("llama", num_hidden_layers=1, head_dim=32)
     outputs = Runner(model, kv_dtype=kv_dtype).generate(PROMPTS, 6)
     eager = modeling_llama.eager_attention_forward
 
     def rounded(module, q, k, v, *args, **kwargs):
-        q = q if kv_dtype == "fp8" else q.to(stored).float()
-        return eager(module, q, k.to(stored).float(), v.to(stored).float(), *args, **kwargs)
+        q = stored(q).float() if kv_dtype == "bfloat16" else q
+        return eager(module, q, stored(k).float(), stored(v).float(), *args, **kwargs)
 
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", rounded)
     check_against_eager(model, PROMPTS, outputs, logits)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32"])
+def test_the_fp8_record_equals_eager_attention_on_rounded_latents(model_type, logits):
+    model = tiny_model(model_type, num_hidden_layers=1)
+    outputs = Runner(model, kv_dtype="fp8").generate(PROMPTS, 6)
+    attention = model.model.layers[0].self_attn
+    expand = attention.expand_kv
+
+    def rounded(latent, rope):
+        _, value = formats.fp8_ds_mla(torch.cat([latent, rope], -1), 32)
+        return expand(*value.float().split([32, 8], -1))
+
+    attention.expand_kv = rounded
+    check_against_eager(model, PROMPTS, outputs, logits)
+
+
+def test_what_a_latent_cache_cannot_do_is_refused():
+    model = tiny_model("deepseek_v3")
+    with pytest.raises(ValueError, match="deepseek_v3's latent cache has no NVFP4"):
+        Runner(model, kv_dtype="nvfp4")
+    attention = model.model.layers[1].self_attn
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.kv_b_proj is wrapped"):
+        Runner(model)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])

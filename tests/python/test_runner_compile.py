@@ -7,6 +7,7 @@ import torch._inductor.compile_fx
 from models import check_against_eager, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._settings import step_sizes
+from octavo.runner._support import MODEL_TYPES
 
 PROMPTS = [[token or 1 for token in prompt] for prompt in random_prompts(1, 45, 16, 5)]
 
@@ -63,10 +64,20 @@ def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_model_is_traced_and_cut_into_pieces(model_type, monkeypatch, logits):
+    """The pieces run as they were traced, since Inductor would take minutes."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda piece, _: piece)
+    model = tiny_model(model_type)
+    runner = Runner(model, buckets=[12], compile=True)
+    check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 3), logits)
+
+
+@pytest.mark.slow
 def test_a_model_that_cannot_be_traced_is_refused():
     model = tiny_model("llama")
     model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum() > 0 else -out)
-    with pytest.raises(ValueError, match="LlamaForCausalLM cannot be compiled: .*data-dependent"):
+    with pytest.raises(ValueError, match=r"LlamaForCausalLM cannot be compiled: .*data-dependent"):
         Runner(model, buckets=[4], compile=True)
 
 

@@ -34,6 +34,25 @@ def _call_next(calls: Calls, *inputs: Any) -> Tensor:
     return calls.popleft()(*inputs)
 
 
+def _split(module: fx.GraphModule, arguments: list[list[Any]]) -> tuple[fx.GraphModule, list[str]]:
+    """Turn each cut into a call of the step's next layer, and name the submodules between them."""
+    graph = module.graph
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        calls = graph.placeholder("octavo_layers")
+    parts, cuts = {}, 0
+    for node in graph.nodes:
+        parts[node] = 2 * cuts
+        if node.target is torch.ops.octavo_runner.cut.default:
+            tensors = iter(node.args[0])
+            node.target = _call_next
+            node.args = calls, *(next(tensors) if x is ... else x for x in arguments[cuts])
+            parts[node] += 1
+            cuts += 1
+    whole = split_module(module, module, parts.__getitem__, keep_original_order=True)
+    between = (f"submod_{2 * i}" for i in range(cuts + 1))
+    return whole, [name for name in between if hasattr(whole, name)]
+
+
 class _Traced(torch.nn.Module):
     """A function, and the module whose weights it reads."""
 
@@ -68,7 +87,7 @@ class CompiledDecoder(torch.nn.Module):
     def _compile(
         self, decoder: torch.nn.Module, layers: Sequence[Layer], size: int
     ) -> Callable[..., Any]:
-        arguments: deque[list[Any]] = deque()  # Of each cut; `...` stands for a tensor.
+        arguments: list[list[Any]] = []  # Of each cut; `...` stands for a tensor.
 
         def cut(layer: Layer, *inputs: Any) -> Any:
             arguments.append([... if isinstance(x, Tensor) else x for x in inputs])
@@ -87,28 +106,14 @@ class CompiledDecoder(torch.nn.Module):
 
         example = tuple(torch.zeros(1, size, dtype=torch.int64) for _ in range(2))
         program = torch.export.export(_Traced(decoder, run), example, strict=False)
+        whole, pieces = _split(program.graph_module, arguments)
+        for name in pieces:
+            compiled = self._piece(getattr(whole, name))
+            delattr(whole, name)
+            setattr(whole, name, compiled)
         tensors = program.state_dict | program.constants
-        weights = [tensors[spec.target] for spec in program.graph_signature.input_specs[:-2]]
-
-        graph = program.graph_module.graph
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-            calls = graph.placeholder("octavo_layers")
-        graph.eliminate_dead_code()
-        parts, cuts = {}, 0
-        for node in graph.nodes:
-            if node.target is torch.ops.octavo_runner.cut.default:
-                given = iter(node.args[0])
-                node.target = _call_next
-                node.args = calls, *(next(given) if x is ... else x for x in arguments.popleft())
-                parts[node], cuts = 2 * cuts + 1, cuts + 1
-            else:
-                parts[node] = 2 * cuts
-        whole = split_module(program.graph_module, None, parts.get, keep_original_order=True)
-        for name, part in list(whole.named_children()):
-            if int(name.removeprefix("submod_")) % 2 == 0:
-                delattr(whole, name)
-                setattr(whole, name, self._piece(part))
-        return partial(whole.forward, *weights)
+        weights = program.graph_signature.input_specs[: -len(example)]
+        return partial(whole.forward, *(tensors[weight.target] for weight in weights))
 
     def _piece(self, piece: fx.GraphModule) -> Callable[..., Any]:
         """Most of a model's pieces are alike but for their weights, and are compiled once."""

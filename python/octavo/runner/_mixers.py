@@ -77,7 +77,7 @@ def _latent_attention(
     prev_topk_indices: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor | None, ...]:
-    """The absorbed form: ``kv_b_proj`` is applied to queries and results, and never to the cache."""
+    """The absorbed form: ``kv_b_proj`` acts on queries and results, and never on the cache."""
     x = hidden_states[0]
     nope, rope = self.qk_nope_head_dim, self.qk_rope_head_dim
     if self.q_lora_rank is None:

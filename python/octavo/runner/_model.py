@@ -51,7 +51,10 @@ class PagedModel:
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Sequence[torch.Tensor]:
         """Run the chunks as one flat batch, and return the logits of each one's `sampled` rows."""
-        tokens, positions, kept, query_lens, kv_lens = [], [], [], [], []
+        tokens: list[int] = []
+        positions: list[int] = []
+        kept: list[int] = []
+        query_lens, kv_lens = [], []
         for chunk in chunks:
             tokens += chunk.tokens + chunk.drafts
             query_lens.append(len(chunk.tokens) + len(chunk.drafts))
