@@ -123,6 +123,8 @@ def generate(
     layout = octavo.CacheLayout(kv_blocks, kv_block_size or BLOCK_SIZE) if kv_blocks else None
     network, tokenizer = load(model, dtype.value)
     answers = [Answer(p, encode(tokenizer, p, i, chat), tokenizer) for i, p in enumerate(texts)]
+    if compile:
+        print("compiling the model for each bucket", file=sys.stderr)
     runner = Runner(
         network,
         prefix_cache=prefix_cache,
