@@ -1,6 +1,7 @@
 // A bound step of any recurrent layer, as it lies in the caller's scratch, and its schedule.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -44,6 +45,11 @@ struct Job {
 struct Task {
   std::int64_t first_job;
   std::int64_t end_job;
+
+  /// The job that comes next, for prefetching; after the last, the same again.
+  [[nodiscard]] std::int64_t after(std::int64_t job) const {
+    return std::min(job + 1, end_job - 1);
+  }
 };
 
 /// Scratch holds, in order: the header, the requests, each token's slot, room to sort those, and

@@ -17,9 +17,6 @@ using recurrent::kNoSlot;
 // At width 4, a block's weights, inputs and output fill three quarters of a 32 KiB L1.
 constexpr int kBlockChannels = 512;
 
-// Rows of tokens lie too far apart for the processor to prefetch them by itself.
-constexpr int kTokensAhead = 2;
-
 template <std::size_t kBytes>
 void copy_elements(const std::byte* from, std::ptrdiff_t from_stride, std::byte* to,
                    std::ptrdiff_t to_stride, int count) {
@@ -55,13 +52,6 @@ class Channels {
   decltype(&copy_elements<4>) copy_;
   std::ptrdiff_t stride_;
 };
-
-void prefetch_row(const View& view, std::int64_t token, std::int64_t channel, int count) {
-  const auto start = reinterpret_cast<std::uintptr_t>(address(view, token, channel));
-  for (int i = 0; i < count * dtype_size(view.dtype); i += kCacheLine) {
-    Prefetcher::prefetch(start + i);
-  }
-}
 
 // A workspace's rows: the weights, the bias, the ring and the output.
 int workspace_rows(const Conv1dSpec& spec) { return (2 * static_cast<int>(spec.width)) + 2; }
@@ -104,10 +94,15 @@ void run(const Conv1dSpec& spec, const Conv1dSpec::Inputs& in, const MutableView
           of_state.read(address(state, request.start_slot, i, channel), ring[i], count);
         }
       }
+      const recurrent::Job next = step.job(task.after(index));
+      for (int i = 0; next.request.start_slot != kNoSlot && i < width - 1; ++i) {
+        prefetch_row(address(state, next.request.start_slot, i, next.part * kBlockChannels),
+                     state.dtype, count);
+      }
       for (std::int32_t token = request.first_token; token < request.end_token; ++token) {
         if (token + kTokensAhead < step.tokens()) {
-          prefetch_row(in.x, token + kTokensAhead, channel, count);
-          prefetch_row(out, token + kTokensAhead, channel, count);
+          prefetch_row(address(in.x, token + kTokensAhead, channel), in.x.dtype, count);
+          prefetch_row(address(out, token + kTokensAhead, channel), out.dtype, count);
         }
         of_x.read(address(in.x, token, channel), ring[width - 1], count);
         convolve({.inputs = ring.data(),

@@ -38,8 +38,8 @@ void scale(float* x, int count, float factor) {
 }  // namespace
 
 extern const RecurrentKernels kRecurrent = {
-    .gated_delta = {.run = gated_delta, .row_step = 1, .column_step = kStripColumns},
-    .mamba2 = {.run = mamba2, .row_step = kLanes, .column_step = kLineFloats},
+    .gated_delta = {.run = gated_delta, .row_step = kQuarters, .column_step = kStripColumns},
+    .mamba2 = {.run = mamba2, .row_step = kQuarters, .column_step = kLanes},
     .convolve = convolve,
     .sum_squares = sum_squares,
     .scale = scale,

@@ -24,15 +24,13 @@ struct ScanToken {
   float decay;
   float rate;  ///< beta, or dt.
   float skip;  ///< Mamba2's D.
-  /// Receives the state after the token, and the next token reads it there.
-  Matrix state;
-  /// Another state, to be prefetched meanwhile, or 0.
-  std::uintptr_t ahead;
 };
 
-/// Tokens that follow one another.
+/// Tokens that follow one another. The kernel may overwrite their values.
 struct ScanBlock {
-  Matrix start;
+  Matrix start;          ///< Every token but the last steps it in place.
+  Matrix end;            ///< Receives the last token's state. It may be the start.
+  std::uintptr_t ahead;  ///< The state that is needed next, to prefetch.
   int rows;
   int columns;
   const ScanToken* tokens;

@@ -1,58 +1,53 @@
-// Mamba2's scan. A state's rows evolve apart, so a band of them stays in L1 through a block of
-// tokens. A band has a row for each lane, and gives one vector of the output.
+// Mamba2's scan. A state's rows evolve apart, so four of them stay in L1 through a block of tokens.
+// They share each load of B and C, and their 12 operations hide the latency of their sums.
 #pragma once
 
-#include "cpu/recurrent/ahead.h"
-#include "cpu/recurrent/kernels.h"
+#include "cpu/recurrent/quarters.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
-// 4 rows share each load of B and C, and their 12 operations hide the latency of their sums.
-inline constexpr int kRowsTogether = 4;
-
-template <class Fetcher>
-void mamba2_step(const ScanToken& token, Matrix from, int row, int columns, Fetcher ahead) {
+inline void mamba2_step(const ScanToken& token, const Quarters from, const Quarters to,
+                        std::ptrdiff_t row, std::ptrdiff_t quarter, std::ptrdiff_t columns) {
   const float* const keys = token.key;
   const float* const queries = token.query;
-  const Matrix to = token.state;
   const Vec decay = splat(token.decay);
-  const Vec value = load(token.value + row);
-  float updates[kLanes];
-  store(splat(token.rate) * value, updates);
-  Vec outs[kLanes];
-  for (int first = 0; first < kLanes; first += kRowsTogether) {
-    const float* const source = from.at + ((row + first) * from.stride);
-    float* const target = to.at + ((row + first) * to.stride);
-    Vec update[kRowsTogether];
-    Vec sums[kRowsTogether] = {};
-    unroll<kRowsTogether>([&](int i) { update[i] = splat(updates[first + i]); });
-    for (std::ptrdiff_t line = 0; line < columns; line += kLineFloats) {
-      unroll<kLineVectors>([&](int j) {
-        const std::ptrdiff_t column = line + (j * kLanes);
-        const Vec key = load(keys + column);
-        const Vec query = load(queries + column);
-        unroll<kRowsTogether>([&](int i) {
-          if (i % kLineVectors == j) ahead.fetch(i);
-          Vec state = decay * load(source + (i * from.stride) + column);
-          add_product(state, key, update[i]);
-          store(state, target + (i * to.stride) + column);
-          add_product(sums[i], query, state);
-        });
-      });
-    }
-    unroll<kRowsTogether>([&](int i) { outs[first + i] = sums[i]; });
+  const Splats updates(token.out + row, quarter);
+  Vec sums[kLanes] = {};
+  for (std::ptrdiff_t column = 0; column < columns; column += kLanes) {
+    const Vec key = load(keys + column);
+    const Vec query = load(queries + column);
+    Vec state[kQuarters];
+    unroll<kQuarters>([&](int i) { state[i] = decay * load(from[i] + column); });
+    unroll<kQuarters>([&](int i) {
+      add_product(state[i], key, updates[i]);
+      store(state[i], to[i] + column);
+      add_product(sums[i], query, state[i]);
+    });
   }
-  store(fma(splat(token.skip), value, lane_sums(outs)), token.out + row);
+  const Vec outs = lane_sums(sums);
+  unroll<kQuarters>([&](int i) { token.out[row + (i * quarter)] = outs[i]; });
 }
 
-[[gnu::flatten]] inline void mamba2(const ScanBlock& block) {
-  for (int row = 0; row < block.rows; row += kLanes) {
-    Matrix from = block.start;
-    for (int t = 0; t < block.count; ++t) {
-      const ScanToken& token = block.tokens[t];
-      with_ahead(token.ahead, row * block.columns,
-                 [&](auto ahead) { mamba2_step(token, from, row, block.columns, ahead); });
-      from = token.state;
+[[gnu::flatten]] inline void mamba2(const ScanBlock& in) {
+  const ScanBlock block = in;
+  const ScanToken* const last = block.tokens + block.count - 1;
+  const std::ptrdiff_t quarter = block.rows / kQuarters;
+  // Each output holds dt x until its row has been stepped.
+  for (const ScanToken* token = block.tokens; token <= last; ++token) {
+    for (int i = 0; i < block.rows; i += kLanes) {
+      store(splat(token->rate) * load(token->value + i), token->out + i);
+    }
+  }
+  for (std::ptrdiff_t row = 0; row < quarter; ++row) {
+    const Quarters from(block.start, row, quarter);
+    for (const ScanToken* token = block.tokens; token < last; ++token) {
+      mamba2_step(*token, from, from, row, quarter, block.columns);
+    }
+    mamba2_step(*last, from, {block.end, row, quarter}, row, quarter, block.columns);
+  }
+  for (const ScanToken* token = block.tokens; token <= last; ++token) {
+    for (int i = 0; i < block.rows; i += kLanes) {
+      store(fma(splat(token->skip), load(token->value + i), load(token->out + i)), token->out + i);
     }
   }
 }

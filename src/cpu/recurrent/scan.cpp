@@ -1,8 +1,8 @@
 // The one driver of the layers whose state is a matrix for each head.
 //
-// It widens a block of tokens, and tells the kernel where each one's state goes: straight to its
-// slot if it is saved, and else to the workspace. A state whose sizes do not suit the kernel stays
-// in the workspace, padded with zeros, and is copied in and out.
+// It widens a block of tokens at a time. A block ends where a state is saved, and the kernel writes
+// that straight to its slot; other states go to the workspace. A state whose sizes do not suit the
+// kernel stays in the workspace, padded with zeros, and is copied in and out.
 
 #include <algorithm>
 #include <array>
@@ -36,8 +36,11 @@ struct Shape {
 
   [[nodiscard]] bool ragged() const { return rows != padded_rows || columns != padded_columns; }
 
+  // An odd number of lines, like the stride.
+  [[nodiscard]] int token_floats() const { return (4 * vector) + kLineFloats; }
+
   [[nodiscard]] recurrent::Parts parts(std::int64_t heads) const {
-    const std::size_t floats = ((padded_rows + 1) * stride) + (kBlockTokens * 4 * vector);
+    const std::size_t floats = ((padded_rows + 1) * stride) + (kBlockTokens * token_floats());
     return {.count = heads, .elements = rows * columns, .workspace_bytes = floats * sizeof(float)};
   }
 
@@ -58,10 +61,11 @@ Shape shape_of(const Mamba2Spec& spec) {
   return {recurrent_kernels().mamba2, spec.head_dim, spec.state_dim};
 }
 
-// An input, read as floats.
+// An input, read as floats. Each of its heads serves `group` heads of the state.
 class Input {
  public:
-  explicit Input(const View& view) : view_(view), widen_(kernels_for(view.dtype).widen) {}
+  explicit Input(const View& view, std::int64_t group = 1)
+      : view_(view), group_(group), widen_(kernels_for(view.dtype).widen) {}
 
   [[nodiscard]] float at(std::int64_t i, std::int64_t j = 0) const {
     if (view_.dtype == DType::kFloat32) return float_at(view_, i, j);
@@ -71,128 +75,135 @@ class Input {
   }
 
   void read(std::int64_t token, std::int64_t head, float* to) const {
-    widen_(address(view_, token, head), to, static_cast<int>(view_.shape[2]));
+    widen_(address(view_, token, head / group_), to, static_cast<int>(view_.shape[2]));
+  }
+
+  void prefetch(std::int64_t token, std::int64_t head) const {
+    prefetch_row(address(view_, token, head / group_), view_.dtype,
+                 view_.rank == 3 ? view_.shape[2] : 1);
   }
 
  private:
   View view_;
+  std::int64_t group_;
   decltype(Kernels::widen) widen_;
 };
 
-class Scanner {
+struct Scan {
+  Shape shape;
+  const MutableView& state;
+  const MutableView& out;
+  const Step& step;
+  const Input& query;
+  const Input& key;
+  const Input& value;
+  const Input& gate;  // Only to prefetch.
+};
+
+class Scanner : Scan {
  public:
-  Scanner(const Shape& shape, const MutableView& state, const MutableView& out, const Step& step,
-          float* workspace)
-      : shape_(shape),
-        state_(state),
-        out_(out),
-        step_(step),
+  Scanner(const Scan& scan, float* workspace)
+      : Scan(scan),
         own_{.at = workspace, .stride = shape.stride},
         zeros_{.at = workspace + (shape.padded_rows * shape.stride), .stride = 0} {
     float* next = std::fill_n(zeros_.at, shape.stride, 0.0F);
     for (ScanToken& token : tokens_) {
-      for (float** vector : {&token.query, &token.key, &token.value, &token.out}) {
-        *vector = next;
-        next += shape.vector;
-      }
+      token.query = next;
+      token.key = token.query + shape.vector;
+      token.value = token.key + shape.vector;
+      token.out = token.value + shape.vector;
+      next += shape.token_floats();
     }
   }
 
-  /// `stage(t, head, token)` fills in the vectors and numbers of the step's token t.
-  template <class Stage>
-  void run(Task task, const Stage& stage) {
-    const auto store = kernels_for(out_.dtype).store;
-    for (std::int64_t index = task.first_job; index < task.end_job; ++index) {
-      const auto [head, request] = step_.job(index);
-      Matrix state = start(request.start_slot, head);
-      for (std::int32_t first = request.first_token; first < request.end_token;) {
-        const int count = place_block(first, request.end_token, head);
-        for (int t = 0; t < count; ++t) stage(first + t, head, cleared(tokens_[t]));
-        if (first + count == request.end_token && index + 1 < task.end_job) {
-          look_ahead(step_.job(index + 1), count);
-        }
-        shape_.kernel.run({.start = state,
-                           .rows = shape_.padded_rows,
-                           .columns = shape_.padded_columns,
-                           .tokens = tokens_.data(),
-                           .count = count});
-        for (int t = 0; t < count; ++t) {
-          store(tokens_[t].out, 1, address(out_, first + t, head), static_cast<int>(out_.shape[2]));
-        }
-        state = tokens_[count - 1].state;
-        first += count;
-        const std::int32_t slot = step_.save_slot(first - 1);
-        if (shape_.ragged() && slot != kNoSlot) copy(state, in_pool(slot, head));
+  // `finish(t, head, token)` completes the step's token t, once its vectors have been read.
+  template <class Finish>
+  void run(const Job& job, const Job& next, const Finish& finish) {
+    const auto [head, request] = job;
+    Matrix from = start(request.start_slot, head);
+    for (std::int32_t first = request.first_token; first < request.end_token;) {
+      // Only a state in the workspace may be stepped in place.
+      const std::int32_t end = from.at == own_.at ? block_end(first, request.end_token) : first + 1;
+      for (std::int32_t t = first; t < end; ++t) finish(t, head, read(t, head, tokens_[t - first]));
+      const std::int32_t slot = step.save_slot(end - 1);
+      const Matrix to = home(slot, head);
+      const Matrix ahead = end < request.end_token ? home(step.save_slot(end), head)
+                                                   : home(next.request.start_slot, next.part);
+      shape.kernel.run({.start = from,
+                        .end = to,
+                        .ahead = reinterpret_cast<std::uintptr_t>(ahead.at),
+                        .rows = shape.padded_rows,
+                        .columns = shape.padded_columns,
+                        .tokens = tokens_.data(),
+                        .count = end - first});
+      for (std::int32_t t = first; t < end; ++t) {
+        store_(tokens_[t - first].out, 1, address(out, t, head), static_cast<int>(out.shape[2]));
       }
+      if (slot != kNoSlot && shape.ragged()) copy(own_, in_pool(slot, head));
+      from = to;
+      first = end;
     }
   }
 
  private:
   [[nodiscard]] Matrix in_pool(std::int32_t slot, std::int64_t head) const {
-    return {.at = &float_at(state_, slot, head), .stride = state_.strides[2]};
+    return {.at = &float_at(state, slot, head), .stride = state.strides[2]};
+  }
+
+  // Where the kernel finds or leaves the state of a slot.
+  [[nodiscard]] Matrix home(std::int32_t slot, std::int64_t head) const {
+    return slot == kNoSlot || shape.ragged() ? own_ : in_pool(slot, head);
   }
 
   void copy(Matrix from, Matrix to) const {
-    for (int i = 0; i < shape_.rows; ++i) {
-      std::copy_n(from.at + (i * from.stride), shape_.columns, to.at + (i * to.stride));
+    for (int i = 0; i < shape.rows; ++i) {
+      std::copy_n(from.at + (i * from.stride), shape.columns, to.at + (i * to.stride));
     }
   }
 
   [[nodiscard]] Matrix start(std::int32_t slot, std::int64_t head) const {
     if (slot == kNoSlot) return zeros_;
-    if (!shape_.ragged()) return in_pool(slot, head);
-    std::fill(own_.at, zeros_.at, 0.0F);
-    copy(in_pool(slot, head), own_);
-    return own_;
+    if (shape.ragged()) {
+      std::fill(own_.at, zeros_.at, 0.0F);
+      copy(in_pool(slot, head), own_);
+    }
+    return home(slot, head);
   }
 
-  // The kernels read vectors to their padded ends.
-  ScanToken& cleared(ScanToken& token) const {
-    if (shape_.ragged() || shape_.rows % kLineFloats != 0) std::fill(token.query, token.out, 0.0F);
+  [[nodiscard]] std::int32_t block_end(std::int32_t first, std::int32_t last_end) const {
+    const std::int32_t most = std::min(first + kBlockTokens, last_end);
+    std::int32_t end = first + 1;
+    while (end < most && step.save_slot(end - 1) == kNoSlot) ++end;
+    return end;
+  }
+
+  ScanToken& read(std::int64_t t, std::int64_t head, ScanToken& token) const {
+    if (const std::int64_t later = t + kTokensAhead; later < step.tokens()) {
+      for (const Input* input : {&query, &key, &value, &gate}) input->prefetch(later, head);
+      prefetch_row(address(out, later, head), out.dtype, out.shape[2]);
+    }
+    // The kernels read to the end of the last vector.
+    if (shape.ragged() || shape.rows % kMaxLanes != 0) std::fill(token.query, token.out, 0.0F);
+    query.read(t, head, token.query);
+    key.read(t, head, token.key);
+    value.read(t, head, token.value);
     return token;
   }
 
-  // Says where the states of the next tokens go, and returns how many make up the block.
-  int place_block(std::int32_t first, std::int32_t end, std::int64_t head) {
-    const int count = std::min(end - first, kBlockTokens);
-    for (int t = 0; t < count; ++t) {
-      const std::int32_t slot = step_.save_slot(first + t);
-      tokens_[t].state = slot == kNoSlot || shape_.ragged() ? own_ : in_pool(slot, head);
-      tokens_[t].ahead = 0;
-      if (slot != kNoSlot && shape_.ragged()) return t + 1;
-    }
-    return count;
-  }
-
-  // Each of the block's tokens prefetches one of the first states that the next job will touch.
-  void look_ahead(const Job& next, int count) {
-    int used = 0;
-    const auto add = [&](std::int32_t slot) {
-      if (slot == kNoSlot || used == count) return;
-      tokens_[used++].ahead = reinterpret_cast<std::uintptr_t>(in_pool(slot, next.part).at);
-    };
-    const recurrent::Request& request = next.request;
-    add(request.start_slot);
-    for (int t = 0; t < std::min(request.end_token - request.first_token, kBlockTokens); ++t) {
-      const std::int32_t slot = step_.save_slot(request.first_token + t);
-      if (slot != request.start_slot) add(slot);
-    }
-  }
-
-  const Shape& shape_;
-  const MutableView& state_;
-  const MutableView& out_;
-  const Step& step_;
+  decltype(Kernels::store) store_ = kernels_for(out.dtype).store;
   Matrix own_;
   Matrix zeros_;
   std::array<ScanToken, kBlockTokens> tokens_{};
 };
 
-template <class Stage>
-void scan(const Shape& shape, const MutableView& state, const MutableView& out, const Step& step,
-          const Stage& stage) {
-  run_tasks(step, out, [&](Task task, float* workspace) {
-    Scanner(shape, state, out, step, workspace).run(task, stage);
+template <class Finish>
+void run_scan(const Scan& scan, const Finish& finish) {
+  const Step& step = scan.step;
+  run_tasks(step, scan.out, [&](Task task, float* workspace) {
+    Scanner scanner(scan, workspace);
+    for (std::int64_t index = task.first_job; index < task.end_job; ++index) {
+      scanner.run(step.job(index), step.job(task.after(index)), finish);
+    }
   });
 }
 
@@ -205,36 +216,33 @@ void run(const GatedDeltaSpec& spec, const GatedDeltaSpec::Inputs& in, const Mut
          const MutableView& out, const Step& step) {
   constexpr float kEpsilon = 1e-6F;
   const RecurrentKernels& kernels = recurrent_kernels();
-  const Input q(in.q), k(in.k), v(in.v), g(in.g), beta(in.beta);
   const std::int64_t group = spec.v_heads / spec.k_heads;
+  const Input q(in.q, group), k(in.k, group), v(in.v), g(in.g), beta(in.beta);
   const auto k_dim = static_cast<int>(spec.k_dim);
+  const float scale = in.scale.value_or(static_cast<float>(1 / std::sqrt(k_dim)));
   const auto rescale = [&](float* x, float factor) {
     if (spec.normalize_qk) factor /= std::sqrt(kernels.sum_squares(x, k_dim) + kEpsilon);
     kernels.scale(x, k_dim, factor);
   };
-  scan(shape_of(spec), state, out, step, [&](std::int64_t t, std::int64_t head, ScanToken& token) {
-    q.read(t, head / group, token.query);
-    k.read(t, head / group, token.key);
-    v.read(t, head, token.value);
-    rescale(token.query, in.scale.value_or(static_cast<float>(1 / std::sqrt(k_dim))));
-    rescale(token.key, 1);
-    token.decay = std::exp(g.at(t, head));
-    token.rate = beta.at(t, head);
-  });
+  run_scan({shape_of(spec), state, out, step, q, k, v, g},
+           [&](std::int64_t t, std::int64_t head, ScanToken& token) {
+             rescale(token.query, scale);
+             rescale(token.key, 1);
+             token.decay = std::exp(g.at(t, head));
+             token.rate = beta.at(t, head);
+           });
 }
 
 void run(const Mamba2Spec& spec, const Mamba2Spec::Inputs& in, const MutableView& state,
          const MutableView& out, const Step& step) {
-  const Input x(in.x), dt(in.dt), a(in.A), b(in.B), c(in.C), d(in.D.value_or(View()));
   const std::int64_t group = spec.heads / spec.groups;
-  scan(shape_of(spec), state, out, step, [&](std::int64_t t, std::int64_t head, ScanToken& token) {
-    c.read(t, head / group, token.query);
-    b.read(t, head / group, token.key);
-    x.read(t, head, token.value);
-    token.rate = dt.at(t, head);
-    token.decay = std::exp(token.rate * a.at(head));
-    token.skip = in.D ? d.at(head) : 0;
-  });
+  const Input x(in.x), dt(in.dt), a(in.A), b(in.B, group), c(in.C, group), d(in.D.value_or(View()));
+  run_scan({shape_of(spec), state, out, step, c, b, x, dt},
+           [&](std::int64_t t, std::int64_t head, ScanToken& token) {
+             token.rate = dt.at(t, head);
+             token.decay = std::exp(token.rate * a.at(head));
+             token.skip = in.D ? d.at(head) : 0;
+           });
 }
 
 }  // namespace octavo::cpu

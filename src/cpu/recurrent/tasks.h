@@ -11,6 +11,7 @@
 #include "core/access.h"
 #include "core/arithmetic.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetcher.h"
 #include "recurrent/step.h"
 
 namespace octavo::cpu {
@@ -21,6 +22,17 @@ inline void flush_subnormal_results() {
 #ifdef __SSE__
   _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
 #endif
+}
+
+/// The rows of tokens lie too far apart for the processor to prefetch them by itself.
+inline constexpr int kTokensAhead = 4;
+
+inline void prefetch_row(const std::byte* row, DType dtype, std::int64_t count) {
+  const auto start = reinterpret_cast<std::uintptr_t>(row);
+  const std::uintptr_t end = start + (count * dtype_size(dtype));
+  for (std::uintptr_t at = start / kCacheLine * kCacheLine; at < end; at += kCacheLine) {
+    Prefetcher::prefetch(at);
+  }
 }
 
 inline void clear_padding(const recurrent::Step& step, const MutableView& out) {
