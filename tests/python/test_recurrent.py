@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, Memory, Step, raw
 
 import octavo
+from support import DTYPES, Memory, Step, raw
 
 WILD = 2_147_480_000
 

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from support import Step, raw
-from test_recurrent import Case, Conv, Delta, Mamba
 
 import octavo
+from support import Step, raw
+from test_recurrent import Case, Conv, Delta, Mamba
 
 DELTA, MAMBA, CONV = Delta(2, 4, 8, 12), Mamba(4, 2, 8, 12), Conv(10, 4)
 SEQS = [(2, 0), (1, 1)]
