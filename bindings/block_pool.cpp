@@ -7,6 +7,8 @@ namespace octavo::python {
 namespace {
 
 using Size = std::optional<std::int64_t>;
+using Slots = nb::ndarray<nb::numpy, std::int32_t>;
+using StateArrays = nb::typed<nb::tuple, Slots, nb::ndarray<nb::numpy, bool>, Slots>;
 
 template <class T, class Stored>
 auto numpy_copy(std::vector<Stored>& values, std::initializer_list<std::size_t> shape) {
@@ -80,8 +82,9 @@ void bind_layout(nb::module_& module) {
       });
 }
 
-auto state_step(BlockPool& pool, const IntegersObject& requests, const IntegersObject& query_lens,
-                const std::optional<IntegersObject>& drafts) {
+StateArrays state_step(BlockPool& pool, const IntegersObject& requests,
+                       const IntegersObject& query_lens,
+                       const std::optional<IntegersObject>& drafts) {
   const Check check("state_step");
   StateStep step = pool.state_step(
       integer_list(check, "requests", requests), integer_list(check, "query_lens", query_lens),

@@ -26,9 +26,9 @@ std::vector<std::int64_t> sizes_of(const Check& check, Name name, nb::handle siz
   return integer_list(check, name, nb::list(sizes));
 }
 
-Shape to_tuple(const BucketGrid::Shape& shape) { return Shape(nb::cast(shape)); }
+Shape to_tuple(const BucketGrid::Shape& shape) { return nb::tuple(nb::cast(shape)); }
 
-nb::dict worst_padding(const Buckets& buckets, bool relative) {
+nb::typed<nb::dict, nb::str, float> worst_padding(const Buckets& buckets, bool relative) {
   const auto [size, bucket] = buckets.worst_padding(relative);
   nb::dict report;
   report["size"] = size;

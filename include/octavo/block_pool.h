@@ -18,8 +18,7 @@ struct PoolAccess;
 struct PoolOptions {
   /// Keep full blocks for later requests that start with the same tokens.
   bool prefix_cache = false;
-  /// The keys that a query sees, its own included. A hit needs and holds only the blocks under
-  /// them.
+  /// The keys that a query sees, its own included. A hit holds only the blocks under them.
   std::optional<std::int64_t> window = std::nullopt;
   /// The size of a hybrid model's state pool. A hit then ends where a state was saved.
   std::int64_t state_slots = 0;

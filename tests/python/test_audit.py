@@ -163,3 +163,18 @@ def test_what_cannot_be_probed_is_not_judged(arguments, error):
     code, report = audit(f"kernel {arguments} --json")
     assert (code, report["verdict"], report["probes"]) == (2, "could not judge", [])
     assert error in report["error"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("adapter", "faults"),
+    [
+        ("sdpa", ["stale-nan", "freed-pages"]),
+        ("flex_attention", ["stale-nan", "freed-pages"]),
+        ("sdpa_per_request", []),
+    ],
+)
+def test_what_the_manual_says_of_torch(adapter, faults):
+    """Its rounding depends on the processor."""
+    _, report = audit(f"kernel octavo.audit.adapters:{adapter} --skip batch-bits --json")
+    assert unsafe(report) == dict.fromkeys(faults, "fault") | {"batch-bits": "skipped"}

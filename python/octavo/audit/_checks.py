@@ -32,8 +32,9 @@ def _wrong_part(outcome: Outcome, part: Part) -> str | None:
     if not wrong.any():
         return None
     at = _first(wrong)
-    place = [int(axis[part.index][at]) for axis in np.indices(array.shape)]
-    return f"{part.array}{place} is {array[part.index][at]:.3g}, not {part.expected[at]:.3g}"
+    offsets = np.arange(array.size).reshape(array.shape)[part.index]
+    place = [int(i) for i in np.unravel_index(offsets[at], array.shape)]
+    return f"{part.array}{place} is {array.flat[offsets[at]]:.3g}, not {part.expected[at]:.3g}"
 
 
 def _wrong_values(outcome: Outcome, parts: list[Part]) -> str | None:

@@ -48,7 +48,7 @@ class _Data:
 
     def stored(self, *shape: int) -> Array:
         """Exact in bfloat16 and float16, so that an adapter may convert memory there and back."""
-        return self._rng.integers(-128, 129, shape, np.int16) * np.float32(self._factor / 64)
+        return self._rng.integers(-128, 129, shape, np.int16).astype(np.float32) / 64 * self._factor
 
 
 def _integers(values: Any) -> Array:
@@ -144,7 +144,7 @@ def _append_kv(case: Case) -> Problem:
     caches = np.full((2, pages, PAGE, heads, DIM), case.stale, np.float32)
     k, v = _padding(2, sum(lens) + case.pad_tokens, heads, DIM)
     slots = np.full(len(k), -1)
-    parts = []
+    parts: list[Part] = []
     for request, rows, row in zip(case.requests, _rows(lens), table, strict=True):
         if request.role == "padding":
             continue
