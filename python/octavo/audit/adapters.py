@@ -75,6 +75,6 @@ def sdpa_per_request(
             k, v = (cache[pages[keys // page], keys % page] for cache in (k_cache, v_cache))
             behind = torch.arange(end - queries, end)[:, None] - keys
             sees = (behind >= 0) & (behind < (window or end))
-            queries, k, v = (x.transpose(0, 1)[None] for x in (q[rows], k, v))
-            out[rows] = _sdpa(queries, k, v, sees[None])[0].transpose(0, 1)
+            own, k, v = (x.transpose(0, 1)[None] for x in (q[rows], k, v))
+            out[rows] = _sdpa(own, k, v, sees[None])[0].transpose(0, 1)
     return out
