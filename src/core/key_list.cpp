@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "core/access.h"
 #include "core/arithmetic.h"
@@ -10,28 +11,43 @@
 namespace octavo {
 namespace {
 
-// Calls `body(entry)` for each entry of one row of an int32 or int64 array.
+// Following one entry of a list to its page costs as much as checking this many pages in a row.
+constexpr std::int64_t kColumnsPerEntry = 8;
+
+// Calls `body(entry)` for the first entries of one row of an int32 or int64 array. A contiguous row
+// has a loop of its own, which the compiler can vectorize.
 template <class Body>
 void for_each_in_row(const View& view, std::int64_t row, std::int64_t count, const Body& body) {
   const auto walk = [&, stride = view.strides[1]](const auto* at) {
-    for (std::int64_t i = 0; i < count; ++i) body(std::int64_t{at[i * stride]});
+    for (std::int64_t i = 0; stride == 1 && i < count; ++i) body(at[i]);
+    for (std::int64_t i = 0; stride != 1 && i < count; ++i) body(at[i * stride]);
   };
   const void* first = address(view, row);
   view.dtype == DType::kInt32 ? walk(static_cast<const std::int32_t*>(first))
                               : walk(static_cast<const std::int64_t*>(first));
 }
 
+// Whether those entries are below `end`, and not negative unless they may be.
+bool all_below(const View& view, std::int64_t row, std::int64_t count, std::int32_t end,
+               bool may_be_negative) {
+  int too_large = 0;
+  int negative = 0;
+  for_each_in_row(view, row, count, [&](auto entry) {
+    too_large |= int{entry >= end};
+    negative |= int{entry < 0};
+  });
+  return too_large == 0 && (negative == 0 || may_be_negative);
+}
+
 void validate_positions(const Check& check, const Request& request, const View& indices,
                         std::int64_t token) {
+  const std::int32_t kv_len = request.sequence.kv_len;
+  if (all_below(indices, token, indices.shape[1], kv_len, true)) return;
   std::int64_t column = 0;
-  for_each_in_row(indices, token, indices.shape[1], [&](std::int64_t position) {
-    if (position >= request.sequence.kv_len) {
-      check.fail("indices[", token, "][", std::int64_t{column}, "] is ", std::int64_t{position},
-                 ", but must be below kv_lens[", request.table_row, "], ", request.sequence.kv_len,
-                 "; use -1 for no key");
-    }
-    ++column;
-  });
+  while (integer_at(indices, token, column) < kv_len) ++column;
+  check.fail("indices[", token, "][", column, "] is ", integer_at(indices, token, column),
+             ", but must be below kv_lens[", request.table_row, "], ", kv_len,
+             "; use -1 for no key");
 }
 
 }  // namespace
@@ -39,14 +55,12 @@ void validate_positions(const Check& check, const Request& request, const View& 
 void validate_lists(const Check& check, const LayerSpec& spec, const Limits& limits,
                     std::span<const Request> requests, const View& table, const View& indices) {
   const auto block_size = static_cast<std::int32_t>(spec.block_size);
-  const auto is_live = [&](std::int64_t page) { return page >= 0 && page < limits.num_blocks; };
+  const auto num_blocks = static_cast<std::int32_t>(limits.num_blocks);
   for (const Request& request : requests) {
-    // The whole row of the table is the quicker check, unless it is much longer than the lists.
     const std::int64_t columns = ceil_div(spec.shard.local(request.sequence.kv_len), block_size);
     const std::int64_t entries = request.sequence.query_len * indices.shape[1];
-    bool all_live = columns <= 2 * entries;
-    for_each_in_row(table, request.table_row, all_live ? columns : 0,
-                    [&](std::int64_t page) { all_live &= is_live(page); });
+    const bool all_live = columns <= kColumnsPerEntry * entries &&
+                          all_below(table, request.table_row, columns, num_blocks, false);
 
     for (std::int32_t query = 0; query < request.sequence.query_len; ++query) {
       validate_positions(check, request, indices, request.first_token + query);
@@ -55,7 +69,8 @@ void validate_lists(const Check& check, const LayerSpec& spec, const Limits& lim
       const std::int32_t count =
           read_list(spec.shard, indices, request.first_token + query, keys.data());
       for (const std::int32_t key : std::span(keys).first(count)) {
-        if (!is_live(integer_at(table, request.table_row, key / block_size)))
+        const std::int64_t page = integer_at(table, request.table_row, key / block_size);
+        if (page < 0 || page >= num_blocks)
           validate_pages(check, spec, limits, table, request.table_row, {key, key + 1});
       }
     }
@@ -64,11 +79,17 @@ void validate_lists(const Check& check, const LayerSpec& spec, const Limits& lim
 
 std::int32_t read_list(const Shard& shard, const View& indices, std::int64_t token,
                        std::int32_t* keys) {
+  // Without branches, since gaps may lie anywhere.
   std::int32_t count = 0;
-  for_each_in_row(indices, token, indices.shape[1], [&](std::int64_t position) {
-    if (position >= 0 && shard.owns(position))
-      keys[count++] = static_cast<std::int32_t>(shard.local(position));
+  for_each_in_row(indices, token, indices.shape[1], [&](auto position) {
+    keys[count] = static_cast<std::int32_t>(position);
+    count += int{position >= 0};
   });
+  if (shard.world == 1) return count;
+  for (const std::int32_t position : std::span(keys, std::exchange(count, 0))) {
+    keys[count] = static_cast<std::int32_t>(shard.local(position));
+    count += int{shard.owns(position)};
+  }
   return count;
 }
 

@@ -63,9 +63,8 @@ class Driver {
         products_(is_wide(shape_) ? kernels_.wide : kernels_.narrow),
         work_(spec_, memory),
         panels_(work_.panels, ceil_div(task.rows, shape_.panel_rows)),
-        pages_(spec_, problem.table, task, problem.k_cache, problem.v_cache,
-               problem.indices ? work_.list : nullptr),
-        ahead_(pages_, task, std::ssize(panels_) * stepping_bytes()) {}
+        pages_(spec_, problem.table, task, problem.k_cache, problem.v_cache),
+        ahead_(pages_, task, std::ssize(panels_) * stepping_bytes(), steps_in_qk_alone()) {}
 
   void run() {
     if (products_.begin_task != nullptr) products_.begin_task();
@@ -75,6 +74,7 @@ class Driver {
     const KeyRange keys =
         sight_of_rows(spec_, visibility_, task_.first_row, task_.rows).any &
         KeyRange{.begin = grid_[task_.first_segment].begin, .end = grid_[last_segment].end};
+    if (problem_.indices) pages_.follow(work_.list, keys, work_.listed_rows);
     Tile* tile = tiles_.data();
     Tile* next = tile + 1;
     pages_.locate(keys, shape_.keys, *tile);
@@ -153,10 +153,11 @@ class Driver {
     }
   }
 
-  // A wide panel steps the prefetcher in QK alone, where it loads staged keys.
+  [[nodiscard]] bool steps_in_qk_alone() const { return is_wide(shape_) || panels_.size() > 3; }
+
+  // Of one key, what one panel loads in the kernels that step the prefetcher.
   [[nodiscard]] int stepping_bytes() const {
-    if (is_wide(shape_)) return k_dim_ * int{sizeof(float)};
-    return (k_dim_ + v_dim_) *
+    return (steps_in_qk_alone() ? k_dim_ : k_dim_ + v_dim_) *
            dtype_size(is_staged(spec_, shape_) ? DType::kFloat32 : spec_.cache_dtype());
   }
 
@@ -311,7 +312,7 @@ class Driver {
   SegmentGrid grid_ = request_.grid;
   const Workspace work_;
   const std::span<Panel> panels_;
-  const Pages pages_;
+  Pages pages_;
 
   Lookahead ahead_;
   std::array<Tile, 2> tiles_;

@@ -48,7 +48,8 @@ class Scorer {
         work_(problem.spec, memory),
         task_{.request = &query.request, .heads = 1},
         pages_(problem.spec, problem.table, task_, problem.k_cache, problem.k_cache),
-        ahead_(pages_, task_, ceil_div(heads_, panel_rows_) * channels_ * int{sizeof(float)}) {
+        ahead_(pages_, task_, ceil_div(heads_, panel_rows_) * channels_ * int{sizeof(float)},
+               /*in_qk_alone=*/true) {
     kernels_for(problem.weights.dtype)
         .widen(address(problem.weights, query.token), weights_.data(), heads_);
     std::fill_n(weights_.begin() + heads_, kMaxLanes, 0.0F);

@@ -13,7 +13,7 @@ namespace octavo::cpu {
 class Lookahead {
  public:
   /// For each key of one head, the microkernels that step the prefetcher load `bytes_per_key`.
-  Lookahead(const Pages& pages, const Task& task, std::int64_t bytes_per_key)
+  Lookahead(const Pages& pages, const Task& task, std::int64_t bytes_per_key, bool in_qk_alone)
       : pages_(pages),
         task_(task),
         key_stride_(ceil_div(pages.k.row * kBytesPerStep, pages.parts * bytes_per_key)),
@@ -22,6 +22,7 @@ class Lookahead {
     prefetcher.at.key = prefetcher.at.value = reinterpret_cast<std::uintptr_t>(this);
     prefetcher.at.key_end = UINTPTR_MAX;
     prefetcher.route = &route_;
+    route_.steps_in_qk_alone = in_qk_alone;
   }
   Lookahead(const Lookahead&) = delete;
   Lookahead& operator=(const Lookahead&) = delete;
@@ -38,7 +39,8 @@ class Lookahead {
     route_ = {.next = target.spans.data(),
               .end = target.spans.data() + target.span_count,
               .key_offset = static_cast<std::uintptr_t>(kv_head * pages_.k.head),
-              .value_offset = static_cast<std::uintptr_t>(kv_head * pages_.v.head)};
+              .value_offset = static_cast<std::uintptr_t>(kv_head * pages_.v.head),
+              .steps_in_qk_alone = route_.steps_in_qk_alone};
     prefetcher.key_stride = key_stride_;
     prefetcher.value_stride = value_stride_;
     prefetcher.enter_next_span();

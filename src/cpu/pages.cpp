@@ -6,13 +6,19 @@
 
 namespace octavo::cpu {
 
+namespace {
+
+constexpr std::int32_t kTouchAhead = 64;
+
+}  // namespace
+
 Strides::Strides(const View& cache)
     : token(stride_bytes(cache, 1)),
       head(stride_bytes(cache, 2)),
       row(cache.shape[3] * dtype_size(cache.dtype)) {}
 
 Pages::Pages(const LayerSpec& spec, const View& table, const Task& task, const View& k_cache,
-             const View& v_cache, const std::int32_t* list)
+             const View& v_cache)
     : k(k_cache),
       v(v_cache),
       heads_together(k.head == k.row && v.head == v.row),
@@ -20,33 +26,61 @@ Pages::Pages(const LayerSpec& spec, const View& table, const Task& task, const V
       table_(table),
       k_cache_(k_cache),
       v_cache_(v_cache),
-      list_(list),
+
       table_row_(task.request->table_row),
       block_size_(static_cast<std::int32_t>(k_cache.shape[1])),
       span_bytes_(k.row * (heads_together ? task.heads : 1)) {}
+
+void Pages::follow(const std::int32_t* list, KeyRange keys, const std::byte** rows) {
+  // Copies, which no store of an address can alias.
+  const View table = table_;
+  const View cache = k_cache_;
+  for (std::int32_t i = keys.begin; i < keys.end; ++i)
+    rows[i] =
+        address(cache, integer_at(table, table_row_, list[i] / block_size_), list[i] % block_size_);
+  listed_ = {rows, rows + keys.end};
+  touch({.begin = keys.begin, .end = keys.begin + kTouchAhead});
+}
 
 void Pages::locate(KeyRange keys, std::int32_t tile_keys, Tile& tile) const {
   keys.end = std::min(keys.end, round_up(keys.begin + 1, tile_keys));
   tile.keys = keys;
   tile.span_count = 0;
   if (keys.empty()) return;
-  const int count = keys.size();
+  listed_.empty() ? read_table(tile) : read_list(tile);
+  std::fill_n(tile.k.begin() + keys.size(), kSpareRows, tile.k[keys.size() - 1]);
+  find_spans(tile);
+}
+
+void Pages::read_table(Tile& tile) const {
+  const int count = tile.keys.size();
   const std::int64_t k_stride = k.token;
   const std::int64_t v_stride = v.token;
-  for (int i = 0; i < count;) {
-    const std::int32_t first = list_ != nullptr ? list_[keys.begin + i] : keys.begin + i;
-    const std::int32_t row = first % block_size_;
-    const std::int64_t page = integer_at(table_, table_row_, first / block_size_);
+  std::int32_t column = tile.keys.begin / block_size_;
+  std::int32_t row = tile.keys.begin % block_size_;
+  for (int i = 0; i < count; row = 0, ++column) {
+    const std::int64_t page = integer_at(table_, table_row_, column);
     const std::byte* key = address(k_cache_, page, row);
     const std::byte* value = address(v_cache_, page, row);
-    const int run = list_ != nullptr ? 1 : std::min(block_size_ - row, count - i);
+    const int run = std::min(block_size_ - row, count - i);
     for (int j = 0; j < run; ++j, ++i) {
       tile.k[i] = key + (j * k_stride);
       tile.v[i] = value + (j * v_stride);
     }
   }
-  std::fill_n(tile.k.begin() + count, kSpareRows, tile.k[count - 1]);
-  find_spans(tile);
+}
+
+void Pages::read_list(Tile& tile) const {
+  std::copy_n(&listed_[tile.keys.begin], tile.keys.size(), tile.k.begin());
+  std::copy_n(&listed_[tile.keys.begin], tile.keys.size(), tile.v.begin());
+  touch({.begin = tile.keys.begin + kTouchAhead, .end = tile.keys.end + kTouchAhead});
+}
+
+// Each listed key lies on another page of memory. Fetching its first line early, and many at once,
+// lets the walks of the page tables overlap.
+void Pages::touch(KeyRange keys) const {
+  for (std::int32_t i = keys.begin; i < keys.end && i < std::ssize(listed_); ++i)
+    Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(listed_[i]));
 }
 
 // A cache of values is taken to be contiguous wherever K is. If it is not, only time is lost.

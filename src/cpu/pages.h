@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/schedule.h"
 #include "cpu/kernels.h"
@@ -45,9 +46,12 @@ struct Strides {
 /// The pages of one sequence, as a task reads them.
 class Pages {
  public:
-  /// With a `list`, key i is the one that the sequence holds as number `list[i]`.
   Pages(const LayerSpec& spec, const View& table, const Task& task, const View& k_cache,
-        const View& v_cache, const std::int32_t* list = nullptr);
+        const View& v_cache);
+
+  /// From now on, key i is the one that the sequence holds as number `list[i]`, for the i in
+  /// `keys`. Their addresses are kept in `rows`.
+  void follow(const std::int32_t* list, KeyRange keys, const std::byte** rows);
 
   /// Finds the first tile of `keys`, and reads no other entry of the table. Tiles start at
   /// multiples of their size, as segments do.
@@ -61,12 +65,15 @@ class Pages {
   const int parts;
 
  private:
+  void read_table(Tile& tile) const;
+  void read_list(Tile& tile) const;
+  void touch(KeyRange keys) const;
   void find_spans(Tile& tile) const;
 
   const View& table_;
   const View& k_cache_;
   const View& v_cache_;
-  const std::int32_t* list_;
+  std::span<const std::byte* const> listed_;
   std::int32_t table_row_;
   std::int32_t block_size_;
   std::int64_t span_bytes_;  // Of one key.

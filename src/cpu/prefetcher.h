@@ -32,6 +32,7 @@ struct Route {
   const Span* end;
   std::uintptr_t key_offset;
   std::uintptr_t value_offset;
+  bool steps_in_qk_alone;  ///< Whether QK takes steps enough, so that PV need not pay for any.
 };
 
 /// Walks a route, and then rests on its last address. It is small enough to live in registers.

@@ -33,6 +33,13 @@ constexpr std::int32_t kMinSegment = 512;
 // A batch that needs more than this has rows enough for every thread without splitting.
 constexpr std::size_t kPartialsBudget = std::size_t{16} << 20;
 
+// A latent's rows are so long that no tile stays in L1, and then longer tiles save on adding to the
+// sums. Only a single panel of scattered keys waits for memory more than that saves.
+std::int64_t fewest_keys(const LayerSpec& spec, std::int64_t panels) {
+  if (!spec.latent() || (spec.sparse() && panels == 1)) return kMinTileKeys;
+  return panels > 2 ? kMaxTileKeys : kMaxTileKeys / 2;
+}
+
 TileShape tile_shape(const LayerSpec& spec, std::int32_t query_len) {
   const Kernels& kernels = kernels_for(spec.dtype);
   const std::int64_t rows = (spec.sparse() ? 1 : query_len) * spec.group();
@@ -50,7 +57,7 @@ TileShape tile_shape(const LayerSpec& spec, std::int32_t query_len) {
     const auto fit = static_cast<std::uint64_t>(slack * kNarrowTileBytes / key_bytes);
     tile.rows = static_cast<std::int32_t>(rows);
     tile.keys = static_cast<std::int32_t>(
-        std::clamp<std::uint64_t>(std::bit_floor(fit), kMinTileKeys, kMaxTileKeys));
+        std::clamp<std::uint64_t>(std::bit_floor(fit), fewest_keys(spec, panels), kMaxTileKeys));
     tile.panel_rows = kNarrowPanelRows;
     const std::int64_t heads = std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
                                          slack * kHeadGroupBytes / (tile.keys * key_bytes)});
@@ -87,8 +94,10 @@ Backend backend(const LayerSpec& spec, const Limits& limits) {
           .max_partials = partials};
 }
 
-int wide_panel_rows(const Kernels& kernels, std::int64_t /*rows*/) {
-  return kWidePanelVectors * kernels.lanes;
+int wide_panel_rows(const Kernels& kernels, std::int64_t rows) {
+  // A panel of one vector loads more than it multiplies, so four vectors go as two and two.
+  const bool halves = ceil_div(rows, kernels.lanes) == kWidePanelVectors + 1;
+  return (halves ? 2 : kWidePanelVectors) * kernels.lanes;
 }
 
 int panel_width(const Kernels& kernels, const TileShape& tile, int rows) {

@@ -35,6 +35,7 @@ Workspace::Workspace(const LayerSpec& spec, std::byte* memory)
       scores(take<float>((kMaxTileKeys + kSpareRows) * kMaxPanelRows)),
       staged_keys(take<float>(kMaxTileKeys * key_stride)),
       staged_values(take<float>(kMaxTileKeys * value_stride)),
-      list(take<std::int32_t>(spec.topk)) {}
+      list(take<std::int32_t>(spec.topk)),
+      listed_rows(take<const std::byte*>(spec.topk)) {}
 
 }  // namespace octavo::cpu

@@ -40,6 +40,7 @@ struct Workspace {
   float* staged_keys;
   float* staged_values;
   std::int32_t* list;  ///< The keys of one token of a sparse step.
+  const std::byte** listed_rows;
 
  private:
   template <class T>

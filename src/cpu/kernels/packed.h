@@ -53,31 +53,34 @@ struct Nvfp4 {
     }
   }
 
-  // A code's three fields, moved to their places in an e4m3, are its value over 2^6.
+  // A code's three fields, moved to their places in a half, are its value over 2^14.
+  static void to_halves(const std::uint8_t* group, Float16* halves) {
+    using Words [[gnu::vector_size(2 * kNvfp4Group)]] = std::uint32_t;
+    using Halves [[gnu::vector_size(2 * kNvfp4Group)]] = std::int16_t;
+    const Words pairs{group[0], group[1], group[2], group[3],
+                      group[4], group[5], group[6], group[7]};
+    const Halves codes = reinterpret_cast<Halves>((pairs << 12) | (pairs << 24));
+    const Halves bits = (codes >> 3) & static_cast<std::int16_t>(0x8e00);
+    std::memcpy(halves, &bits, sizeof bits);
+  }
+
   [[gnu::flatten]] static void stage(const Rows& rows, float* staged, int stride) {
-    constexpr float kGain = 64 * Float8::kGain * Float8::kGain;
+    constexpr float kGain = 0x1p14F * Float8::kGain;
     const int channels = rows.channels;
     const int groups = channels / kNvfp4Group;
     for (int key = 0; key < rows.count; ++key, staged += stride) {
       const auto* bytes = row_of<std::uint8_t>(rows, key);
-      Float8 codes[kMaxHeadDim];
-      for (int group = 0; group < groups; ++group) {
-        using Bytes [[gnu::vector_size(kNvfp4Group / 2)]] = std::uint8_t;
-        using Pairs [[gnu::vector_size(kNvfp4Group)]] = std::uint16_t;
-        Bytes packed;
-        std::memcpy(&packed, bytes + (group * sizeof packed), sizeof packed);
-        Pairs pairs = __builtin_convertvector(packed, Pairs);
-        pairs |= pairs << 4;
-        pairs = ((pairs & 0x0707) << 2) | ((pairs & 0x0808) << 4);
-        std::memcpy(codes + (group * kNvfp4Group), &pairs, sizeof pairs);
-      }
       float scales[kMaxHeadDim / kNvfp4Group];
       transform(reinterpret_cast<const Float8*>(bytes + (channels / 2)), scales, groups,
                 [](Vec v) { return v * splat(kGain); });
-      for (int group = 0; group < groups; ++group) {
+      Float16 halves[kMaxHeadDim];
+      for (int first = 0; first < channels; first += kNvfp4Group)
+        to_halves(bytes + (first / 2), halves + first);
+      for (std::ptrdiff_t group = 0; group < groups; ++group) {
+        const Vec scale = splat(scales[group]);
         unroll<kNvfp4Group / kLanes>([&](int v) {
-          const int channel = (group * kNvfp4Group) + (v * kLanes);
-          store(load(codes + channel) * splat(scales[group]), staged + channel);
+          const std::ptrdiff_t channel = (group * kNvfp4Group) + (v * kLanes);
+          store(load(halves + channel) * scale, staged + channel);
         });
       }
     }
@@ -121,12 +124,19 @@ struct Fp8DsMla {
   [[gnu::flatten]] static void stage(const Rows& rows, float* staged, int stride) {
     const int latent = rows.latent;
     for (int key = 0; key < rows.count; ++key, staged += stride) {
+      const auto* codes = row_of<Float8>(rows, key);
       const std::byte* tail = row_of<std::byte>(rows, key) + latent;
       for (int first = 0; first < latent; first += kFp8DsMlaGroup, tail += sizeof(float)) {
         float scale = 0;
         std::memcpy(&scale, tail, sizeof scale);
-        transform(row_of<Float8>(rows, key) + first, staged + first, group_size(latent, first),
-                  [factor = splat(scale * Float8::kGain)](Vec v) { return v * factor; });
+        const auto scaled = [factor = splat(scale * Float8::kGain)](Vec v) { return v * factor; };
+        const int end = first + group_size(latent, first);
+        int i = first;
+        for (Vec two[2]; i + (2 * kLanes) <= end; i += 2 * kLanes) {
+          load_two(codes + i, two);
+          unroll<2>([&](int v) { store(scaled(two[v]), staged + i + (v * kLanes)); });
+        }
+        transform(codes + i, staged + i, end - i, scaled);
       }
       widen<BFloat16>(tail, staged + latent, rows.channels - latent);
     }

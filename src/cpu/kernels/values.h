@@ -105,6 +105,11 @@ template <class T, int kRows, int kWidth, class Ahead>
 template <class T>
 void accumulate_narrow(const Weights& weights, const Rows& values, const float* rescale,
                        float* sums, int stride, Prefetcher& ahead) {
+  if (ahead.route->steps_in_qk_alone && weights.rows == kNarrowPanelRows) {
+    NoPrefetch none;
+    return accumulate_rows<T, kNarrowPanelRows, kNarrowPanelRows>(
+        weights, values, rescale, sums, stride, 0, kNarrowPanelRows, none);
+  }
   with_constant<kNarrowPanelRows>(weights.rows, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
     // Three rows or more can only be part of a full-width panel.
