@@ -108,6 +108,7 @@ void bind_indexer(nb::module_& module, nb::class_<AnyPlan>& plans) {
   bind_indexer_spec(module);
   nb::class_<Owned>(module, "IndexerBinding",
                     "One step of an indexer. It lives as a ``Binding`` does.")
+      .def_prop_ro("spec", [](const Owned& self) { return self.plan.spec(); })
       .def("append", append, "k"_a, "k_cache"_a,
            "Store the step's ``[tokens, head_dim]`` keys at the end of each sequence.")
       .def("run", run, "q"_a, "weights"_a, "k_cache"_a, nb::kw_only(), "out"_a = nb::none(),

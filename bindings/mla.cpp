@@ -149,6 +149,7 @@ None or ``"fp8_ds_mla"``. The rest is as in ``AttentionSpec``.)")
 void bind_mla(nb::module_& module, nb::class_<AnyPlan>& plans) {
   bind_mla_spec(module);
   nb::class_<Owned>(module, "MlaBinding", "One step of MLA. It lives and behaves as a ``Binding``.")
+      .def_prop_ro("spec", [](const Owned& self) { return self.plan.spec(); })
       .def("append", append, "kv"_a, "kv_cache"_a,
            "Store the step's ``[tokens, head_dim]`` rows at the end of each sequence.")
       .def("run", run, "q"_a, "kv_cache"_a, nb::kw_only(), "scale"_a, "indices"_a = nb::none(),

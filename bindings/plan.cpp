@@ -56,6 +56,7 @@ void bind_binding(nb::module_& module) {
 
 It is a view of its scratch. After another ``bind`` there with the same plan and table array it
 runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.)")
+      .def_prop_ro("spec", [](const AttentionBinding& self) { return self.plan.spec(); })
       .def("append", append, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(),
            "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
            R"(Store the step's keys and values at the end of each sequence.

@@ -1,0 +1,123 @@
+"""Attention across the ranks of a ``torch.distributed`` group, split by heads or by keys.
+
+Every rank of the group makes the same calls in the same order, with the same number of tokens. If
+one dies or stalls, the others raise ``RuntimeError`` within the group's time-out.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import octavo
+
+__all__ = ["context_parallel", "gather_heads", "head_shard", "key_shard"]
+
+
+def head_shard(
+    q_heads: int, kv_heads: int = 1, *, group: dist.ProcessGroup | None = None
+) -> tuple[slice, slice]:
+    """This rank's query heads and the KV heads that they read, for tensor parallelism.
+
+    The shares need not be equal. With more ranks than KV heads, as in MLA, ranks repeat a KV head.
+    """
+    rank, world = _place(group)
+    return _head_shards(q_heads, kv_heads, world)[rank]
+
+
+def gather_heads(
+    x: torch.Tensor, q_heads: int, kv_heads: int = 1, *, group: dist.ProcessGroup | None = None
+) -> torch.Tensor:
+    """Join each rank's ``[tokens, its heads, ...]`` into ``[tokens, q_heads, ...]`` on all."""
+    _check_tensor("x", x)
+    rank, world = _place(group)
+    counts = [own.stop - own.start for own, _ in _head_shards(q_heads, kv_heads, world)]
+    if x.ndim < 2 or x.shape[1] != counts[rank]:
+        raise ValueError(
+            f"x has shape {list(x.shape)}, but must be [tokens, {counts[rank]}, ...], "
+            f"the heads of rank {rank}"
+        )
+    padded = x.new_zeros(len(x), max(counts), *x.shape[2:])
+    padded[:, : counts[rank]] = x
+    parts = zip(_all_gather(padded, group), counts, strict=True)
+    return torch.cat([part[:, :count] for part, count in parts], dim=1)
+
+
+def key_shard(
+    interleave: int = 1, *, group: dist.ProcessGroup | None = None
+) -> tuple[int, int, int]:
+    """The ``shard`` of this rank's spec, for context parallelism."""
+    return (*_place(group), interleave)
+
+
+def context_parallel(
+    binding: octavo.Binding | octavo.MlaBinding,
+    q: torch.Tensor,
+    *caches: torch.Tensor,
+    group: dist.ProcessGroup | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """Run ``binding`` over each rank's own keys, and return the result over all keys.
+
+    Every rank passes the same ``q`` and ``options``, which are the keywords of ``binding.run`` but
+    for ``out`` and ``lse``, and gets the same bits. The result is ``out``, or ``(out, lse)``.
+    """
+    _check_tensor("q", q)
+    spec = binding.spec
+    rank, world = _place(group)
+    if spec.shard[:2] != (rank, world):
+        raise ValueError(
+            f"the binding's shard is {spec.shard}, but this is rank {rank} of {world}; "
+            "give its spec shard=key_shard()"
+        )
+    if rank > 0:
+        options.pop("sinks", None)  # A sink counts once.
+    v_dim = spec.v_dim if isinstance(spec, octavo.MlaSpec) else spec.v_head_dim
+    # One message holds both results, in float32, so that the output is rounded only once.
+    state = q.new_empty(*q.shape[:2], v_dim + 1, dtype=torch.float32)
+    run: Any = binding.run
+    run(q, *caches, out=state[..., :-1], lse=state[..., -1], **options)
+    states = _all_gather(state, group)
+    out, lse = octavo.merge_states([s[..., :-1] for s in states], [s[..., -1] for s in states])
+    return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)
+
+
+def _place(group: dist.ProcessGroup | None) -> tuple[int, int]:
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise ValueError(f"group leaves out this process, rank {dist.get_rank()}, but must hold it")
+    return rank, dist.get_world_size(group)
+
+
+def _check_tensor(name: str, x: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}, but must be a torch tensor")
+
+
+def _all_gather(x: torch.Tensor, group: dist.ProcessGroup | None) -> list[torch.Tensor]:
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, x, group=group)
+    return parts
+
+
+def _cut(first: int, count: int, parts: int) -> list[slice]:
+    return [
+        slice(first + count * i // parts, first + count * (i + 1) // parts) for i in range(parts)
+    ]
+
+
+def _head_shards(q_heads: int, kv_heads: int, world: int) -> list[tuple[slice, slice]]:
+    if kv_heads < 1 or q_heads % kv_heads or q_heads < world:
+        raise ValueError(
+            f"q_heads is {q_heads} and kv_heads {kv_heads}, but q_heads must be a multiple of a "
+            f"positive kv_heads, and at least the {world} ranks"
+        )
+    size = q_heads // kv_heads
+    if world <= kv_heads:
+        return [(slice(kv.start * size, kv.stop * size), kv) for kv in _cut(0, kv_heads, world)]
+    return [
+        (own, slice(head, head + 1))
+        for head, ranks in enumerate(_cut(0, world, kv_heads))
+        for own in _cut(head * size, size, ranks.stop - ranks.start)
+    ]
