@@ -31,6 +31,7 @@ PATIENCE = 120  # Seconds after which a test calls it a hang.
 def join(rank, world, store, seconds, body):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    octavo.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
     dist.barrier()
     body(dist.new_group(timeout=timedelta(seconds=seconds)))

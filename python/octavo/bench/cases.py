@@ -4,54 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
+from octavo.bench.shapes import AnyShape, IndexerShape, MlaShape, PoolShape, RecurrentShape, Shape
+
 _CONTEXTS = (2048, 8192, 27000)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """One call of attention, in bfloat16 on shuffled pages."""
-
-    query_lens: tuple[int, ...]
-    kv_lens: tuple[int, ...]
-    q_heads: int = 32
-    kv_heads: int = 8
-    head_dim: int = 128
-    block_size: int = 16
-    causal: bool = True
-    window: int | None = None
-    softcap: float | None = None
-    fp8: bool = False
-    token_major: bool = False
-    threads: int | None = None
-    split: bool = True
-    from_dram: bool = True
-    # Sequences, tokens and keys that the arrays are padded to.
-    padded_to: tuple[int, int, int] = (0, 0, 0)
-
-    def visible(self, seq: int, query: int) -> range:
-        """The keys that one query sees."""
-        kv_len = self.kv_lens[seq]
-        position = kv_len - self.query_lens[seq] + query
-        first = 0 if self.window is None else max(position - self.window + 1, 0)
-        return range(first, position + 1 if self.causal else kv_len)
-
-    def needed(self, seq: int) -> range:
-        """The keys that any query of a sequence sees."""
-        return range(self.visible(seq, 0).start, self.kv_lens[seq])
-
-    @property
-    def kv_bytes(self) -> int:
-        keys = sum(len(self.needed(seq)) for seq in range(len(self.kv_lens)))
-        return keys * self.kv_heads * self.head_dim * 2 * (1 if self.fp8 else 2)
-
-    @property
-    def flops(self) -> int:
-        pairs = sum(
-            len(self.visible(seq, query))
-            for seq, query_len in enumerate(self.query_lens)
-            for query in range(query_len)
-        )
-        return pairs * self.q_heads * self.head_dim * 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +14,7 @@ class Comparison:
     """The time of `shape` as a multiple of the time of the case's own shape."""
 
     label: str
-    shape: Shape
+    shape: AnyShape
     at_least: float | None = None
     at_most: float | None = None
 
@@ -67,7 +22,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Shape
+    shape: AnyShape
     vs_torch: float | None = None
     of_roofline: float | None = None
     comparisons: tuple[Comparison, ...] = ()
@@ -134,10 +89,33 @@ def _other_layers() -> Iterator[Case]:
             yield Case(f"{name}, group {group}", heads, 1, 0.45)
 
 
+def _latent() -> Iterator[Case]:
+    other = Comparison("8 heads", MlaShape(8, 8192), at_least=1 / 0.75)
+    yield Case("MLA 4 heads 8192", MlaShape(4, 8192), 3, 0.45, (other,))
+    yield Case("MLA 16 heads 8192", MlaShape(16, 8192), 2, 0.65)
+    yield Case("MLA 128 heads 8192", MlaShape(128, 8192), 1.25, 0.75)
+    for heads in (4, 16):
+        other = Comparison("dense over 2048", MlaShape(heads, 2048), at_least=1 / 1.4)
+        sparse = MlaShape(heads, 65536, topk=2048)
+        yield Case(f"sparse MLA {heads} heads, 2048 of 65536", sparse, 2.5, comparisons=(other,))
+    yield Case("indexer 32 heads, 2048 of 65536", IndexerShape(32, 65536, 2048), 1.5)
+
+
+def _hybrid() -> Iterator[Case]:
+    for name, mamba2 in (("gated delta", False), ("Mamba2", True)):
+        for batch in (1, 8):
+            yield Case(f"{name} decode b{batch}", RecurrentShape(mamba2, batch, 1), 4, 0.5)
+        yield Case(f"{name} prefill 2048", RecurrentShape(mamba2, 1, 2048), 2.5)
+    other = Comparison("1,000,000 blocks", PoolShape(10**6), at_most=3)
+    yield Case("pool of 10,000 blocks", PoolShape(10**4), comparisons=(other,))
+
+
 CASES = (
     *_decode(),
     *_verify(),
     *_long_steps(),
     *_other_layers(),
+    *_latent(),
+    *_hybrid(),
     Case("call at context 16", replace(_even(1, 1, 16), from_dram=False), vs_torch=1),
 )

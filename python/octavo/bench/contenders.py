@@ -1,150 +1,31 @@
-"""The calls that are timed. Each is checked against float64 attention before it is returned."""
+"""What all timed calls share. Each is checked against a reference before it is timed."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 import octavo
-from octavo.bench.cases import Shape
-from octavo.bench.pool import Pool
 
 Call = Callable[[], object]
 
 # Rounding a result to bfloat16 alone costs 2e-3, and torch rounds its weights too.
 _MAX_RELATIVE_ERROR = 1e-2
-_MAX_LAYERS = 4096
 
 
 class WrongResultError(ValueError):
     """A contender computed something else, so its time would mean nothing."""
 
 
-def _queries(shape: Shape) -> torch.Tensor:
-    size = (sum(shape.query_lens), shape.q_heads, shape.head_dim)
-    return torch.randn(size, generator=torch.Generator().manual_seed(1)).bfloat16()
+def check_close(name: str, shape: object, out: torch.Tensor, expected: torch.Tensor) -> None:
+    error = float((out.double() - expected).norm() / expected.norm())
+    if not error <= _MAX_RELATIVE_ERROR:
+        raise WrongResultError(f"{name} is off by {error:.1e} on {shape}")
 
 
-def _check(name: str, shape: Shape, out: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    """Compare some queries of the last sequence, whose needed keys are [heads, keys, dim]."""
-    seq, count = len(shape.query_lens) - 1, shape.query_lens[-1]
-    q, first = _queries(shape), shape.needed(seq).start
-    for query in {0, count // 2, count - 1}:
-        visible = shape.visible(seq, query)
-        keys = slice(visible.start - first, visible.stop - first)
-        rows = q[query - count].double().view(shape.kv_heads, -1, shape.head_dim)
-        scores = rows @ k[:, keys].double().mT * shape.head_dim**-0.5
-        if shape.softcap:
-            scores = shape.softcap * (scores / shape.softcap).tanh()
-        expected = (scores.softmax(-1) @ v[:, keys].double()).flatten(0, 1)
-        error = float((out[query - count] - expected).norm() / expected.norm())
-        if not error <= _MAX_RELATIVE_ERROR:
-            raise WrongResultError(f"{name} is off by {error:.1e} on {shape}")
+def seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
 
 
-def _layers(shape: Shape, pool: Pool, blocks: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    dtype = torch.float8_e4m3fn if shape.fp8 else torch.bfloat16
-    cut = partial(pool.layers, at_most=_MAX_LAYERS if shape.from_dram else 1, dtype=dtype)
-    if shape.token_major:
-        return cut(blocks, shape.block_size, shape.kv_heads, shape.head_dim)
-    layers = cut(blocks, shape.kv_heads, shape.block_size, shape.head_dim)
-    return [(k.transpose(1, 2), v.transpose(1, 2)) for k, v in layers]
-
-
-def octavo_call(shape: Shape, pool: Pool) -> Call:
-    """`Binding.run` on shuffled pages, for one layer after another."""
-    live, size = len(shape.kv_lens), shape.block_size
-    # Only the needed keys have pages. The rest of the table is padding, as is the NaN in q.
-    columns = [
-        slice(shape.needed(i).start // size, -(-shape.kv_lens[i] // size)) for i in range(live)
-    ]
-    counts = [own.stop - own.start for own in columns]
-    pages = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(2)).split(counts)
-    seqs, tokens, keys = map(
-        max, shape.padded_to, (live, sum(shape.query_lens), max(shape.kv_lens))
-    )
-    table = torch.full((seqs, -(-keys // size)), -1, dtype=torch.int32)
-    for seq in range(live):
-        table[seq, columns[seq]] = pages[seq]
-    q = torch.full((tokens, shape.q_heads, shape.head_dim), torch.nan, dtype=torch.bfloat16)
-    q[: sum(shape.query_lens)] = _queries(shape)
-    out = torch.empty_like(q)
-
-    spec = octavo.AttentionSpec(
-        shape.q_heads,
-        shape.kv_heads,
-        shape.head_dim,
-        size,
-        q.dtype,
-        kv_format="fp8_e4m3" if shape.fp8 else None,
-        window=shape.window,
-        softcap=shape.softcap,
-    )
-    plan = octavo.Plan(
-        spec,
-        num_blocks=sum(counts),
-        max_tokens=tokens,
-        max_seqs=seqs,
-        max_kv_len=keys,
-        max_threads=shape.threads,
-    )
-    plan = plan if shape.split else plan._unsplit()
-    padding = (0,) * (seqs - live)
-    batch = octavo.Batch(
-        shape.query_lens + padding, shape.kv_lens + padding, table, causal=shape.causal
-    )
-    binding = plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8), batch)
-
-    layers = _layers(shape, pool, sum(counts))
-    binding.run(q, *layers[0], out=out)
-    first = shape.needed(live - 1).start % size
-    k, v = (cache[pages[-1]].flatten(0, 1)[first:].transpose(0, 1) for cache in layers[0])
-    _check("octavo", shape, out[: sum(shape.query_lens)], k, v)
-    cycle = itertools.cycle(layers)
-    return lambda: binding.run(q, *next(cycle), out=out)
-
-
-def torch_calls(shape: Shape, pool: Pool) -> dict[str, Call]:
-    """Each way of giving SDPA the needed keys, contiguous; queries and masks are ready made."""
-    shape = replace(shape, softcap=None)  # SDPA has none, so it is let off that work.
-    batch, count, needed = len(shape.kv_lens), shape.query_lens[0], shape.needed(0)
-    at_most = _MAX_LAYERS if shape.from_dram else 1
-    layers = pool.layers(batch, shape.kv_heads, len(needed), shape.head_dim, at_most=at_most)
-    cycle = itertools.cycle(layers)
-    q = _queries(shape).view(batch, count, shape.q_heads, -1).transpose(1, 2).contiguous()
-
-    mask = torch.full((count, len(needed)), -torch.inf)
-    for query in range(count):
-        keys = shape.visible(0, query)
-        mask[query, keys.start - needed.start : keys.stop - needed.start] = 0
-
-    calls: dict[str, Call] = {}
-    for folded, dtype in itertools.product((True, False), (torch.bfloat16, torch.float32)):
-        # Folding puts a group's heads into the query length, so that they share each load of KV.
-        rows = q.view(batch, shape.kv_heads, -1, shape.head_dim) if folded else q
-        is_causal = shape.causal and count == len(needed) and not (folded or shape.window)
-        bias = None
-        if mask.any() and not is_causal:
-            bias = mask.repeat(rows.shape[2] // count, 1).to(dtype)
-        attend = partial(
-            scaled_dot_product_attention,
-            rows.to(dtype),
-            attn_mask=bias,
-            is_causal=is_causal,
-            enable_gqa=not folded,
-        )
-        if dtype == torch.float32:
-            attend = partial(_widened, attend)
-        name = ("folded" if folded else "enable_gqa") + (", fp32" if dtype == torch.float32 else "")
-        k, v = layers[0]
-        out = attend(k, v).reshape(q.shape).transpose(1, 2).flatten(0, 1)
-        _check(f"torch ({name})", shape, out, k[-1], v[-1])
-        calls[name] = partial(lambda attend: attend(*next(cycle)), attend)
-    return calls
-
-
-def _widened(attend: Callable[..., torch.Tensor], k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return attend(k.float(), v.float())
+def bind(plan: "octavo.Plan[Any, Any]", batch: octavo.Batch) -> Any:
+    return plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8), batch)

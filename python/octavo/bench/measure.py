@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import octavo
 from octavo import _core
+from octavo.bench import attention, block_pool, latent, recurrent, shapes
 from octavo.bench.cases import Case
-from octavo.bench.contenders import Call, octavo_call, torch_calls
+from octavo.bench.contenders import Call
 from octavo.bench.pool import Pool
 
 _BURST_SECONDS = 0.03
@@ -18,6 +20,17 @@ _PROBE_FLOPS_PER_THREAD = 1 << 30
 # After two rounds, a way of calling torch that is this far behind its best is dropped.
 _HOPELESS = 1.3
 
+# For each kind of shape, what makes Octavo's call and what makes torch's.
+_CONTENDERS: dict[
+    type, tuple[Callable[[Any, Pool], Call], Callable[[Any, Pool], dict[str, Call]]]
+] = {
+    shapes.Shape: (attention.octavo_attention, attention.torch_attention),
+    shapes.MlaShape: (latent.octavo_mla, latent.torch_mla),
+    shapes.IndexerShape: (latent.octavo_indexer, latent.torch_indexer),
+    shapes.RecurrentShape: (recurrent.octavo_recurrent, recurrent.torch_recurrent),
+    shapes.PoolShape: (block_pool.octavo_pool, lambda *_: {}),
+}
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -25,8 +38,8 @@ class Timing:
 
     case: Case
     seconds: float
-    torch_seconds: float
-    torch_variant: str
+    torch_seconds: float | None
+    torch_variant: str | None
     comparison_seconds: tuple[float, ...]
 
 
@@ -56,19 +69,22 @@ class _Timer:
 class _Contest:
     def __init__(self, case: Case, pool: Pool) -> None:
         self._case = case
+        octavo_call, torch_calls = _CONTENDERS[type(case.shape)]
         self._own = _Timer(octavo_call(case.shape, pool))
         self._others = [_Timer(octavo_call(other.shape, pool)) for other in case.comparisons]
         self._peers = {name: _Timer(call) for name, call in torch_calls(case.shape, pool).items()}
 
     def take_turns(self, round_number: int) -> None:
-        if round_number == 2:
-            limit = _HOPELESS * self.timing().torch_seconds
+        if round_number == 2 and self._peers:
+            limit = _HOPELESS * min(peer.best for peer in self._peers.values())
             self._peers = {name: peer for name, peer in self._peers.items() if peer.best <= limit}
         for timer in (self._own, *self._others, *self._peers.values()):
             timer.burst()
 
     def timing(self) -> Timing:
-        seconds, variant = min((peer.best, name) for name, peer in self._peers.items())
+        seconds, variant = min(
+            ((peer.best, name) for name, peer in self._peers.items()), default=(None, None)
+        )
         others = tuple(timer.best for timer in self._others)
         return Timing(self._case, self._own.best, seconds, variant, others)
 

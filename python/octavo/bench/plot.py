@@ -22,19 +22,18 @@ def plot(report: Report, title: str, path: Path) -> None:
     ]
     limit = f"limit: {bandwidth:.0f} GB/s, {peak:.0f} GFLOP/s"
     roof.plot(edges, [min(x * bandwidth, peak) for x in edges], color="black", label=limit)
-    roof.scatter(
-        intensities, [r.gigaflops / r.milliseconds * 1e3 for r in shown], label="Octavo", zorder=3
-    )
-    peers = [r.gigaflops / r.torch_milliseconds * 1e3 for r in shown]
-    roof.scatter(intensities, peers, marker="x", color="gray", label="torch SDPA at its best")
-    roof.set(xscale="log", yscale="log", xlabel="flops per byte of KV", ylabel="GFLOP/s")
+    own = [r.gigaflops / r.milliseconds * 1e3 for r in shown]
+    roof.scatter(intensities, own, label="Octavo", zorder=3)
+    peers = [r.gigaflops / r.torch_milliseconds * 1e3 for r in shown if r.torch_milliseconds]
+    roof.scatter(intensities, peers, marker="x", color="gray", label="torch at its best")
+    roof.set(xscale="log", yscale="log", xlabel="flops per byte of KV or state", ylabel="GFLOP/s")
     roof.legend(loc="lower right")
 
-    results = report.results[::-1]
-    bars = lead.barh([r.case for r in results], [r.vs_torch.value for r in results])
+    leads = {r.case: r.vs_torch.value for r in report.results[::-1] if r.vs_torch}
+    bars = lead.barh(list(leads), list(leads.values()))
     lead.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     lead.axvline(1, color="black", linewidth=0.8)
-    lead.set(xlabel="times as fast as torch SDPA at its best")
+    lead.set(xscale="log", xlabel="times as fast as torch at its best")
     lead.margins(x=0.08, y=0.01)
     lead.tick_params(axis="y", labelsize=8)
     figure.savefig(path, dpi=100)

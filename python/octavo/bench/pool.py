@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from functools import cached_property
 
 import torch
 
@@ -25,16 +26,27 @@ class Pool:
         for part in self.bytes.view(torch.bfloat16).split(len(noise)):
             part.copy_(noise[: len(part)])
 
-    def layers(
-        self, *shape: int, at_most: int, dtype: torch.dtype = torch.bfloat16
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Cut the pool into K and V arrays of this shape, as a model's layers would lie."""
+    @cached_property
+    def states(self) -> "Pool":
+        """A second pool, for contenders that write. As float32, its values are as random."""
+        return Pool(len(self.bytes))
+
+    def arrays(
+        self, *shape: int, dtype: torch.dtype = torch.bfloat16, at_most: int | None = None
+    ) -> list[torch.Tensor]:
+        """Cut the pool into arrays of this shape, as a model's layers would lie."""
         size = torch.Size(shape).numel()
         values = self.bytes.view(dtype)
-        count = min(len(values) // (2 * size), at_most)
+        count = len(values) // size
         if count == 0:
             raise ValueError(
                 f"the pool has {len(self.bytes) >> 20} MiB, but this case needs "
-                f"{(4 * size >> 20) + 1}; raise --pool-mib"
+                f"{(size * dtype.itemsize >> 20) + 1}; raise --pool-mib"
             )
-        return [(k, v) for k, v in values[: count * 2 * size].view(count, 2, *shape)]
+        return list(values[: count * size].view(count, *shape)[:at_most])
+
+    def layers(
+        self, *shape: int, at_most: int, dtype: torch.dtype = torch.bfloat16
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The same for pairs of K and V."""
+        return [(k, v) for k, v in self.arrays(2, *shape, dtype=dtype, at_most=at_most)]

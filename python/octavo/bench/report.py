@@ -1,6 +1,6 @@
 """Turns timings into figures, and sets each beside its target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from octavo.bench.measure import Measurement, Timing
 
@@ -24,16 +24,17 @@ class Figure:
 class Result:
     case: str
     milliseconds: float
-    torch_milliseconds: float
-    torch_variant: str
-    gigaflops: float
-    flops_per_byte: float
-    from_dram: bool
-    bound_by: str
-    vs_torch: Figure
-    of_roofline: Figure
     comparisons: tuple[Figure, ...]
     met: bool
+    # These are for kernels.
+    torch_milliseconds: float | None = None
+    torch_variant: str | None = None
+    gigaflops: float = 0
+    flops_per_byte: float = 0
+    from_dram: bool = False
+    bound_by: str | None = None
+    vs_torch: Figure | None = None
+    of_roofline: Figure | None = None
 
 
 @dataclass(frozen=True)
@@ -50,28 +51,27 @@ def report(measurement: Measurement) -> Report:
 
 
 def _result(timing: Timing, bandwidth: float, peak: float) -> Result:
-    case = timing.case
-    floor, bound_by = max(
-        (case.shape.kv_bytes / bandwidth, "memory"), (case.shape.flops / peak, "compute")
-    )
-    vs_torch = Figure("vs torch", timing.torch_seconds / timing.seconds, case.vs_torch)
-    of_roofline = Figure("of roofline", floor / timing.seconds, case.of_roofline)
+    case, shape = timing.case, timing.case.shape
     comparisons = tuple(
         Figure(other.label, seconds / timing.seconds, other.at_least, other.at_most)
         for other, seconds in zip(case.comparisons, timing.comparison_seconds, strict=True)
     )
+    result = Result(case.name, timing.seconds * 1e3, comparisons, all(x.met for x in comparisons))
+    if timing.torch_seconds is None:
+        return result
+    floor, bound_by = max((shape.bytes / bandwidth, "memory"), (shape.flops / peak, "compute"))
+    vs_torch = Figure("vs torch", timing.torch_seconds / timing.seconds, case.vs_torch)
+    of_roofline = Figure("of roofline", floor / timing.seconds, case.of_roofline)
     fast = (vs_torch.met and of_roofline.met) or of_roofline.value >= _AT_THE_LIMIT
-    return Result(
-        case=case.name,
-        milliseconds=timing.seconds * 1e3,
+    return replace(
+        result,
+        met=fast and result.met,
         torch_milliseconds=timing.torch_seconds * 1e3,
         torch_variant=timing.torch_variant,
-        gigaflops=case.shape.flops / 1e9,
-        flops_per_byte=case.shape.flops / case.shape.kv_bytes,
-        from_dram=case.shape.from_dram,
+        gigaflops=shape.flops / 1e9,
+        flops_per_byte=shape.flops / shape.bytes,
+        from_dram=getattr(shape, "from_dram", True),
         bound_by=bound_by,
         vs_torch=vs_torch,
         of_roofline=of_roofline,
-        comparisons=comparisons,
-        met=fast and all(figure.met for figure in comparisons),
     )

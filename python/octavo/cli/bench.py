@@ -38,7 +38,7 @@ def bench(
     threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time Octavo against torch SDPA and against this machine's roofline."""
+    """Time Octavo against torch and against this machine's roofline."""
     use_threads(threads)
     if model is not None:
         if plot:
@@ -76,7 +76,7 @@ def bench(
     result = report(measure(cases, rounds, pool_mib << 20, progress))
     setting = f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}"
     if plot:
-        draw(result, f"Octavo on paged bfloat16 KV ({setting})", picture)
+        draw(result, f"Octavo in bfloat16 ({setting})", picture)
     if as_json:
         print_json({**machine, **asdict(result)})
         return
@@ -118,7 +118,9 @@ def _bench_model(name: str, names: list[str] | None, context: int | None, as_jso
         print_json({**facts(), "model": name, "context": context or longest, **results})
 
 
-def _cell(figure: "Figure", style: str = "{:.2f}x") -> str:
+def _cell(figure: "Figure | None", style: str = "{:.2f}x") -> str:
+    if figure is None:
+        return ""
     bounds = ((">=", figure.at_least), ("<=", figure.at_most))
     targets = [f" ({sign} {style.format(bound)})" for sign, bound in bounds if bound is not None]
     return style.format(figure.value) + "".join(targets)

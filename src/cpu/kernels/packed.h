@@ -56,11 +56,11 @@ struct Nvfp4 {
   // A code's three fields, moved to their places in a half, are its value over 2^14.
   static void to_halves(const std::uint8_t* group, Float16* halves) {
     using Words [[gnu::vector_size(2 * kNvfp4Group)]] = std::uint32_t;
-    using Halves [[gnu::vector_size(2 * kNvfp4Group)]] = std::int16_t;
+    using Shorts [[gnu::vector_size(2 * kNvfp4Group)]] = std::int16_t;
     const Words pairs{group[0], group[1], group[2], group[3],
                       group[4], group[5], group[6], group[7]};
-    const Halves codes = reinterpret_cast<Halves>((pairs << 12) | (pairs << 24));
-    const Halves bits = (codes >> 3) & static_cast<std::int16_t>(0x8e00);
+    const Shorts codes = reinterpret_cast<Shorts>((pairs << 12) | (pairs << 24));
+    const Shorts bits = (codes >> 3) & static_cast<std::int16_t>(0x8e00);
     std::memcpy(halves, &bits, sizeof bits);
   }
 

@@ -1,0 +1,103 @@
+"""The contenders for the recurrent layers. The peer is transformers' torch code for the layer."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import octavo
+from octavo.bench.contenders import Call, bind, check_close, seeded
+from octavo.bench.pool import Pool
+from octavo.bench.shapes import RecurrentShape
+
+_MAMBA2_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class _Layer:
+    spec: Any
+    inputs: tuple[torch.Tensor, ...]
+    peer: Callable[[torch.Tensor], torch.Tensor]  # From the states to the output.
+    options: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+def _projection(shape: RecurrentShape, *sizes: tuple[int, int]) -> list[torch.Tensor]:
+    """Slices of one array, each [tokens, heads, dim], as a model makes them."""
+    widths = [heads * dim for heads, dim in sizes]
+    whole = torch.randn(shape.tokens, sum(widths), generator=seeded(1)).bfloat16()
+    return [x.unflatten(1, size) for x, size in zip(whole.split(widths, 1), sizes, strict=True)]
+
+
+def _gated_delta(shape: RecurrentShape) -> _Layer:
+    from transformers.models.qwen3_next import modeling_qwen3_next as source
+
+    heads, k_dim, v_dim = shape.state
+    q, k, v = _projection(shape, (shape.groups, k_dim), (shape.groups, k_dim), (heads, v_dim))
+    gates = torch.rand(2, shape.tokens, heads, generator=seeded(2))
+    inputs = q, k, v, -gates[0], gates[1].bfloat16()
+    repeated = (x.repeat_interleave(heads // shape.groups, 1) for x in (q, k))
+    batched = [x.unflatten(0, (shape.batch, -1)) for x in (*repeated, *inputs[2:])]
+    # Unwrapped, these are torch code even where fla is installed.
+    rule = inspect.unwrap(
+        source.torch_recurrent_gated_delta_rule
+        if shape.queries == 1
+        else source.torch_chunk_gated_delta_rule
+    )
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    spec = octavo.GatedDeltaSpec(shape.groups, heads, k_dim, v_dim, "bfloat16", normalize_qk=True)
+    return _Layer(spec, inputs, lambda state: rule(*batched, initial_state=state, **options)[0])
+
+
+def _mamba2(shape: RecurrentShape) -> _Layer:
+    from transformers.models.bamba import modeling_bamba as source
+
+    heads, dim, size = shape.state
+    x, b, c = _projection(shape, (heads, dim), (shape.groups, size), (shape.groups, size))
+    dt = torch.rand(shape.tokens, heads, generator=seeded(2)).bfloat16()
+    a, d = -torch.rand(heads, generator=seeded(3)), torch.rand(heads, generator=seeded(4))
+    update, scan = map(
+        inspect.unwrap, (source.mamba2_selective_state_update, source.mamba2_chunk_scan)
+    )
+
+    def peer(state: torch.Tensor) -> Any:
+        if shape.queries == 1:
+            steps, skip = dt[..., None].expand(-1, -1, dim), d[:, None].expand(-1, dim)
+            return update(state, x, steps, a[:, None, None].expand(shape.state), b, c, skip)
+        xs, dts, bs, cs = (t.unflatten(0, (shape.batch, -1)) for t in (x, dt, b, c))
+        return scan(
+            xs, dts, a, bs, cs, _MAMBA2_CHUNK, D=d, initial_states=state, return_final_states=True
+        )[0]
+
+    spec = octavo.Mamba2Spec(heads, shape.groups, dim, size, "bfloat16")
+    return _Layer(spec, (x, dt, a, b, c), peer, {"D": d})
+
+
+def _layer(shape: RecurrentShape) -> _Layer:
+    return _mamba2(shape) if shape.mamba2 else _gated_delta(shape)
+
+
+def _states(shape: RecurrentShape, pool: Pool) -> list[torch.Tensor]:
+    return pool.states.arrays(shape.batch, *shape.state, dtype=torch.float32)
+
+
+def octavo_recurrent(shape: RecurrentShape, pool: Pool) -> Call:
+    layer, states = _layer(shape), _states(shape, pool)
+    plan = octavo.Plan(
+        layer.spec, num_slots=shape.batch, max_tokens=shape.tokens, max_seqs=shape.batch
+    )
+    binding = bind(
+        plan, octavo.Batch([shape.queries] * shape.batch, state_slots=range(shape.batch))
+    )
+    expected = layer.peer(states[0].clone())
+    out = binding.run(*layer.inputs, states[0], **layer.options)
+    check_close("octavo", shape, out, expected.reshape(out.shape).double())
+    state = itertools.cycle(states)
+    return lambda: binding.run(*layer.inputs, next(state), out=out, **layer.options)
+
+
+def torch_recurrent(shape: RecurrentShape, pool: Pool) -> dict[str, Call]:
+    peer, state = _layer(shape).peer, itertools.cycle(_states(shape, pool))
+    return {"transformers": lambda: peer(next(state))}

@@ -1,0 +1,140 @@
+"""The calls that are timed, and the least memory traffic and arithmetic that each needs."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One call of attention, in bfloat16 on shuffled pages."""
+
+    query_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+    q_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    block_size: int = 16
+    causal: bool = True
+    window: int | None = None
+    softcap: float | None = None
+    fp8: bool = False
+    token_major: bool = False
+    threads: int | None = None
+    split: bool = True
+    from_dram: bool = True
+    # Sequences, tokens and keys that the arrays are padded to.
+    padded_to: tuple[int, int, int] = (0, 0, 0)
+
+    def visible(self, seq: int, query: int) -> range:
+        """The keys that one query sees."""
+        kv_len = self.kv_lens[seq]
+        position = kv_len - self.query_lens[seq] + query
+        first = 0 if self.window is None else max(position - self.window + 1, 0)
+        return range(first, position + 1 if self.causal else kv_len)
+
+    def needed(self, seq: int) -> range:
+        """The keys that any query of a sequence sees."""
+        return range(self.visible(seq, 0).start, self.kv_lens[seq])
+
+    @property
+    def bytes(self) -> int:
+        keys = sum(len(self.needed(seq)) for seq in range(len(self.kv_lens)))
+        return keys * self.kv_heads * self.head_dim * 2 * (1 if self.fp8 else 2)
+
+    @property
+    def flops(self) -> int:
+        pairs = sum(
+            len(self.visible(seq, query))
+            for seq, query_len in enumerate(self.query_lens)
+            for query in range(query_len)
+        )
+        return pairs * self.q_heads * self.head_dim * 4
+
+
+@dataclass(frozen=True)
+class MlaShape:
+    """One token of MLA, in bfloat16 on shuffled pages."""
+
+    heads: int
+    context: int
+    topk: int | None = None
+
+    head_dim = 576
+    v_dim = 512
+
+    @property
+    def keys(self) -> int:
+        return self.topk or self.context
+
+    @property
+    def bytes(self) -> int:
+        return self.keys * self.head_dim * 2
+
+    @property
+    def flops(self) -> int:
+        return self.keys * self.heads * (self.head_dim + self.v_dim) * 2
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    """The choice of one token's keys."""
+
+    heads: int
+    context: int
+    topk: int
+
+    head_dim = 128
+
+    @property
+    def bytes(self) -> int:
+        return self.context * self.head_dim * 2
+
+    @property
+    def flops(self) -> int:
+        return self.context * self.heads * self.head_dim * 2
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """Qwen3-Next's gated delta rule or Bamba's Mamba2 scan, in bfloat16 on float32 states."""
+
+    mamba2: bool
+    batch: int
+    queries: int
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        return (128, 64, 128) if self.mamba2 else (32, 128, 128)
+
+    @property
+    def groups(self) -> int:
+        """The heads of q and k, or of B and C."""
+        return 1 if self.mamba2 else 16
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.queries
+
+    @property
+    def bytes(self) -> int:
+        """The states count once, though they are written back too."""
+        return self.batch * math.prod(self.state) * 4
+
+    @property
+    def flops(self) -> int:
+        """A token updates the state and reads it out; the delta rule also predicts from it."""
+        return self.tokens * math.prod(self.state) * (4 if self.mamba2 else 6)
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    """Two requests through a `BlockPool`. This has no roofline and no peer."""
+
+    blocks: int
+
+    request_blocks = 64
+    bytes = 0
+    flops = 0
+
+
+AnyShape = Shape | MlaShape | IndexerShape | RecurrentShape | PoolShape
