@@ -11,6 +11,8 @@
 namespace octavo::python {
 namespace {
 
+constexpr std::int64_t kMaxListItems = std::int64_t{1} << 26;
+
 // The torch module, if `object` is one of its tensors. Octavo itself never imports torch.
 nb::object torch_of(nb::handle object) {
   const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
@@ -90,7 +92,14 @@ void walk(const Check& check, Name name, nb::handle object, int axis, MutableVie
                           view.rank, " deep");
   }
   const auto size = static_cast<std::int64_t>(nb::len(object));
-  if (to == nullptr) view.shape[axis] = std::max(view.shape[axis], size);
+  if (to == nullptr && size > view.shape[axis]) {
+    view.shape[axis] = size;
+    double items = 1;
+    for (int i = 0; i < view.rank; ++i) items *= std::max(static_cast<double>(view.shape[i]), 1.0);
+    if (items > kMaxListItems)
+      check.fail(name, " has a list of ", size, ", but lists hold at most ", kMaxListItems,
+                 " integers in all; pass an array");
+  }
   for (std::int64_t i = 0; i < std::min(size, view.shape[axis]); ++i) {
     walk(check, name, object[i], axis + 1, view,
          to == nullptr ? to : to + (i * view.strides[axis]));

@@ -34,10 +34,10 @@ constexpr std::int32_t kMinSegment = 512;
 constexpr std::size_t kPartialsBudget = std::size_t{16} << 20;
 
 // A latent's rows are so long that no tile stays in L1, and then longer tiles save on adding to the
-// sums. Only a single panel of scattered keys waits for memory more than that saves.
+// sums. Scattered keys come more slowly, and do best in tiles half as long.
 std::int64_t fewest_keys(const LayerSpec& spec, std::int64_t panels) {
-  if (!spec.latent() || (spec.sparse() && panels == 1)) return kMinTileKeys;
-  return panels > 2 ? kMaxTileKeys : kMaxTileKeys / 2;
+  if (!spec.latent()) return kMinTileKeys;
+  return (panels > 2 ? kMaxTileKeys : kMaxTileKeys / 2) / (spec.sparse() ? 2 : 1);
 }
 
 TileShape tile_shape(const LayerSpec& spec, std::int32_t query_len) {

@@ -1,6 +1,5 @@
 """The contenders for the recurrent layers. The peer is transformers' torch code for the layer."""
 
-import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,8 +39,7 @@ def _gated_delta(shape: RecurrentShape) -> _Layer:
     inputs = q, k, v, -gates[0], gates[1].bfloat16()
     repeated = (x.repeat_interleave(heads // shape.groups, 1) for x in (q, k))
     batched = [x.unflatten(0, (shape.batch, -1)) for x in (*repeated, *inputs[2:])]
-    # Unwrapped, these are torch code even where fla is installed.
-    rule = inspect.unwrap(
+    rule = (
         source.torch_recurrent_gated_delta_rule
         if shape.queries == 1
         else source.torch_chunk_gated_delta_rule
@@ -58,9 +56,7 @@ def _mamba2(shape: RecurrentShape) -> _Layer:
     x, b, c = _projection(shape, (heads, dim), (shape.groups, size), (shape.groups, size))
     dt = torch.rand(shape.tokens, heads, generator=seeded(2)).bfloat16()
     a, d = -torch.rand(heads, generator=seeded(3)), torch.rand(heads, generator=seeded(4))
-    update, scan = map(
-        inspect.unwrap, (source.mamba2_selective_state_update, source.mamba2_chunk_scan)
-    )
+    update, scan = source.mamba2_selective_state_update, source.mamba2_chunk_scan
 
     def peer(state: torch.Tensor) -> Any:
         if shape.queries == 1:
@@ -76,6 +72,9 @@ def _mamba2(shape: RecurrentShape) -> _Layer:
 
 
 def _layer(shape: RecurrentShape) -> _Layer:
+    from transformers import logging
+
+    logging.set_verbosity_error()  # It would say that its GPU kernels are missing.
     return _mamba2(shape) if shape.mamba2 else _gated_delta(shape)
 
 
