@@ -35,7 +35,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny_model("llama", vocab_size=256, max_position_embeddings=2048)
+    return tiny_model("llama", vocab_size=256, head_dim=32, max_position_embeddings=2048)
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +91,12 @@ def test_streamed_answers_come_whole_and_in_order(cli, folder):
     assert "prefill: 512 of 1261 tokens\nprefill: 1024 of 1261 tokens\n80 new tokens" in err
 
 
-def test_speculation_on_an_fp8_cache(cli, folder, model, tokenizer):
-    arguments = ["generate", "abc", "-m", folder, "-n", 10, "--no-chat", "--kv-dtype", "fp8"]
+@pytest.mark.parametrize("kv_dtype", ["fp8", "nvfp4"])
+def test_speculation_on_a_narrow_cache(cli, folder, model, tokenizer, kv_dtype):
+    arguments = ["generate", "abc", "-m", folder, "-n", 10, "--no-chat", "--kv-dtype", kv_dtype]
     arguments += ["--speculate", 4, "--draft-model", folder]
     [result] = json.loads(cli(*arguments, "--json")[1])["results"]
-    assert [result["tokens"]] == Runner(model, kv_dtype="fp8").generate(
+    assert [result["tokens"]] == Runner(model, kv_dtype=kv_dtype).generate(
         [tokenizer.encode("abc")], 10
     )
     assert "drafts accepted: 8 of 8 (100%)" in cli(*arguments)[2]
@@ -118,6 +119,19 @@ def test_a_hybrid_with_buckets_and_the_prefix_cache(cli, tokenizer, tmp_path, ca
     caplog.handler.setLevel(logging.INFO)
     assert "prefix cache: 32 of 66 prompt tokens" in cli(*arguments, "--verbose")[2]
     assert "kv_block_size=8" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_compiler_that_fails_gives_one_line(cli, folder, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no working C++ compiler\nand a long story")
+
+    monkeypatch.setattr("torch._inductor.compile", fail)
+    code, out, _ = cli("generate", "-m", folder, "--compile")
+    assert (code, out) == (
+        "octavo: LlamaForCausalLM cannot be compiled: no working C++ compiler",
+        "",
+    )
 
 
 def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
@@ -249,7 +263,7 @@ def test_bench_draws_its_picture(cli, tmp_path):
 
 def test_bench_of_a_model(cli, folder):
     report = json.loads(cli("bench", "--model", folder, "--context", 128, "--json")[1])
-    eager, same, _, fp8 = report["quality"]
+    eager, same, _, fp8, *_ = report["quality"]
     assert same["perplexity"] == pytest.approx(eager["perplexity"], rel=1e-4)
     assert same["greedy agreement"] == 1 > fp8["greedy agreement"] > 0.5
     assert [(row["batch"], row["context"]) for row in report["speculation"]] == [

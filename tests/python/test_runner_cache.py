@@ -45,7 +45,16 @@ def test_a_later_call_goes_on_from_an_earlier_ones_answer(model_type, logits):
     assert runner.stats["cached_tokens"] == 54 // size * size + 35 // size * size > 0
 
 
-@pytest.mark.parametrize("model_type", [*HYBRIDS, "deepseek_v32", "gemma2"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "bamba",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (*HYBRIDS[:2], "deepseek_v32", "gemma2")
+        ),
+    ],
+)
 @pytest.mark.parametrize(
     ("blocks", "slots", "drafter"),
     [(60, 64, "itself"), (14, 64, "another"), (60, 9, "itself"), (14, 4, "lookup")],

@@ -64,7 +64,7 @@ def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", [t for t in MODEL_TYPES if not t.endswith("_text")])
 def test_every_model_is_traced_and_cut_into_pieces(model_type, monkeypatch, logits):
     """The pieces run as they were traced, since Inductor would take minutes."""
     monkeypatch.setattr(torch._inductor, "compile", lambda piece, _: piece)

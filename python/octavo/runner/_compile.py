@@ -37,6 +37,7 @@ def _call_next(calls: Calls, *inputs: Any) -> Tensor:
 def _split(module: fx.GraphModule, arguments: list[list[Any]]) -> tuple[fx.GraphModule, list[str]]:
     """Turn each cut into a call of the step's next layer, and name the submodules between them."""
     graph = module.graph
+    graph.eliminate_dead_code()
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         calls = graph.placeholder("octavo_layers")
     parts, cuts = {}, 0

@@ -16,6 +16,7 @@ class Host:
     def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
         list_layers(model, settings)  # It refuses sizes that Octavo lacks.
         self._model, self._settings = model, settings
+        self._idle: list[KvCache] = []  # At most one.
         self._decoder: torch.nn.Module | None = None
         self._places: object = None
         self._versions: object = None
@@ -23,7 +24,7 @@ class Host:
 
     def clear_cache(self) -> None:
         # A call that is still running gives its cache back to the old list, so to nobody.
-        self._idle: list[KvCache] = []
+        self._idle = []
 
     @contextmanager
     def lend(self, lengths: Sequence[int]) -> Iterator[PagedModel]:
