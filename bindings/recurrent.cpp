@@ -66,8 +66,8 @@ class Call {
   }
 
   template <class Spec>
-  ArrayObject run(const BindingOf<Spec>& self, const typename Spec::Inputs& inputs,
-                  nb::handle state, const OptionalArray& out) {
+  ArrayObject run(const BindingOf<Spec>& self, const auto& inputs, nb::handle state,
+                  const OptionalArray& out) {
     const RecurrentBinding<Spec>& binding = self.checked(check);
     return run(state, out, [&](const MutableView& states, const MutableView& outs) {
       binding.run(inputs, states, outs);

@@ -99,6 +99,7 @@ RecurrentBinding<Spec> RecurrentPlan<Spec>::bind(std::span<std::byte> scratch,
 }
 
 template <class Spec>
+// NOLINTNEXTLINE(readability-redundant-typename): Clang 14 needs it.
 void RecurrentBinding<Spec>::run(const typename Spec::Inputs& inputs, const MutableView& state,
                                  const MutableView& out) const {
   const Check check("run");

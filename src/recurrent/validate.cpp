@@ -27,18 +27,19 @@ void validate_slot(const Check& check, Name name, std::int64_t slot, std::int64_
 // Checks the entries that belong to the tokens of one live sequence.
 void validate_tokens(const Check& check, const Batch& batch, std::int64_t num_slots,
                      std::int64_t first, std::int64_t end) {
-  const auto covers = [&](Name name, const std::optional<View>& entries) {
-    if (entries && entries->shape[0] < end) {
-      check.fail(name, " has ", entries->shape[0], " entries, but needs one for each live token");
+  const auto check_length = [&](Name name, const View& entries) {
+    if (entries.shape[0] < end) {
+      check.fail(name, " has ", entries.shape[0], " entries, but needs one for each live token");
     }
-    return entries.has_value();
   };
-  if (covers("save_slots", batch.save_slots)) {
+  if (batch.save_slots) {
+    check_length("save_slots", *batch.save_slots);
     for (std::int64_t token = first; token < end; ++token) {
       validate_slot(check, {"save_slots", token}, integer_at(*batch.save_slots, token), num_slots);
     }
   }
-  if (covers("parents", batch.parents)) {
+  if (batch.parents) {
+    check_length("parents", *batch.parents);
     for (std::int64_t token = first; token < end; ++token) {
       const std::int64_t parent = integer_at(*batch.parents, token);
       if (parent != token - first - 1) {

@@ -122,7 +122,7 @@ class Scanner : Scan {
     const auto [head, request] = job;
     Matrix from = start(request.start_slot, head);
     for (std::int32_t first = request.first_token; first < request.end_token;) {
-      // Only a state in the workspace may be stepped in place.
+      // All but a block's last token step in place, which only the workspace allows.
       const std::int32_t end = from.at == own_.at ? block_end(first, request.end_token) : first + 1;
       for (std::int32_t t = first; t < end; ++t) finish(t, head, read(t, head, tokens_[t - first]));
       const std::int32_t slot = step.save_slot(end - 1);
