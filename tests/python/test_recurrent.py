@@ -313,7 +313,10 @@ def test_silu_holds_over_the_whole_range():
     x = torch.cat([torch.linspace(-100, 100, 2001), torch.tensor([-3e38, 3e38, 1e-20])])[None]
     state = torch.empty(1, 0, x.shape[1])
     out = octavo.causal_conv1d(x, torch.ones_like(x).T, state, [1], [0], activation="silu")
-    torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=2e-6, atol=1e-25)
+    exact = torch.nn.functional.silu(x.double())
+    # A few roundings, and one of the exponent, which e^x magnifies by |x|.
+    roundings = 4 + x.clamp(max=0).abs()
+    assert ((out - exact).abs() <= roundings * 2**-23 * exact.abs() + 1e-25).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
