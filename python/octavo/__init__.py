@@ -1,22 +1,89 @@
 """Paged attention for LLM serving.
 
 Padding cannot touch live data, and a request's bits do not depend on its batch. The public API is
-the names below and ``octavo.runner``; every other module is private.
+the names below, ``octavo.distributed``, ``octavo.ops``, ``octavo.runner`` and
+``octavo.audit.adapters``; every other module is private.
 """
 
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from octavo._core import *  # noqa: F403
+from octavo._core import (
+    AttentionSpec,
+    Batch,
+    Binding,
+    BlockPool,
+    BucketGrid,
+    Buckets,
+    CacheLayout,
+    Conv1dBinding,
+    Conv1dSpec,
+    GatedDeltaBinding,
+    GatedDeltaSpec,
+    IndexerBinding,
+    IndexerSpec,
+    Mamba2Binding,
+    Mamba2Spec,
+    MlaBinding,
+    MlaSpec,
+    Plan,
+    append_kv,
+    append_mla,
+    attention,
+    causal_conv1d,
+    cpu_isa,
+    gated_delta_rule,
+    indexer_topk,
+    mamba2_scan,
+    merge_states,
+    mla_attention,
+    num_threads,
+    set_num_threads,
+)
 from octavo._core import __version__ as __version__
 
+__all__ = [
+    "AttentionSpec",
+    "Batch",
+    "Binding",
+    "BlockPool",
+    "BucketGrid",
+    "Buckets",
+    "CacheLayout",
+    "Conv1dBinding",
+    "Conv1dSpec",
+    "GatedDeltaBinding",
+    "GatedDeltaSpec",
+    "IndexerBinding",
+    "IndexerSpec",
+    "Mamba2Binding",
+    "Mamba2Spec",
+    "MlaBinding",
+    "MlaSpec",
+    "Plan",
+    "append_kv",
+    "append_mla",
+    "attention",
+    "causal_conv1d",
+    "cpu_isa",
+    "gated_delta_rule",
+    "indexer_topk",
+    "mamba2_scan",
+    "merge_states",
+    "mla_attention",
+    "num_threads",
+    "set_num_threads",
+]
+
 if TYPE_CHECKING:
+    from octavo import distributed as distributed
+    from octavo import ops as ops
     from octavo import runner as runner
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        """Import ``octavo.runner`` on first use, because it brings in torch and transformers."""
-        if name == "runner":
-            return importlib.import_module("octavo.runner")
+        """Import these on first use, because they bring in torch."""
+        if name in ("distributed", "ops", "runner"):
+            return importlib.import_module(f"octavo.{name}")
         raise AttributeError(f"module 'octavo' has no attribute {name!r}")

@@ -13,6 +13,7 @@ add_library(octavo_suite OBJECT
   cache_test.cpp
   conversion_test.cpp
   invariance_test.cpp
+  latent_test.cpp
   main.cpp
   overlap_test.cpp
   recurrent_test.cpp

@@ -37,5 +37,15 @@ TEST(Allocation, NoneInAStep) {
   EXPECT_TRUE(binding.describe().sequences[0].split);
 }
 
+TEST(Allocation, NoneInASparseStep) {
+  Scenario scenario({.spec = {.q_heads = 4, .kv_heads = 1, .head_dim = 16, .block_size = 16},
+                     .seqs = {{2, 1100}},
+                     .latent = true,
+                     .sparse = true});
+  const std::int64_t before = allocations;
+  scenario.run_latent();
+  EXPECT_EQ(allocations, before);
+}
+
 }  // namespace
 }  // namespace octavo::test

@@ -16,6 +16,35 @@ constexpr std::int64_t kGuard = 64;
 constexpr std::byte kPoison{0xff};
 constexpr std::int32_t kWildPage = 2'147'480'000;
 
+constexpr std::int64_t kListStep = 3;
+
+MlaSpec mla_spec(const Setting& setting, const Limits& limits) {
+  const AttentionSpec& spec = setting.spec;
+  MlaSpec mla{.heads = spec.q_heads,
+              .head_dim = spec.head_dim,
+              .v_dim = spec.v_dim(),
+              .block_size = spec.block_size,
+              .dtype = spec.dtype,
+              .kv_format = spec.kv_format};
+  if (setting.sparse) mla.topk = limits.max_kv_len;
+  return mla;
+}
+
+std::int64_t scratch_bytes(const Setting& setting, const Limits& limits) {
+  return static_cast<std::int64_t>(setting.latent
+                                       ? MlaPlan(mla_spec(setting, limits), limits).scratch_bytes()
+                                       : Plan(setting.spec, limits).scratch_bytes());
+}
+
+// An array of one head, without that axis.
+template <class Void>
+BasicView<Void> only_head(BasicView<Void> view) {
+  --view.rank;
+  view.shape[view.rank - 1] = view.shape[view.rank];
+  view.strides[view.rank - 1] = 1;
+  return view;
+}
+
 Limits limits_for(const Setting& setting) {
   Limits limits{.num_blocks = setting.padding,
                 .max_tokens = setting.padding,
@@ -34,6 +63,19 @@ std::vector<float> random_values(std::int64_t count, DType dtype, std::minstd_ra
   std::uniform_real_distribution<float> uniform(-2, 2);
   std::vector<float> values(count);
   for (float& value : values) value = static_cast<float>(round_to(dtype, uniform(random)));
+  return values;
+}
+
+// Values that the cache holds exactly.
+std::vector<float> random_rows(std::int64_t count, const AttentionSpec& spec,
+                               std::minstd_rand& random) {
+  if (spec.kv_format == KvFormat::kPlain) return random_values(count, spec.dtype, random);
+  std::vector<float> values = random_values(count, DType::kFloat8E4M3, random);
+  constexpr float kCodes[] = {6, -6, 4, -4, 3, -3, 2, -2, 1.5, -1.5, 1, -1, 0.5, -0.5, 0};
+  for (std::int64_t i = 0; spec.kv_format == KvFormat::kNvfp4 && i < count; ++i) {
+    const float code = kCodes[random() % (i % kNvfp4Group == 5 ? 2 : std::size(kCodes))];
+    values[i] = code / static_cast<float>(4 << (i / kNvfp4Group % 3));
+  }
   return values;
 }
 
@@ -78,19 +120,19 @@ std::span<std::byte> Guarded::bytes() const {
 Scenario::Scenario(const Setting& setting)
     : setting_(setting),
       limits_(limits_for(setting)),
-      plan_(spec_, limits_),
+      layer_(setting.latent ? LayerSpec(mla_spec(setting, limits_)) : spec_),
       columns_(ceil_div(limits_.max_kv_len, spec_.block_size) + setting.padding),
       appends_(std::ranges::all_of(
           setting.seqs, [](const Seq& s) { return s.query_len == 0 || s.kv_len >= s.query_len; })),
       table_(setting.seqs.size() * columns_, kWildPage),
-      scratch_(DType::kUInt8, {static_cast<std::int64_t>(plan_.scratch_bytes())}),
+      scratch_(DType::kUInt8, {scratch_bytes(setting, limits_)}),
       q_(spec_.dtype, {limits_.max_tokens, spec_.q_heads, spec_.head_dim}),
       k_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.head_dim}),
       v_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.v_dim()}),
       k_cache_(spec_.cache_dtype(),
-               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.head_dim}),
+               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, layer_.k_size()}),
       v_cache_(spec_.cache_dtype(),
-               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, spec_.v_dim()}),
+               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, layer_.v_size()}),
       out_(setting.float_out ? DType::kFloat32 : spec_.dtype,
            {limits_.max_tokens, spec_.q_heads, spec_.v_dim()}),
       lse_(DType::kFloat32, {limits_.max_tokens, spec_.q_heads}) {
@@ -118,11 +160,17 @@ void Scenario::fill(std::size_t seq, std::int64_t first_token,
   const auto [query_len, stated_kv_len, causal, seed] = setting_.seqs[seq];
   const std::int64_t kv_len = query_len == 0 ? 0 : stated_kv_len;
   std::minstd_rand random(seed + (kv_len * 7919) + query_len + 1);
-  const Data& data = data_.emplace_back(Data{
+  Data& data = data_.emplace_back(Data{
       first_token, random_values(query_len * spec_.q_heads * spec_.head_dim, spec_.dtype, random),
-      random_values(kv_len * spec_.kv_heads * spec_.head_dim, spec_.cache_dtype(), random),
-      random_values(kv_len * spec_.kv_heads * spec_.v_dim(), spec_.cache_dtype(), random)});
-  for (std::int64_t i = 0; i < query_len; ++i) put_token(q_.view, first_token + i, 0, data.q, i);
+      random_rows(kv_len * spec_.kv_heads * spec_.head_dim, spec_, random),
+      random_rows(kv_len * spec_.kv_heads * spec_.v_dim(), spec_, random)});
+  for (std::int64_t p = 0; setting_.latent && p < kv_len; ++p)
+    std::copy_n(&data.k[p * spec_.head_dim], spec_.v_dim(), &data.v[p * spec_.v_dim()]);
+  for (std::int64_t i = 0; i < query_len; ++i) {
+    put_token(q_.view, first_token + i, 0, data.q, i);
+    for (std::int64_t entry = 0; entry < layer_.topk; ++entry)
+      lists_.push_back(static_cast<std::int32_t>(kv_len - query_len + i - (entry * kListStep)));
+  }
 
   for (std::int64_t p = 0; p < kv_len; ++p) {
     std::int32_t& page = table_[(seq * columns_) + (p / spec_.block_size)];
@@ -135,20 +183,54 @@ void Scenario::fill(std::size_t seq, std::int64_t first_token,
       put_token(k_.view, first_token + query, 0, data.k, p);
       put_token(v_.view, first_token + query, 0, data.v, p);
     } else {
-      put_token(k_cache_.view, page, p % spec_.block_size, data.k, p);
-      put_token(v_cache_.view, page, p % spec_.block_size, data.v, p);
+      put_key(data, p, (page * spec_.block_size) + (p % spec_.block_size));
     }
   }
 }
 
-Binding Scenario::run() {
+void Scenario::put_key(const Data& data, std::int64_t position, std::int64_t slot) const {
+  if (!is_packed(spec_.kv_format)) {
+    put_token(k_cache_.view, slot / spec_.block_size, slot % spec_.block_size, data.k, position);
+    put_token(v_cache_.view, slot / spec_.block_size, slot % spec_.block_size, data.v, position);
+    return;
+  }
+  const auto row = [&](const std::vector<float>& rows, std::int64_t dim) {
+    return View(&rows[position * spec_.kv_heads * dim], DType::kFloat32, {1, spec_.kv_heads, dim});
+  };
+  const View slots(&slot, DType::kInt64, {1});
+  if (setting_.latent) {
+    append_mla(only_head(row(data.k, spec_.head_dim)), only_head(k_cache_.view), slots,
+               spec_.v_dim());
+  } else {
+    append_kv(row(data.k, spec_.head_dim), row(data.v, spec_.v_dim()), k_cache_.view, v_cache_.view,
+              slots);
+  }
+}
+
+Batch Scenario::batch() const {
   const std::int64_t seqs = std::ssize(query_lens_);
+  return {.query_lens = {query_lens_.data(), DType::kInt32, {seqs}},
+          .kv_lens = {kv_lens_.data(), DType::kInt32, {seqs}},
+          .block_table = {table_.data(), DType::kInt32, {seqs, columns_}},
+          .causal = View(causal_.data(), DType::kInt32, {seqs})};
+}
+
+MlaBinding Scenario::run_latent() {
   set_num_threads(setting_.threads);
-  const Binding binding =
-      plan_.bind(scratch_.bytes(), {.query_lens = {query_lens_.data(), DType::kInt32, {seqs}},
-                                    .kv_lens = {kv_lens_.data(), DType::kInt32, {seqs}},
-                                    .block_table = {table_.data(), DType::kInt32, {seqs, columns_}},
-                                    .causal = View(causal_.data(), DType::kInt32, {seqs})});
+  const MlaBinding binding =
+      MlaPlan(mla_spec(setting_, limits_), limits_).bind(scratch_.bytes(), batch());
+  if (appends_) binding.append(only_head(k_.view), only_head(k_cache_.view));
+  MlaOptions options{.scale = 1 / std::sqrt(static_cast<float>(spec_.head_dim)), .lse = lse_.view};
+  if (setting_.sparse)
+    options.indices =
+        View(lists_.data(), DType::kInt32, {std::ssize(lists_) / layer_.topk, layer_.topk});
+  binding.run(q_.view, only_head(k_cache_.view), out_.view, options);
+  return binding;
+}
+
+Binding Scenario::run() {
+  set_num_threads(setting_.threads);
+  const Binding binding = Plan(spec_, limits_).bind(scratch_.bytes(), batch());
   if (appends_) binding.append(k_.view, v_.view, k_cache_.view, v_cache_.view);
   RunOptions options{.lse = lse_.view};
   if (!setting_.alibi_slopes.empty())
@@ -182,6 +264,7 @@ Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int6
     if (!setting_.alibi_slopes.empty())
       scores[j] -= setting_.alibi_slopes[head] * static_cast<Real>(std::abs(position - j));
     if (position - j > spec_.variant.window.left.value_or(kMaxKvLen)) scores[j] = -INFINITY;
+    if (setting_.sparse && (position - j) % kListStep != 0) scores[j] = -INFINITY;
   }
   const Real top = *std::ranges::max_element(scores);
   Real sum = 0;

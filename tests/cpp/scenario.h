@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/layer_spec.h"
 #include "octavo/octavo.h"
 
 namespace octavo::test {
@@ -38,6 +39,8 @@ struct Seq {
 struct Setting {
   AttentionSpec spec = {.q_heads = 4, .kv_heads = 2, .head_dim = 64, .block_size = 16};
   std::vector<Seq> seqs;
+  bool latent = false;  ///< MLA, on the sizes of `spec`.
+  bool sparse = false;  ///< MLA whose queries list their own key and every third before it.
   bool head_major = false;
   bool float_out = false;
   std::vector<float> alibi_slopes = {};
@@ -52,6 +55,7 @@ class Scenario {
 
   /// Binds, appends the step's own keys, and runs.
   Binding run();
+  MlaBinding run_latent();
 
   /// Compares with float64 attention. As in FlashAttention's tests, the error may be twice that of
   /// plain attention in the output's own precision.
@@ -77,6 +81,8 @@ class Scenario {
   };
 
   void fill(std::size_t seq, std::int64_t first_token, std::vector<std::int32_t>& free_pages);
+  void put_key(const Data& data, std::int64_t position, std::int64_t slot) const;
+  [[nodiscard]] Batch batch() const;
   template <class Real>
   [[nodiscard]] Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head,
                               DType rounding) const;
@@ -84,10 +90,10 @@ class Scenario {
   Setting setting_;
   const AttentionSpec& spec_ = setting_.spec;
   Limits limits_;
-  Plan plan_;
+  LayerSpec layer_;
   std::int64_t columns_;
   bool appends_;  // Not if a sequence has more queries than keys.
-  std::vector<std::int32_t> query_lens_, kv_lens_, causal_, table_;
+  std::vector<std::int32_t> query_lens_, kv_lens_, causal_, table_, lists_;
   std::vector<Data> data_;
   Guarded scratch_, q_, k_, v_, k_cache_, v_cache_, out_, lse_;
 };

@@ -9,9 +9,10 @@ import torch
 from transformers import PreTrainedModel
 
 from octavo.runner import Runner
-from octavo.runner._cache import KvCache, Settings
+from octavo.runner._cache import KvCache
 from octavo.runner._model import PagedModel
 from octavo.runner._scheduler import Chunk, Request
+from octavo.runner._settings import Settings
 
 Row = dict[str, str | float]
 
@@ -64,7 +65,9 @@ def throughput(model: PreTrainedModel, text: list[int], context: int) -> Iterato
             stock([prompt])
 
     stock([text[:8]])  # This brings the weights into memory.
-    own = _seconds(lambda: Runner(model).generate(prompts, _NEW_TOKENS, stop_tokens=()))
+    own = _seconds(
+        lambda: Runner(model, prefix_cache=False).generate(prompts, _NEW_TOKENS, stop_tokens=())
+    )
     tokens = _REQUESTS * _NEW_TOKENS
     yield {"engine": "octavo", "tokens/s": tokens / own, "octavo's lead": 1.0}
     for name, call in (("one by one", one_by_one), ("one padded batch", lambda: stock(prompts))):
@@ -84,7 +87,12 @@ def speculation(model: PreTrainedModel, text: list[int], context: int) -> Iterat
             row: Row = {"batch": batch, "context": length}
             for label, drafts in (("ms/token", 0), (f"with {_DRAFTS} drafts", _DRAFTS)):
                 # One step holds all prefills, so that the requests decode together.
-                runner = Runner(model, speculate=drafts, max_tokens=batch * (length + drafts))
+                runner = Runner(
+                    model,
+                    prefix_cache=False,
+                    speculate=drafts,
+                    max_tokens=batch * (length + drafts),
+                )
                 updates = runner.stream(prompts, _NEW_TOKENS, stop_tokens=())
                 prefills = [next(updates) for _ in prompts]
                 if len({update.index for update in prefills if update.tokens}) < batch:

@@ -1,0 +1,114 @@
+// MLA, the packed formats and the indexer, at sizes that an emulator can run.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "numbers.h"
+#include "scenario.h"
+
+namespace octavo::test {
+namespace {
+
+class Latent : public testing::TestWithParam<DType> {
+ protected:
+  // The first sequence takes the narrow kernels on every instruction set, and the second the wide.
+  static Setting setting(std::int64_t heads, std::int64_t head_dim, std::int64_t v_dim,
+                         KvFormat format) {
+    return {.spec = {.q_heads = heads,
+                     .kv_heads = 1,
+                     .head_dim = head_dim,
+                     .v_head_dim = v_dim,
+                     .block_size = 16,
+                     .dtype = GetParam(),
+                     .kv_format = format},
+            .seqs = {{1, 70}, {10, 37}},
+            .latent = format != KvFormat::kNvfp4,
+            .float_out = true};
+  }
+
+  static testing::AssertionResult is_right(const Setting& setting) {
+    Scenario scenario(setting);
+    scenario.run_latent();
+    return scenario.matches_reference();
+  }
+};
+
+TEST_P(Latent, AnyWidthInEitherFormat) {
+  for (const KvFormat format : {KvFormat::kPlain, KvFormat::kFp8DsMla}) {
+    for (const auto& [head_dim, v_dim] : {std::pair{2, 1}, {22, 19}, {402, 140}})
+      EXPECT_TRUE(is_right(setting(5, head_dim, v_dim, format))) << head_dim;
+  }
+}
+
+TEST_P(Latent, SparseAtFewAndManyHeads) {
+  for (const int heads : {3, 50}) {
+    Setting sparse = setting(heads, 24, 16, KvFormat::kPlain);
+    sparse.seqs = {{2, 230}, {0, 0}, {3, 3}};
+    sparse.sparse = true;
+    EXPECT_TRUE(is_right(sparse)) << heads;
+  }
+}
+
+TEST_P(Latent, AttentionOverNvfp4) {
+  Scenario scenario(setting(5, 48, 16, KvFormat::kNvfp4));
+  scenario.run();
+  EXPECT_TRUE(scenario.matches_reference());
+}
+
+// Small integers make every score exact, and many of them equal.
+TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {
+  constexpr std::int64_t kKeys = 150;
+  constexpr std::int64_t kDim = 38;
+  constexpr std::int64_t kTopk = 20;
+  const DType dtype = GetParam();
+  for (const std::int64_t heads : {1, 13, 32, 64}) {
+    const Guarded q(dtype, {1, heads, kDim}), weights(dtype, {1, heads});
+    const Guarded keys(dtype, {1, kKeys + 9, kDim}), out(DType::kInt32, {1, kTopk});
+    std::minstd_rand random(heads);
+    const auto fill = [&](const Guarded& array, std::int64_t count) {
+      std::vector<int> values(count);
+      for (std::int64_t i = 0; i < count; ++i) {
+        values[i] = static_cast<int>(random() % 3) - 1;
+        put(array.view.data, dtype, i, values[i]);
+      }
+      return values;
+    };
+    const auto q_values = fill(q, heads * kDim);
+    const auto k_values = fill(keys, kKeys * kDim);
+    const auto w_values = fill(weights, heads);
+
+    std::vector<std::pair<int, std::int32_t>> order;
+    for (std::int32_t key = 0; key < kKeys; ++key) {
+      int score = 0;
+      for (std::int64_t head = 0; head < heads; ++head) {
+        const auto query = q_values.begin() + (head * kDim);
+        score += w_values[head] *
+                 std::max(std::inner_product(query, query + kDim, &k_values[key * kDim], 0), 0);
+      }
+      order.emplace_back(-score, key);
+    }
+    std::ranges::sort(order);
+    std::vector<std::int32_t> expected(kTopk);
+    std::transform(order.begin(), order.begin() + kTopk, expected.begin(),
+                   [](auto entry) { return entry.second; });
+    std::ranges::sort(expected);
+
+    const std::int64_t one = 1, page = 0, length = kKeys;
+    indexer_topk(q.view, weights.view, keys.view,
+                 {.query_lens = {&one, DType::kInt64, {1}},
+                  .kv_lens = {&length, DType::kInt64, {1}},
+                  .block_table = {&page, DType::kInt64, {1, 1}}},
+                 out.view);
+    const auto* chosen = static_cast<const std::int32_t*>(out.view.data);
+    EXPECT_EQ(std::vector(chosen, chosen + kTopk), expected) << heads;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(DTypes, Latent,
+                         testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
+
+}  // namespace
+}  // namespace octavo::test
