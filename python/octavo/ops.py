@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
+from torch.nn.functional import pad
 
 import octavo
 
@@ -18,6 +19,7 @@ __all__ = [
     "append_kv",
     "append_mla",
     "attention",
+    "batch_slots",
     "causal_conv1d",
     "gated_delta_rule",
     "indexer_topk",
@@ -29,7 +31,11 @@ __all__ = [
 
 def _op(*mutated: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
     def define(function: Callable[..., Any]) -> CustomOpDef:
-        op = torch.library.custom_op(f"octavo::{function.__name__}", function, mutates_args=mutated)
+        # An `int[1]` takes a list, or one integer as a list of one. No annotation stands for it.
+        schema = torch.library.infer_schema(function, mutates_args=mutated)
+        schema = schema.replace("SymInt[]? window", "int[1]? window")
+        name = f"octavo::{function.__name__}"
+        op = torch.library.custom_op(name, function, mutates_args=mutated, schema=schema)
         op.__doc__ = function.__doc__
         return op
 
@@ -40,6 +46,12 @@ def _shape(name: str, tensor: Tensor, rank: int) -> torch.Size:
     if tensor.ndim != rank:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {rank} dimensions")
     return tensor.shape
+
+
+def _window(sizes: list[int] | None) -> Any:
+    if sizes is None:
+        return None
+    return sizes[0] if len(sizes) == 1 else [None if size == -1 else size for size in sizes]
 
 
 def _bind_pages(
@@ -102,14 +114,17 @@ def attention(
     *,
     scale: float | None = None,
     causal: bool = True,
-    window: int | None = None,
+    window: list[int] | None = None,
     chunk: int | None = None,
     chunk_lookback: int = 0,
     clamp_ranges: bool = False,
     softcap: float | None = None,
     kv_format: str | None = None,
 ) -> None:
-    """As ``octavo.attention``. ``causal_seqs``, ``[seqs]``, takes the place of ``causal``."""
+    """As ``octavo.attention``. ``causal_seqs``, ``[seqs]``, takes the place of ``causal``.
+
+    ``window`` is a size, or ``(left, right)`` with -1 for no bound.
+    """
     _, q_heads, head_dim = _shape("q", q, 3)
     _, block_size, kv_heads, _ = _shape("k_cache", k_cache, 4)
     spec = octavo.AttentionSpec(
@@ -120,7 +135,7 @@ def attention(
         q.dtype,
         v_head_dim=_shape("out", out, 3)[2],
         kv_format=kv_format or ("fp8_e4m3" if k_cache.dtype == torch.float8_e4m3fn else None),
-        window=window,
+        window=_window(window),
         chunk=chunk,
         chunk_lookback=chunk_lookback,
         clamp_ranges=clamp_ranges,
@@ -140,6 +155,36 @@ def attention(
         k_scale=k_scale,
         v_scale=v_scale,
     )
+
+
+@_op()
+def batch_slots(
+    query_lens: Tensor, kv_lens: Tensor, block_table: Tensor, *, block_size: int, tokens: int
+) -> Tensor:
+    """The ``slots`` at which ``Binding.append`` would store a step, padded to ``tokens`` by -1."""
+    seqs, width = _shape("block_table", block_table, 2)
+    for name, lens in (("query_lens", query_lens), ("kv_lens", kv_lens)):
+        if lens.shape != (seqs,):
+            raise ValueError(f"{name} has shape {list(lens.shape)}, but must be [{seqs}]")
+    fits = (query_lens > 0) & (query_lens <= kv_lens) & (kv_lens <= width * block_size)
+    for seq in (~fits & (query_lens != 0)).nonzero().flatten().tolist():
+        raise ValueError(
+            f"query_lens[{seq}] is {int(query_lens[seq])} and kv_lens[{seq}] {int(kv_lens[seq])}, "
+            f"but 0 <= query_len <= kv_len <= {width * block_size}, a row of block_table, must hold"
+        )
+    if (live := int(query_lens.sum())) > tokens:
+        raise ValueError(f"tokens is {tokens}, but must be at least sum(query_lens), {live}")
+    rows = torch.repeat_interleave(query_lens)
+    positions = torch.arange(live) + (kv_lens - query_lens.cumsum(0))[rows]
+    pages = block_table[rows, positions // block_size].long()
+    for row in rows[pages < 0].tolist():
+        raise ValueError(f"block_table[{row}] has a negative entry, but the step writes that page")
+    return pad(pages * block_size + positions % block_size, (0, tokens - live), value=-1)
+
+
+@batch_slots.register_fake
+def _(query_lens: Tensor, *_: Tensor, block_size: int, tokens: int) -> Tensor:
+    return query_lens.new_empty(tokens, dtype=torch.int64)
 
 
 @_op("k_cache", "v_cache")

@@ -103,6 +103,7 @@ def assert_same_tensors(found, expected):
         (attention, {}),
         (attention, {"scale": 0.1, "window": 3, "softcap": 2.0, "sinks": normal(4)}),
         (attention, {"chunk": 2, "chunk_lookback": 1, "causal": False, "alibi_slopes": normal(4)}),
+        (attention, {"window": (2, 1), "causal": False}),
         (mla_attention, {}),
         (mla_attention, {"topk": 3}),
         (indexer_topk, {}),
@@ -137,6 +138,37 @@ def test_an_append_equals_its_one_call_form(name):
     getattr(octavo, name)(**expected)
     check(name, arguments)
     assert_same_tensors(arguments, expected)
+
+
+@pytest.mark.parametrize(("window", "same"), [((-1, 1), (None, 1)), ([2, -1], (2, None))])
+def test_minus_one_leaves_a_side_of_the_window_open(window, same):
+    arguments, plan, _ = attention(causal=False)
+    scratch, out = torch.empty(plan.scratch_bytes, dtype=torch.uint8), torch.empty(TOKENS, 4, 8)
+    ops.attention(**arguments, scratch=scratch, out=out, window=window)
+    assert torch.equal(out, octavo.attention(**arguments, window=same))
+
+
+def test_batch_slots_are_where_a_binding_appends():
+    batch = {"query_lens": integers([5, 0, 1]), "kv_lens": integers([7, -99, 3])}
+    batch["block_table"] = integers([[2, 0], [-7, 99], [1, -1]])
+    slots = check("batch_slots", batch | {"block_size": 4, "tokens": TOKENS})
+    assert slots.tolist() == [10, 11, 0, 1, 2, 6, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_lens": integers([7])}, r"kv_lens has shape \[1\], but must be \[2\]"),
+        ({"kv_lens": integers([4, 3])}, r"query_lens\[0\] is 5 and kv_lens\[0\] 4"),
+        ({"kv_lens": integers([9, 3])}, "kv_len <= 8"),
+        ({"query_lens": integers([5, -1])}, r"query_lens\[1\] is -1"),
+        ({"kv_lens": integers([7, 5])}, r"block_table\[1\] has a negative entry"),
+        ({"tokens": 5}, r"tokens is 5, but must be at least sum\(query_lens\), 6"),
+    ],
+)
+def test_batch_slots_refuses_a_token_that_has_no_slot(changes, message):
+    with pytest.raises(ValueError, match=message):
+        ops.batch_slots(**pages() | {"block_size": 4, "tokens": TOKENS} | changes)
 
 
 def test_merge_states():
