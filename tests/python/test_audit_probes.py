@@ -228,6 +228,16 @@ def test_one_fault_is_not_blamed_on_another_probe():
     assert probe("attention", "stale-nan", function).verdict is Verdict.UNKNOWN
 
 
+@pytest.mark.parametrize("operation", READERS)
+def test_a_decode_path_that_is_chosen_by_shape_is_caught(operation):
+    def one_token_each(right, a):
+        lens = a["query_lens"]
+        is_decode = len(a["q"]) == len(lens) and lens.max() == 1
+        return right(query_lens=np.ones_like(lens) if is_decode else lens)
+
+    assert probe(operation, "padded-rows", planted(operation, one_token_each)).verdict == "fault"
+
+
 def blind(right, a):
     return right(window=None)
 

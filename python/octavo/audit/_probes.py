@@ -41,6 +41,12 @@ _PADDED_ROWS = [
     for row in ((1, 0), (1, 5), (0, 5))
     for at in range(len(batch), -1, -1)
 ]
+# A decode batch that is padded to a bucket: a row of q for each sequence, live or not.
+_PADDED_DECODES = [
+    Case.of((1, 16), (0, 5, "padding"), pad_tokens=1),
+    Case.of((1, 20), (0, 5, "padding"), (1, 9), (0, 0, "padding"), pad_tokens=2),
+]
+_ZERO_ROWS = _PADDED_TOKENS[:6] + _PADDED_DECODES
 _WINDOWS = [
     Case.of(*batch, feature="window", window=window)
     for window in (4, 1, 16, 17)
@@ -125,16 +131,21 @@ PROBES = (
         [Case.of((1, 16), (1, 16, "nan")), Case.of((3, 40, "nan"), (5, 21), (2, 2, "nan"))],
     ),
     Probe("padded-tokens", checks.values_and_writes, _PADDED_TOKENS),
-    Probe("padded-rows", checks.values_and_writes, _PADDED_ROWS),
+    Probe(
+        "padded-rows",
+        checks.values_and_writes,
+        _PADDED_ROWS + _PADDED_DECODES,
+        control=lambda case: replace(case.plain(), pad_tokens=case.pad_tokens),
+    ),
     Probe("padded-heads", checks.values, _HEADS),
     Probe("out-of-bounds", checks.writes, _MIXED + _HEADS, control=None),
     Probe(
         "empty-rows",
         checks.zeros,
-        [Case.of((1, 16), (1, 0)), Case.of((1, 0), (5, 21)), *_PADDED_TOKENS[:6]],
+        [Case.of((1, 16), (1, 0)), Case.of((1, 0), (5, 21)), *_ZERO_ROWS],
         _PAGED,
     ),
-    Probe("empty-rows", checks.zeros, _PADDED_ROWS[:2] + _PADDED_TOKENS[:6], _RECURRENT),
+    Probe("empty-rows", checks.zeros, _PADDED_ROWS[:2] + _ZERO_ROWS, _RECURRENT),
     Probe("window-edges", checks.window, _WINDOWS, ["attention"]),
     Probe(
         "freed-pages",
