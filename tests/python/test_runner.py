@@ -248,6 +248,10 @@ def test_bad_settings(llama):
         ({"speculate": 2, "state_slots": 2}, "state_slots is 2, but must be at least 3"),
         ({"buckets": [4, -1]}, r"buckets\[1\] is -1"),
         ({"buckets": [0]}, "must have a size of at least 1"),
+        ({"buckets": range(10**12)}, "buckets is too long"),
+        ({"buckets": [1, 2**30], "max_tokens": 4}, "the largest bucket is 1073741824"),
+        ({"max_tokens": 10**30, "compile": True}, "max_tokens is 1000.*at most 16777216"),
+        ({"max_seqs": 10**30}, "max_seqs is 1000.*at most 1048576"),
         ({"draft_model": llama}, "speculate is 0, but must be at least 1"),
         ({"speculate": 1, "draft_model": tiny_model("llama", vocab_size=50)}, "a vocabulary of 50"),
     ]:

@@ -125,6 +125,16 @@ def test_new_weights_drop_the_prefix_cache(change, logits):
     assert runner.stats["cached_tokens"] == 0
 
 
+def test_a_new_weight_at_the_old_ones_address_drops_the_prefix_cache(logits):
+    model = tiny_model("llama")
+    weight = model.model.layers[0].self_attn.v_proj.weight
+    memory, runner = weight.detach().numpy(), Runner(model)
+    for _ in range(2):
+        memory *= -1
+        weight.data = torch.from_numpy(memory)
+        check_against_eager(model, [START], runner.generate([START], 2), logits)
+
+
 def test_a_running_call_does_not_bring_a_cleared_cache_back(llama):
     runner = Runner(llama)
     updates = runner.stream([START], 3)

@@ -89,10 +89,13 @@ def generate(
     ] = False,
     kv_blocks: Annotated[
         int | None,
-        typer.Option(min=1, help="Blocks in the cache. [default: what the prompts need]"),
+        typer.Option(
+            min=1, max=2**31 - 1, help="Blocks in the cache. [default: what the prompts need]"
+        ),
     ] = None,
     kv_block_size: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in each of --kv-blocks. [default: 16]")
+        int | None,
+        typer.Option(min=1, max=2**30, help="Tokens in each of --kv-blocks. [default: 16]"),
     ] = None,
     state_slots: Annotated[
         int | None,

@@ -14,8 +14,6 @@ from octavo.runner._settings import Settings
 from octavo.runner._sizing import STATES, base_layout, size_pools
 from octavo.runner._support import list_layers
 
-__all__ = ["KvCache", "Settings"]
-
 _log = logging.getLogger("octavo.runner")
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Protocol
 
 from octavo.runner._model import PagedModel
@@ -38,9 +39,8 @@ class PromptLookup:
                 filter(None, (ends.get(tuple(tokens[-n:])) for n in self._SIZES)), None
             ):
                 # If the match runs into the end, the text is repeating with that period.
-                chunk.drafts = (tokens[match : match + chunk.draft_room] * chunk.draft_room)[
-                    : chunk.draft_room
-                ]
+                following = cycle(tokens[match : match + chunk.draft_room])
+                chunk.drafts = list(islice(following, chunk.draft_room))
 
 
 class DraftModel:
@@ -48,7 +48,6 @@ class DraftModel:
 
     def __init__(self, model: PagedModel) -> None:
         self._model = model
-        self._cache = model.cache
         self._cache = model.cache
         self._committed: dict[Request, int] = {}
         self._pending: dict[Request, list[int]] = {}  # Computed since; it may end in drafts.

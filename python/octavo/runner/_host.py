@@ -1,5 +1,6 @@
 """What a runner keeps of a model from one call to the next: its cache and its compiled code."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -44,7 +45,11 @@ class Host:
     def _follow_weights(self) -> None:
         """Weights that were written make the cache stale; replaced ones, the compiled code too."""
         weights = [*self._model.parameters(), *self._model.buffers()]
-        places = [(weight.data_ptr(), weight.dtype, weight.shape) for weight in weights]
+        # An address alone is not enough: a new weight may be given that of a freed one.
+        places = [
+            (weakref.ref(weight.untyped_storage()), weight.data_ptr(), weight.dtype, weight.shape)
+            for weight in weights
+        ]
         versions = [weight._version for weight in weights if not weight.is_inference()]
         if (places, versions) != (self._places, self._versions):
             self.clear_cache()

@@ -14,7 +14,7 @@ from octavo.runner._host import Host
 from octavo.runner._model import PagedModel
 from octavo.runner._sampling import Sampler
 from octavo.runner._scheduler import Chunk, Request, Scheduler
-from octavo.runner._settings import KV_DTYPES, Settings, flag, integer, step_sizes
+from octavo.runner._settings import KV_DTYPES, MAX_SEQS, Settings, flag, integer, step_sizes
 from octavo.runner._support import check_model
 
 
@@ -86,7 +86,7 @@ class Runner:
             layout=layout,
             kv_dtype=kv_dtype,
             max_tokens=max_tokens,
-            max_seqs=integer("max_seqs", max_seqs, at_least=1),
+            max_seqs=integer("max_seqs", max_seqs, at_least=1, at_most=MAX_SEQS),
             speculate=min(speculate, max_tokens - 1),
             prefix_cache=flag("prefix_cache", prefix_cache),
             state_slots=state_slots,
@@ -186,7 +186,7 @@ class Runner:
         if isinstance(prompt, str) or not isinstance(prompt, Iterable):
             raise TypeError(f"{name} is a {type(prompt).__name__}, but must be a list of token ids")
         tokens = [
-            integer(f"{name}[{i}]", token, at_least=0, below=self._vocabulary)
+            integer(f"{name}[{i}]", token, 0, self._vocabulary - 1, "the vocabulary has ids 0 to")
             for i, token in enumerate(prompt)
         ]
         if not tokens:

@@ -3,10 +3,13 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import octavo
 
 BLOCK_SIZE = 16
+MAX_TOKENS, MAX_SEQS = 2**24, 2**20  # Of any Plan.
+_MAX_BUCKETS = 2**20
 PLAIN_KV_DTYPES = ("float32", "bfloat16", "float16")
 KV_DTYPES = (*PLAIN_KV_DTYPES, "fp8", "nvfp4")
 
@@ -36,7 +39,7 @@ def step_sizes(
 ) -> tuple[octavo.Buckets | None, int]:
     """The buckets that a step can be padded to, and its most tokens."""
     if max_tokens is not None:
-        max_tokens = integer("max_tokens", max_tokens, at_least=1)
+        max_tokens = integer("max_tokens", max_tokens, at_least=1, at_most=MAX_TOKENS)
     if buckets is None:
         max_tokens = max_tokens or 512
         if not compile:
@@ -44,23 +47,28 @@ def step_sizes(
         buckets = [min(2**i, max_tokens) for i in range(max_tokens.bit_length() + 1)]
     if isinstance(buckets, str) or not isinstance(buckets, Iterable):
         raise TypeError(f"buckets is {buckets!r}, but must be octavo.Buckets or a list of sizes")
-    sizes = {integer(f"buckets[{i}]", size, at_least=0) for i, size in enumerate(buckets)} - {0}
+    if len(listed := list(islice(buckets, _MAX_BUCKETS + 1))) > _MAX_BUCKETS:
+        raise ValueError(f"buckets is too long: it may have at most {_MAX_BUCKETS} sizes")
+    sizes = {integer(f"buckets[{i}]", size, at_least=0) for i, size in enumerate(listed)} - {0}
     if not sizes:
         raise ValueError(f"buckets is {buckets!r}, but must have a size of at least 1")
     max_tokens = min(max_tokens or max(sizes), max(sizes))
     largest = min(size for size in sizes if size >= max_tokens)
+    integer("the largest bucket", largest, at_least=1, at_most=MAX_TOKENS)
     return octavo.Buckets([size for size in sizes if size <= largest]), max_tokens
 
 
-def integer(name: str, value: int, at_least: int, below: int | None = None) -> int:
+def integer(
+    name: str, value: int, at_least: int, at_most: int | None = None, rule: str = "must be at most"
+) -> int:
     try:
         value = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}, but must be an integer") from None
     if value < at_least:
         raise ValueError(f"{name} is {value}, but must be at least {at_least}")
-    if below is not None and value >= below:
-        raise ValueError(f"{name} is {value}, but the vocabulary has ids 0 to {below - 1}")
+    if at_most is not None and value > at_most:
+        raise ValueError(f"{name} is {value}, but {rule} {at_most}")
     return value
 
 
