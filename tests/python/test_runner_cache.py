@@ -1,6 +1,7 @@
 """The runner's prefix cache, state slots and buckets, against transformers' eager code."""
 
 import logging
+import pickle
 import re
 
 import pytest
@@ -145,6 +146,12 @@ def test_a_running_call_does_not_bring_a_cleared_cache_back(llama):
     assert runner.stats["cached_tokens"] == 0
 
 
+def test_a_runner_that_holds_a_cache_can_be_pickled(llama):
+    runner = Runner(llama)
+    expected = runner.generate([START], 2)
+    assert pickle.loads(pickle.dumps(runner)).generate([START], 2) == expected
+
+
 def test_calls_may_overlap(llama):
     runner = Runner(llama)
     expected = runner.generate(PROMPTS[:2], 6)
@@ -198,6 +205,8 @@ def test_a_hybrids_block_holds_its_state_and_is_logged_in_one_line(caplog):
     )
 
 
-def test_state_slots_past_the_memory_are_refused():
+def test_a_cache_past_the_memory_is_refused(llama):
+    with pytest.raises(ValueError, match="has 64 blocks, but free memory holds"):
+        Runner(llama, layout=octavo.CacheLayout(64, 2**30)).generate([START])
     with pytest.raises(ValueError, match=f"has {2**30} state slots, but free memory holds"):
         Runner(tiny_model("bamba"), state_slots=2**30).generate([START])

@@ -23,6 +23,10 @@ class Host:
         self._versions: object = None
         self._follow_weights()
 
+    def __reduce__(self) -> tuple[type["Host"], tuple[PreTrainedModel, Settings]]:
+        """A copy starts with no cache."""
+        return Host, (self._model, self._settings)
+
     def clear_cache(self) -> None:
         # A call that is still running gives its cache back to the old list, so to nobody.
         self._idle = []

@@ -33,7 +33,8 @@ class Layer(ABC):
     @property
     def unit_bytes(self) -> int:
         """Of one kernel block, or one slot."""
-        return sum(tensor.nbytes for tensor in self.allocate(1))
+        with torch.device("meta"):
+            return sum(tensor.nbytes for tensor in self.allocate(1))
 
     @abstractmethod
     def allocate(self, count: int) -> Storage:
