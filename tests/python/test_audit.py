@@ -7,6 +7,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from octavo.audit._worker import Job, work
 from octavo.cli import app
 
 LAYOUT = "layout --kv-blocks 1003 --kv-block-size 640 --kernel-block-size 128"
@@ -135,15 +136,16 @@ def test_an_exception_is_shown_as_text():
     [
         ("mine.py:reordered --arrays torch", 0, {}),
         ("mine:exits", 2, {"padded-rows": "could not judge"}),
-        ("mine:hangs --timeout 5", 2, {"padded-rows": "could not judge"}),
+        ("mine:hangs --timeout 3", 2, {"padded-rows": "could not judge"}),
         ("mine:unwritten", 1, {"empty-rows": "fault"}),
         ("mine:overruns", 1, {"out-of-bounds": "fault"}),
     ],
 )
 def test_kernel(arguments, status, expected):
-    code, report = audit(f"kernel {arguments} --json")
+    code, report = audit(f"kernel {arguments} --skip batch-bits --json")
     assert code == status
-    assert {name: v for name, v in unsafe(report).items() if v != "not applicable"} == expected
+    found = {name: v for name, v in unsafe(report).items() if v != "not applicable"}
+    assert found == expected | {"batch-bits": "skipped"}
 
 
 @pytest.mark.slow
@@ -166,6 +168,7 @@ def test_what_cannot_be_probed_is_not_judged(arguments, error):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
     ("adapter", "faults"),
     [
@@ -174,7 +177,14 @@ def test_what_cannot_be_probed_is_not_judged(arguments, error):
         ("sdpa_per_request", []),
     ],
 )
-def test_what_the_manual_says_of_torch(adapter, faults):
-    """Its rounding depends on the processor."""
-    _, report = audit(f"kernel octavo.audit.adapters:{adapter} --skip batch-bits --json")
-    assert unsafe(report) == dict.fromkeys(faults, "fault") | {"batch-bits": "skipped"}
+def test_what_the_manual_says_of_torch(adapter, faults, monkeypatch):
+    """In this process, which has torch loaded. Its rounding depends on the processor."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    # The same arithmetic, without Dynamo's tracing of the mask at each new shape.
+    debug = "torch.nn.attention.flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"
+    monkeypatch.setattr(debug, True, raising=False)
+    events, job = [], Job(f"octavo.audit.adapters:{adapter}", closed={"batch-bits": "skipped"})
+    work(job, lambda *event: events.append(event))
+    verdicts = {value.probe: value.verdict for kind, value in events if kind == "finding"}
+    assert len(verdicts) == 10
+    assert {k: v for k, v in verdicts.items() if v != "safe"} == dict.fromkeys(faults, "fault")

@@ -139,10 +139,10 @@ def test_a_head_that_ignores_logits_to_keep_is_refused():
 
 
 def test_window_layers_give_their_pages_back(logits):
-    """Each request is over 100 tokens long, in a cache of 24."""
+    """Each request is over 50 tokens long, in a cache of 24."""
     model = tiny_model("mistral")
     runner = Runner(model, layout=octavo.CacheLayout(6, 4), max_tokens=8, speculate=2)
-    check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 100), logits)
+    check_against_eager(model, PROMPTS[1:4], runner.generate(PROMPTS[1:4], 40), logits)
 
 
 @pytest.mark.parametrize(

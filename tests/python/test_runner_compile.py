@@ -25,52 +25,63 @@ def compilations(monkeypatch):
     return graphs
 
 
+@pytest.fixture
+def traced_pieces(monkeypatch):
+    """They run as they were traced, since Inductor would take minutes."""
+    pieces = []
+    monkeypatch.setattr(torch._inductor, "compile", lambda piece, _: pieces.append(piece) or piece)
+    return pieces
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "changes", "buckets", "pieces"),
+    ("model_type", "changes", "pieces"),
     [
-        # Before, between and after attention; the two in the middle are one.
-        ("llama", {"num_hidden_layers": 3}, [1, 12], 3),
         (
             "qwen3_next",
             {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
-            [12],
             3,
         ),
-        ("glm_moe_dsa", {"num_hidden_layers": 1, "indexer_types": ["full"]}, [12], 2),
+        ("glm_moe_dsa", {"num_hidden_layers": 1, "indexer_types": ["full"]}, 2),
     ],
 )
 def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(
-    model_type, changes, buckets, pieces, compilations, logits
+    model_type, changes, pieces, compilations, logits
 ):
     model = tiny_model(model_type, **changes)
     with torch.no_grad():
         model.model.embed_tokens.weight[0] = torch.nan  # Of the padding.
         model.lm_head.weight[0] = 0
-    runner = Runner(model, speculate=2, buckets=buckets, compile=True)
-    assert len(compilations) == pieces * len(buckets)
+    runner = Runner(model, speculate=2, buckets=[12], compile=True)
+    assert len(compilations) == pieces
 
     for prompts in (PROMPTS, PROMPTS[3:], PROMPTS[::-1]):
-        with torch.profiler.profile() as profile:
+        with torch.autograd.profiler.profile() as profile:
             outputs = runner.generate(prompts, 6)
         check_against_eager(model, prompts, outputs, logits)
         assert runner.stats["padded_tokens"] > 0
-        ran = {event.name for event in profile.events()}
+        ran = {event.name for event in profile.function_events}
         assert "aten::mm" in ran
         assert not ran & {"aten::embedding", "aten::rsqrt", "aten::silu"}
         with torch.no_grad():  # The compiled code reads the model's own weights.
             model.model.layers[0].input_layernorm.weight.neg_()
-    assert len(compilations) == pieces * len(buckets)
+    assert len(compilations) == pieces
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", [t for t in MODEL_TYPES if not t.endswith("_text")])
-def test_every_model_is_traced_and_cut_into_pieces(model_type, monkeypatch, logits):
-    """The pieces run as they were traced, since Inductor would take minutes."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda piece, _: piece)
+def test_every_model_is_traced_and_cut_into_pieces(model_type, traced_pieces, logits):
     model = tiny_model(model_type)
     runner = Runner(model, buckets=[12], compile=True)
     check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 3), logits)
+
+
+@pytest.mark.slow
+def test_pieces_that_are_alike_are_compiled_once_for_each_bucket(traced_pieces, logits):
+    model = tiny_model("llama", num_hidden_layers=3)
+    runner = Runner(model, buckets=[1, 12], compile=True)
+    check_against_eager(model, PROMPTS[1:2], runner.generate(PROMPTS[1:2], 3), logits)
+    assert len(traced_pieces) == 2 * 3  # Before, between and after attention.
 
 
 @pytest.mark.slow
