@@ -80,6 +80,9 @@ void validate_tree(const Check& check, const View& parents, std::int64_t index,
 }  // namespace
 
 std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
+  if (batch.kv_lens.rank == 0 || batch.block_table.rank == 0)
+    check.fail("the batch has no ", batch.kv_lens.rank == 0 ? "kv_lens" : "block_table",
+               " array, but attention needs one");
   check.integers("query_lens", batch.query_lens, {{"seqs"}});
   const Dim seqs{"seqs", batch.query_lens.shape[0]};
   check.integers("kv_lens", batch.kv_lens, {seqs});

@@ -36,7 +36,7 @@ void check_rounding(DType dtype) {
   }
   std::vector<std::uint16_t> bits(values.size());
   cpu::kernels_for(dtype).store(values.data(), 1, reinterpret_cast<std::byte*>(bits.data()),
-                                static_cast<int>(bits.size()), 0);
+                                static_cast<int>(bits.size()));
   for (std::size_t i = 0; i < bits.size(); ++i) {
     ASSERT_TRUE(same(format.decode(bits[i]), round_to(dtype, values[i]))) << values[i];
   }

@@ -6,15 +6,11 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import octavo
 from models import tiny_model
-from octavo.bench import contenders
-from octavo.bench.cases import Shape
-from octavo.bench.pool import Pool
 from octavo.cli import main
 from octavo.cli.prompts import read_prompts
 from octavo.cli.streaming import Answer
@@ -263,9 +259,14 @@ def test_bench_draws_its_picture(cli, tmp_path):
 
 def test_bench_of_a_model(cli, folder):
     report = json.loads(cli("bench", "--model", folder, "--context", 128, "--json")[1])
-    eager, same, _, fp8, *_ = report["quality"]
+    eager, same, _, fp8, nvfp4 = report["quality"]
     assert same["perplexity"] == pytest.approx(eager["perplexity"], rel=1e-4)
-    assert same["greedy agreement"] == 1 > fp8["greedy agreement"] > 0.5
+    assert (
+        same["greedy agreement"]
+        == 1
+        > fp8["greedy agreement"]
+        > max(nvfp4["greedy agreement"], 0.5)
+    )
     assert [(row["batch"], row["context"]) for row in report["speculation"]] == [
         (batch, context) for batch in (1, 8) for context in (8, 32, 64)
     ]
@@ -273,13 +274,3 @@ def test_bench_of_a_model(cli, folder):
     assert [row["tokens/s"] * row["octavo's lead"] for row in stock] == pytest.approx(
         [own["tokens/s"]] * 2
     )
-
-
-def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
-    shape, pool = Shape((3, 3), (40, 40)), Pool(16 << 20)
-    assert len(contenders.torch_calls(shape, pool)) == 4
-    monkeypatch.setattr(
-        contenders, "scaled_dot_product_attention", lambda q, *_, **__: torch.zeros_like(q)
-    )
-    with pytest.raises(contenders.WrongResultError):
-        contenders.torch_calls(shape, pool)

@@ -123,9 +123,14 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
         }
 
     yield row("eager, float32", eager)
-    for kv_dtype in ("float32", "bfloat16", "fp8"):
+    for kv_dtype in ("float32", "bfloat16", "fp8", "nvfp4"):
         settings = Settings(None, kv_dtype, max_tokens=len(tokens), max_seqs=1, speculate=0)
-        cache = KvCache(model, [len(tokens)], settings)
+        try:
+            cache = KvCache(model, [len(tokens)], settings)
+        except ValueError:
+            if kv_dtype == "nvfp4":  # Latent caches and some head sizes have none.
+                return
+            raise
         cache.admit(0, tokens)
         # Given as drafts, all tokens get their logits.
         chunk = Chunk(Request(0, tokens[:1], 1, len(tokens)), 0, tokens[:1], drafts=tokens[1:-1])

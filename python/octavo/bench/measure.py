@@ -1,5 +1,7 @@
 """Times all contenders in turns, so that a drifting machine treats them alike."""
 
+import contextlib
+import ctypes
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -89,10 +91,20 @@ class _Contest:
         return Timing(self._case, self._own.best, seconds, variant, others)
 
 
+def _keep_freed_memory() -> None:
+    """Otherwise glibc unmaps torch's large temporaries, and each call pays to fault them in."""
+    trim_threshold, mmap_max = -1, -4
+    with contextlib.suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+
+
 def measure(
     cases: Sequence[Case], rounds: int, pool_bytes: int, track: Callable[[range], Iterable[int]]
 ) -> Measurement:
     """Each round visits every case, so that no case lies wholly in a slow minute of the machine."""
+    _keep_freed_memory()
     pool = Pool(pool_bytes)
     size = min(_PROBE_BYTES, pool_bytes)
     parts = itertools.cycle(pool.bytes[: pool_bytes // size * size].view(-1, size).numpy())
