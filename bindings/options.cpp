@@ -111,7 +111,7 @@ void check_cache(const Check& check, Name name, const View& cache, Bits bits,
     check.fail<TypeError>(name, " is uint8, so it needs kv_format=", names_of(formats));
 }
 
-nb::str repr_of(nb::handle object, std::initializer_list<const char*> names) {
+nb::str repr_of(nb::handle object, const std::vector<const char*>& names) {
   nb::list fields;
   for (const char* name : names) fields.append(nb::str("{}={!r}").format(name, object.attr(name)));
   return nb::str("{}({})").format(object.type().attr("__name__"),

@@ -58,7 +58,7 @@ void check_cache(const Check& check, Name name, const View& cache, Bits bits,
                  std::initializer_list<KvFormat> formats);
 
 /// `Class(a=..., b=...)`, from the attributes of these names.
-nb::str repr_of(nb::handle object, std::initializer_list<const char*> names);
+nb::str repr_of(nb::handle object, const std::vector<const char*>& names);
 
 nb::typed<nb::dict, nb::str, nb::any> dict_of(const Description& description);
 

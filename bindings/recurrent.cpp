@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "options.h"
 #include "plan.h"
 #include "recurrent/validate.h"
 
@@ -147,7 +148,7 @@ ArrayObject causal_conv1d(const ArrayObject& x, const ArrayObject& weight, const
 template <class Spec>
 struct LayerClasses {
   LayerClasses(nb::module_& module, nb::class_<AnyPlan>& plan, const std::string& layer,
-               const char* doc, const nb::tuple& fields)
+               const char* doc, const std::vector<const char*>& fields)
       : spec(module, (layer + "Spec").c_str(), doc),
         binding(module, (layer + "Binding").c_str(),
                 R"(One step of a recurrent layer, ready to run for each layer.
@@ -155,13 +156,7 @@ struct LayerClasses {
 It is a view of its scratch. After another ``bind`` there with the same plan it runs the new step;
 if its schedule is overwritten it raises. ``run`` releases the GIL.)") {
     spec.def_prop_ro("dtype", [](const Spec& self) { return dtype_name(self.dtype); })
-        .def("__repr__", [layer, fields](nb::handle self) {
-          nb::list items;
-          for (const nb::handle field : fields) {
-            items.append(nb::str("{}={!r}").format(field, self.attr(field)));
-          }
-          return nb::str("{}Spec({})").format(layer, nb::str(", ").attr("join")(items));
-        });
+        .def("__repr__", [fields](nb::handle self) { return repr_of(self, fields); });
     plan.def(
         "__init__",
         [](AnyPlan* self, const Spec& own, std::int64_t num_slots, std::int64_t max_tokens,
@@ -202,9 +197,9 @@ Returns:
 
 void bind_gated_delta(nb::module_& module, nb::class_<AnyPlan>& plan) {
   using Spec = GatedDeltaSpec;
-  LayerClasses<Spec> classes(
-      module, plan, "GatedDelta", "The sizes of a ``gated_delta_rule`` layer, for ``Plan``.",
-      nb::make_tuple("k_heads", "v_heads", "k_dim", "v_dim", "dtype", "normalize_qk"));
+  LayerClasses<Spec> classes(module, plan, "GatedDelta",
+                             "The sizes of a ``gated_delta_rule`` layer, for ``Plan``.",
+                             {"k_heads", "v_heads", "k_dim", "v_dim", "dtype", "normalize_qk"});
   classes.spec
       .def(
           "__init__",
@@ -255,7 +250,7 @@ void bind_mamba2(nb::module_& module, nb::class_<AnyPlan>& plan) {
   using Spec = Mamba2Spec;
   LayerClasses<Spec> classes(module, plan, "Mamba2",
                              "The sizes of a ``mamba2_scan`` layer, for ``Plan``.",
-                             nb::make_tuple("heads", "groups", "head_dim", "state_dim", "dtype"));
+                             {"heads", "groups", "head_dim", "state_dim", "dtype"});
   classes.spec
       .def(
           "__init__",
@@ -302,7 +297,7 @@ void bind_conv1d(nb::module_& module, nb::class_<AnyPlan>& plan) {
   using Spec = Conv1dSpec;
   LayerClasses<Spec> classes(module, plan, "Conv1d",
                              "The sizes of a ``causal_conv1d`` layer, for ``Plan``.",
-                             nb::make_tuple("channels", "width", "dtype", "activation"));
+                             {"channels", "width", "dtype", "activation"});
   classes.spec
       .def(
           "__init__",

@@ -6,6 +6,7 @@
 #include "core/access.h"
 #include "core/batch_reader.h"
 #include "core/key_list.h"
+#include "core/scratch.h"
 #include "core/validate.h"
 #include "cpu/operations.h"
 #include "cpu/tiling.h"
@@ -13,10 +14,6 @@
 
 namespace octavo {
 namespace {
-
-View bytes_of(std::span<std::byte> scratch) {
-  return {scratch.data(), DType::kUInt8, {std::ssize(scratch)}};
-}
 
 // The tightest limits that admit the batch. Bad lengths are clamped, and refused before any use.
 Limits limits_of(const Check& check, const LayerSpec& spec, const Batch& batch, const View& q,
@@ -39,19 +36,15 @@ Limits limits_of(const Check& check, const LayerSpec& spec, const Batch& batch, 
 }  // namespace
 
 std::size_t BoundStep::scratch_bytes(const LayerSpec& spec, const Limits& limits) {
-  return Step::scratch_bytes(limits, cpu::backend(spec, limits));
+  return Step(spec, limits, cpu::backend(spec, limits), nullptr).bytes();
 }
 
 std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
                                      const Limits& limits, std::span<std::byte> scratch,
                                      const Batch& batch, bool split) {
-  const std::size_t needed = scratch_bytes(spec, limits);
-  if (scratch.size() < needed) {
-    check.fail("scratch has ", scratch.size(), " bytes, but the plan needs ", needed);
-  }
-  scratch = scratch.first(needed);
+  scratch = needed_part(check, scratch, scratch_bytes(spec, limits));
   validate_batch(check, spec, limits, batch);
-  check.output("scratch", bytes_of(scratch),
+  check.output("scratch", as_array(scratch),
                {{"query_lens", batch.query_lens},
                 {"kv_lens", batch.kv_lens},
                 {"block_table", batch.block_table},
@@ -59,7 +52,7 @@ std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
                 {"ranges", batch.ranges},
                 {"parents", batch.parents}});
   const auto threads = std::min<std::int64_t>(limits.max_threads.value_or(1), num_threads());
-  Step(spec, limits, cpu::backend(spec, limits), scratch)
+  Step(spec, limits, cpu::backend(spec, limits), scratch.data())
       .write(batch, static_cast<int>(threads), split);
   return scratch;
 }
@@ -71,7 +64,7 @@ BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Limits& bo
       limits(bounds),
       table(block_table),
       scratch_(scratch),
-      step(spec, limits, cpu::backend(spec, limits), scratch_) {
+      step(spec, limits, cpu::backend(spec, limits), scratch_.data()) {
   step.verify(check, table);
 }
 
@@ -83,18 +76,18 @@ BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Batch& bat
       table(batch.block_table),
       own_scratch_(std::make_unique_for_overwrite<std::byte[]>(scratch_bytes(spec, limits))),
       scratch_(own_scratch_.get(), scratch_bytes(spec, limits)),
-      step(spec, limits, cpu::backend(spec, limits), scratch_) {
+      step(spec, limits, cpu::backend(spec, limits), scratch_.data()) {
   step.write(batch, static_cast<int>(limits.max_threads.value_or(1)), /*split=*/true);
 }
 
 void BoundStep::check_output(Name name, const View& view,
                              std::initializer_list<NamedView> inputs) const {
   check.output(name, view, inputs);
-  check.output(name, view, {{"scratch", bytes_of(scratch_)}, {"block_table", table}});
+  check.output(name, view, {{"scratch", as_array(scratch_)}, {"block_table", table}});
 }
 
 void BoundStep::check_scratch(std::initializer_list<NamedView> inputs) const {
-  check.output("scratch", bytes_of(scratch_), inputs);
+  check.output("scratch", as_array(scratch_), inputs);
 }
 
 void BoundStep::check_table() const {

@@ -66,21 +66,54 @@ def context_parallel(
     _check_tensor("q", q)
     spec = binding.spec
     rank, world = _place(group)
-    if spec.shard[:2] != (rank, world):
+    v_dim = spec.v_dim if isinstance(spec, octavo.MlaSpec) else spec.v_head_dim
+    # A row of the state is its output and then its lse. Each rank merges an equal share of rows.
+    rows = q.shape[:2].numel()
+    states = q.new_empty(world, -(-rows // world), 1, v_dim + 1, dtype=torch.float32)
+    own, spare = states.view(-1, v_dim + 1).tensor_split([rows])
+    spare.fill_(-torch.inf)
+
+    # A rank that fails still takes part, or its next call would be paired with the wrong one.
+    refusal = None
+    try:
+        _run_own_keys(binding, q, caches, options, own.unflatten(0, q.shape[:2]), (rank, world))
+    except (TypeError, ValueError) as error:
+        refusal = error
+    refuser = q.new_tensor(-1 if refusal is None else rank, dtype=torch.int32)
+    verdict: Any = dist.all_reduce(refuser, dist.ReduceOp.MAX, group, async_op=True)
+    parts = torch.empty_like(states)
+    dist.all_to_all_single(parts, states, group=group)
+    verdict.wait()
+    if refuser >= 0:
+        raise refusal or RuntimeError(f"rank {refuser} refused its arguments; its error says why")
+
+    def gather(share: torch.Tensor) -> torch.Tensor:
+        return torch.cat(_all_gather(share, group))[:rows, 0].unflatten(0, q.shape[:2])
+
+    out, lse = octavo.merge_states(list(parts[..., :-1]), list(parts[..., -1]))
+    out = gather(out.to(q.dtype))
+    return (out, gather(lse)) if return_lse else out
+
+
+def _run_own_keys(
+    binding: Any,
+    q: torch.Tensor,
+    caches: tuple[torch.Tensor, ...],
+    options: dict[str, Any],
+    state: torch.Tensor,
+    place: tuple[int, int],
+) -> None:
+    rank, world = place
+    if binding.spec.shard[:2] != place:
         raise ValueError(
-            f"the binding's shard is {spec.shard}, but this is rank {rank} of {world}; "
+            f"the binding's shard is {binding.spec.shard}, but this is rank {rank} of {world}; "
             "give its spec shard=key_shard()"
         )
+    for name in options.keys() & {"out", "lse"}:
+        raise TypeError(f"{name} is given, but context_parallel returns its results")
     if rank > 0:
         options.pop("sinks", None)  # A sink counts once.
-    v_dim = spec.v_dim if isinstance(spec, octavo.MlaSpec) else spec.v_head_dim
-    # One message holds both results, in float32, so that the output is rounded only once.
-    state = q.new_empty(*q.shape[:2], v_dim + 1, dtype=torch.float32)
-    run: Any = binding.run
-    run(q, *caches, out=state[..., :-1], lse=state[..., -1], **options)
-    states = _all_gather(state, group)
-    out, lse = octavo.merge_states([s[..., :-1] for s in states], [s[..., -1] for s in states])
-    return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)
+    binding.run(q, *caches, out=state[..., :-1], lse=state[..., -1], **options)
 
 
 def _place(group: dist.ProcessGroup | None) -> tuple[int, int]:

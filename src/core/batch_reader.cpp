@@ -116,7 +116,8 @@ void validate_batch(const Check& check, const LayerSpec& spec, const Limits& lim
     check.range({"kv_lens", i}, kv_len, 0, limits.max_kv_len, "the plan's max_kv_len");
     if (ceil_div(spec.shard.local(kv_len), spec.block_size) > batch.block_table.shape[1]) {
       check.fail("kv_lens[", i, "] is ", kv_len, ", but a row of block_table holds only ",
-                 batch.block_table.shape[1], " pages of ", spec.block_size, " tokens");
+                 batch.block_table.shape[1], " pages of ", spec.block_size, " tokens, for ",
+                 spec.shard.local(kv_len), " keys");
     }
     const Sequence sequence = sequence_at(batch, i);
     if (batch.parents) validate_tree(check, *batch.parents, i, tokens, sequence);

@@ -1,65 +1,23 @@
 #include "core/step.h"
 
 #include <algorithm>
-#include <functional>
-#include <string_view>
-#include <type_traits>
 
 #include "core/access.h"
-#include "core/arithmetic.h"
 #include "core/batch_reader.h"
+#include "core/scratch.h"
 
 namespace octavo {
-namespace {
 
-constexpr std::size_t kAlignment = 64;
-
-template <class T>
-std::uint64_t hash(std::span<const T> items) {
-  static_assert(std::has_unique_object_representations_v<T>, "padding bytes would be hashed");
-  return std::hash<std::string_view>{}(
-      {reinterpret_cast<const char*>(items.data()), items.size_bytes()});
-}
-
-}  // namespace
-
-struct Step::Offsets {
-  std::size_t end = 0;
-  std::size_t header, requests, marks, slots, shared, workspace_stride, workspaces;
-
-  Offsets(const Limits& limits, const Backend& backend)
-      : header(take(sizeof(Header))),
-        requests(take(limits.max_seqs * sizeof(Request))),
-        marks(take(limits.max_tokens * sizeof(Mark))),
-        slots(take(2 * limits.max_tokens * sizeof(std::int64_t))),
-        shared(take(backend.shared_bytes)),
-        workspace_stride(round_up(backend.workspace_bytes, kAlignment)),
-        workspaces(take(limits.max_threads.value_or(1) * workspace_stride)) {}
-
-  std::size_t take(std::size_t bytes) {
-    const std::size_t offset = end;
-    end += round_up(bytes, kAlignment);
-    return offset;
-  }
-};
-
-std::size_t Step::scratch_bytes(const Limits& limits, const Backend& backend) {
-  return Offsets(limits, backend).end + kAlignment;
-}
-
-Step::Step(const LayerSpec& spec, const Limits& limits, const Backend& backend,
-           std::span<std::byte> scratch)
+Step::Step(const LayerSpec& spec, const Limits& limits, const Backend& backend, std::byte* scratch)
     : spec_(spec), limits_(limits), backend_(backend) {
-  const Offsets offsets(limits, backend);
-  std::byte* base =
-      scratch.data() + (-reinterpret_cast<std::uintptr_t>(scratch.data()) % kAlignment);
-  header_ = reinterpret_cast<Header*>(base + offsets.header);
-  requests_ = reinterpret_cast<Request*>(base + offsets.requests);
-  marks_ = reinterpret_cast<Mark*>(base + offsets.marks);
-  slots_ = reinterpret_cast<std::int64_t*>(base + offsets.slots);
-  shared_ = base + offsets.shared;
-  workspaces_ = base + offsets.workspaces;
-  workspace_stride_ = offsets.workspace_stride;
+  Carver carver(scratch);
+  header_ = carver.take<Header>(1);
+  requests_ = carver.take<Request>(limits.max_seqs);
+  marks_ = carver.take<Mark>(limits.max_tokens);
+  slots_ = carver.take<std::int64_t>(2 * limits.max_tokens);
+  shared_ = carver.take<std::byte>(backend.shared_bytes);
+  workspaces_ = carver.take<std::byte>(limits.max_threads.value_or(1) * backend.workspace_bytes);
+  bytes_ = carver.bytes();
 }
 
 void Step::write(const Batch& batch, int threads, bool split) const {
@@ -131,7 +89,7 @@ std::uint64_t Step::checksum(const View& table) const {
       // The table.
       reinterpret_cast<std::intptr_t>(table.data), static_cast<std::int64_t>(table.dtype),
       table.shape[0], table.shape[1], table.strides[0], table.strides[1]};
-  return hash<std::int64_t>(facts) ^ hash(requests()) ^ hash<Mark>({marks_, marks_ + tokens()});
+  return hash(&facts) ^ hash(requests_, header.requests) ^ hash(marks_, tokens());
 }
 
 void Step::verify(const Check& check, const View& table) const {

@@ -25,11 +25,10 @@ struct Backend {
 /// sort those, the shared bytes, and each thread's workspace. Only the first four outlast a call.
 class Step {
  public:
-  static std::size_t scratch_bytes(const Limits& limits, const Backend& backend);
+  /// Lays the parts out over `scratch`, which has bytes(), without touching it.
+  Step(const LayerSpec& spec, const Limits& limits, const Backend& backend, std::byte* scratch);
 
-  /// Lays the parts out over `scratch`, which is large enough, without touching it.
-  Step(const LayerSpec& spec, const Limits& limits, const Backend& backend,
-       std::span<std::byte> scratch);
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   /// Schedules a batch that has been validated.
   void write(const Batch& batch, int threads, bool split) const;
@@ -48,7 +47,7 @@ class Step {
   [[nodiscard]] Totals totals() const { return header_->totals; }
   [[nodiscard]] std::span<std::byte> shared() const { return {shared_, backend_.shared_bytes}; }
   [[nodiscard]] std::byte* workspace(int thread) const {
-    return workspaces_ + (thread * workspace_stride_);
+    return workspaces_ + (thread * backend_.workspace_bytes);
   }
 
  private:
@@ -60,7 +59,6 @@ class Step {
     std::int64_t shared_slot;  // One that two tokens would be written to, or -1.
     std::uint64_t checksum;
   };
-  struct Offsets;
 
   template <class Body>
   void for_each_slot(const View& table, const Body& body) const;
@@ -76,7 +74,7 @@ class Step {
   std::int64_t* slots_;
   std::byte* shared_;
   std::byte* workspaces_;
-  std::size_t workspace_stride_;
+  std::size_t bytes_;
 };
 
 }  // namespace octavo

@@ -90,8 +90,12 @@ class Scorer {
     std::array<float, kMaxTileKeys> totals{};
     for_each_panel([&](int first, int rows, const float* packed) {
       kernels_.wide.score(packed, rows, keys, 1, work_.scores, ahead_.prefetcher);
-      kernels_.add_rectified(work_.scores, keys.count, round_up(rows, kernels_.lanes),
-                             &weights_[first], totals.data());
+      // A row of zeros scores NaN against an infinite key, which its weight of 0 would not hide.
+      const int width = round_up(rows, kernels_.lanes);
+      for (int row = rows; row < width; ++row) {
+        for (int key = 0; key < keys.count; ++key) work_.scores[(key * width) + row] = 0;
+      }
+      kernels_.add_rectified(work_.scores, keys.count, width, &weights_[first], totals.data());
     });
     return std::transform(totals.begin(), totals.begin() + keys.count, ranks, rank_of);
   }

@@ -89,7 +89,7 @@ Backend backend(const LayerSpec& spec, const Limits& limits) {
   const bool is_indexer = spec.kind == LayerSpec::Kind::kIndexer;
   const std::int64_t partials = is_indexer ? 0 : max_partials(spec, limits);
   return {.tile_shape = tile_shape,
-          .workspace_bytes = Workspace(spec, nullptr).bytes,
+          .workspace_bytes = Workspace(spec, nullptr).carver.bytes(),
           .shared_bytes = is_indexer ? score_bytes(limits) : partials * Partial::bytes(spec),
           .max_partials = partials};
 }

@@ -5,11 +5,18 @@
 #include <cstdint>
 
 #include "core/layer_spec.h"
+#include "core/scratch.h"
 #include "core/visibility.h"
 #include "cpu/kernels.h"
 #include "cpu/row_state.h"
 
 namespace octavo::cpu {
+
+/// Whole cache lines of floats, and an odd number, so that a column spreads over all sets of L1.
+constexpr int padded_stride(std::int64_t channels) {
+  constexpr int kLineFloats = kCacheLine / sizeof(float);
+  return static_cast<int>((ceil_div(channels, kLineFloats) | 1) * kLineFloats);
+}
 
 /// Some rows of a tile, and what they see.
 struct Panel {
@@ -23,8 +30,7 @@ struct Panel {
 struct Workspace {
   Workspace(const LayerSpec& spec, std::byte* memory);
 
-  std::byte* base;
-  std::size_t bytes = 0;
+  Carver carver;
 
   int key_stride;    ///< Floats per packed query or staged key.
   int value_stride;  ///< Floats per staged value or row of sums.
@@ -41,10 +47,6 @@ struct Workspace {
   float* staged_values;
   std::int32_t* list;  ///< The keys of one token of a sparse step.
   const std::byte** listed_rows;
-
- private:
-  template <class T>
-  T* take(std::int64_t count);
 };
 
 }  // namespace octavo::cpu

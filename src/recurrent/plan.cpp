@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "core/scratch.h"
 #include "cpu/recurrent/operations.h"
 #include "octavo/limits.h"
 #include "octavo/recurrent.h"
@@ -40,10 +41,6 @@ Step step_in(const RecurrentPlan<Spec>& plan, std::byte* scratch) {
 template <class Spec>
 int threads_of(const RecurrentPlan<Spec>& plan) {
   return std::min(static_cast<int>(plan.limits().max_threads.value_or(1)), num_threads());
-}
-
-View as_array(std::span<std::byte> scratch) {
-  return {scratch.data(), DType::kUInt8, {std::ssize(scratch)}};
 }
 
 // The planned path, with every refusal under the name of the one call.
@@ -84,10 +81,7 @@ RecurrentBinding<Spec> RecurrentPlan<Spec>::bind(std::span<std::byte> scratch,
                                                  const Batch& batch) const {
   const Check check("bind");
   const Step step = step_in(*this, scratch.data());
-  if (scratch.size() < step.bytes()) {
-    check.fail("scratch has ", scratch.size(), " bytes, but the plan needs ", step.bytes());
-  }
-  scratch = scratch.first(step.bytes());
+  scratch = needed_part(check, scratch, step.bytes());
   recurrent::validate_batch(check, limits_, batch);
   check.output("scratch", as_array(scratch),
                {{"query_lens", batch.query_lens},

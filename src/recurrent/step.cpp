@@ -1,17 +1,14 @@
 #include "recurrent/step.h"
 
 #include <algorithm>
-#include <functional>
-#include <string_view>
 #include <tuple>
 
 #include "core/access.h"
 #include "core/arithmetic.h"
+#include "core/scratch.h"
 
 namespace octavo::recurrent {
 namespace {
-
-constexpr std::size_t kAlignment = 64;
 
 // Cost counts tokens. Moving a state from and to memory takes as long as this many.
 constexpr std::int32_t kStateCost = 3;
@@ -61,28 +58,19 @@ std::int32_t slot_after(const Batch& batch, const Sequence& sequence, std::int32
       std::max<std::int64_t>(integer_at(*batch.save_slots, token), kNoSlot));
 }
 
-std::uint64_t hash(const void* data, std::size_t bytes) {
-  return std::hash<std::string_view>{}({static_cast<const char*>(data), bytes});
-}
-
 }  // namespace
 
 Step::Step(const Layer& layer, const RecurrentLimits& limits, std::byte* scratch)
     : layer_(layer),
       limits_(limits),
-      workspace_stride_(round_up(layer.parts.workspace_bytes, kAlignment)) {
-  const std::uintptr_t base = round_up(reinterpret_cast<std::uintptr_t>(scratch), kAlignment);
-  std::uintptr_t end = base;
-  const auto place = [&]<class T>(T*& items, std::size_t count) {
-    items = reinterpret_cast<T*>(end);  // NOLINT(performance-no-int-to-ptr)
-    end += round_up(count * sizeof(T), kAlignment);
-  };
-  place(header_, 1);
-  place(requests_, limits.max_seqs);
-  place(saves_, limits.max_tokens);
-  place(writes_, limits.max_tokens);
-  place(workspaces_, limits.max_threads.value_or(1) * workspace_stride_);
-  bytes_ = end - base + kAlignment;
+      workspace_stride_(round_up(layer.parts.workspace_bytes, Carver::kAlignment)) {
+  Carver carver(scratch);
+  header_ = carver.take<Header>(1);
+  requests_ = carver.take<Request>(limits.max_seqs);
+  saves_ = carver.take<std::int32_t>(limits.max_tokens);
+  writes_ = carver.take<Write>(limits.max_tokens);
+  workspaces_ = carver.take<std::byte>(limits.max_threads.value_or(1) * workspace_stride_);
+  bytes_ = carver.bytes();
 }
 
 // Sequences run in any order, so a slot that is written must belong to one of them alone.
@@ -155,9 +143,10 @@ std::int64_t Step::first_job(std::int64_t task) const {
 std::uint64_t Step::checksum() const {
   const std::int64_t limits[] = {limits_.num_slots, limits_.max_tokens, limits_.max_seqs,
                                  limits_.max_threads.value_or(1)};
-  return hash(header_, offsetof(Header, checksum)) ^ hash(&layer_.spec, sizeof layer_.spec) ^
-         hash(limits, sizeof limits) ^ hash(requests_, header_->requests * sizeof(Request)) ^
-         hash(saves_, tokens() * sizeof(std::int32_t));
+  Header header = *header_;
+  header.checksum = 0;
+  return hash(&header) ^ hash(&layer_.spec) ^ hash(&limits) ^ hash(requests_, header.requests) ^
+         hash(saves_, tokens());
 }
 
 void Step::verify(const Check& check) const {

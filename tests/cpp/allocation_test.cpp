@@ -47,5 +47,35 @@ TEST(Allocation, NoneInASparseStep) {
   EXPECT_EQ(allocations, before);
 }
 
+TEST(Allocation, NoneInARecurrentStep) {
+  const Guarded rows(DType::kFloat32, {3, 1, 8}), gates(DType::kFloat32, {3, 1});
+  const Guarded state(DType::kFloat32, {1, 1, 8, 8}), out(DType::kFloat32, {3, 1, 8});
+  const RecurrentPlan plan(GatedDeltaSpec{1, 1, 8, 8},
+                           {.num_slots = 1, .max_tokens = 3, .max_seqs = 1});
+  std::vector<std::byte> scratch(plan.scratch_bytes());
+  const std::int64_t length = 3, slot = 0;
+  const Batch batch{.query_lens = {&length, DType::kInt64, {1}},
+                    .state_slots = View(&slot, DType::kInt64, {1})};
+  const std::int64_t before = allocations;
+  plan.bind(scratch, batch)
+      .run({rows.view, rows.view, rows.view, gates.view, gates.view}, state.view, out.view);
+  EXPECT_EQ(allocations, before);
+}
+
+TEST(Allocation, NoneInTheIndexer) {
+  const Guarded q(DType::kFloat32, {1, 2, 8}), weights(DType::kFloat32, {1, 2});
+  const Guarded keys(DType::kFloat32, {1, 9, 8}), out(DType::kInt32, {1, 4});
+  const IndexerPlan plan({.heads = 2, .head_dim = 8, .block_size = 9, .topk = 4},
+                         {.num_blocks = 1, .max_tokens = 1, .max_seqs = 1, .max_kv_len = 9});
+  std::vector<std::byte> scratch(plan.scratch_bytes());
+  const std::int64_t one = 1, length = 9, page = 0;
+  const Batch batch{.query_lens = {&one, DType::kInt64, {1}},
+                    .kv_lens = {&length, DType::kInt64, {1}},
+                    .block_table = {&page, DType::kInt64, {1, 1}}};
+  const std::int64_t before = allocations;
+  plan.bind(scratch, batch).run(q.view, weights.view, keys.view, out.view);
+  EXPECT_EQ(allocations, before);
+}
+
 }  // namespace
 }  // namespace octavo::test

@@ -120,7 +120,7 @@ std::span<std::byte> Guarded::bytes() const {
 Scenario::Scenario(const Setting& setting)
     : setting_(setting),
       limits_(limits_for(setting)),
-      layer_(setting.latent ? LayerSpec(mla_spec(setting, limits_)) : spec_),
+      layer_(setting.latent ? LayerSpec(mla_spec(setting, limits_)) : LayerSpec(spec_)),
       columns_(ceil_div(limits_.max_kv_len, spec_.block_size) + setting.padding),
       appends_(std::ranges::all_of(
           setting.seqs, [](const Seq& s) { return s.query_len == 0 || s.kv_len >= s.query_len; })),

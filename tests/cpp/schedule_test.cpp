@@ -19,7 +19,7 @@ Request random_request(const AttentionSpec& spec, std::minstd_rand& random) {
   request.sequence = {.query_len = pick(random, 1, 1 << pick(random, 0, 9)),
                       .kv_len = pick(random, 0, 1 << pick(random, 0, 30)),
                       .causal = static_cast<std::int16_t>(pick(random, 0, 1))};
-  request.tile = cpu::backend(spec).tile_shape(spec, request.sequence.query_len);
+  request.tile = cpu::backend(spec, {}).tile_shape(spec, request.sequence.query_len);
   const std::vector<Mark> marks(request.sequence.query_len);
   request.grid = segment_grid({spec.variant, request.sequence, marks.data()}, request.tile.keys,
                               request.tile.min_segment, true);

@@ -79,6 +79,17 @@ def across_heads(step, group):
 
 
 def match_one_process(group):
+    # Only rank 0 looks at the sinks. All ranks must raise, and still be in step afterwards.
+    step = Step([(1, 9)], shard=key_shard(group=group), sinks=torch.zeros(4).bfloat16())
+    first = dist.get_rank() == 0
+    with pytest.raises(TypeError if first else RuntimeError, match="sinks" if first else "rank 0"):
+        across_keys(step, group)
+    assert across_keys(Step([], shard=key_shard(group=group), padding=0), group)[0].shape == (
+        0,
+        4,
+        64,
+    )
+
     for kind, options in LAYERS:
         whole = kind(SEQS, **options)
         whole.out, whole.lse = across_heads(whole, group)
@@ -87,9 +98,9 @@ def match_one_process(group):
             share = kind(SEQS, shard=key_shard(interleave, group=group), **options)
             whole.out, whole.lse = across_keys(share, group)
             whole.check()
-            first = whole.out.clone()
-            dist.broadcast(first, 0)
-            assert raw(first) == raw(whole.out)
+            theirs = whole.out.clone()
+            dist.broadcast(theirs, 0)
+            assert raw(theirs) == raw(whole.out)
 
     with pytest.raises(ValueError, match=r"shard is \(0, 1, 1\), but this is rank \d of \d"):
         across_keys(Step(SEQS), group)

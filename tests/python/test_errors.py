@@ -417,3 +417,15 @@ def test_a_tensor_that_was_resized_while_held(step, name):
     held[name].resize_(1 << 23)
     with refused(step, ValueError, f"{name} has been resized or moved"):
         plan.bind(scratch, batch) if name == "kv_lens" else step.run(binding)
+
+
+def test_attention_refuses_a_batch_for_recurrent_layers(step):
+    step.bind()
+    with refused(step, ValueError, "bind: the batch has no kv_lens array"):
+        step.plan().bind(step.scratch, octavo.Batch([1], state_slots=[0]))
+
+
+@pytest.mark.parametrize("table", [[range(10**12)], [[0] * 10**4] + [[]] * 10**4])
+def test_an_absurd_list_is_refused_before_it_is_copied(table):
+    with pytest.raises(ValueError, match=r"block_table has a list of .* at most 67108864 integers"):
+        octavo.Batch([1], [1], table)

@@ -136,3 +136,12 @@ def test_a_cache_of_the_wrong_format_is_refused(size, kv_format, error, message)
 def test_nvfp4_needs_whole_groups():
     with pytest.raises(ValueError, match="head_dim is 72, but must be a multiple of 16"):
         octavo.AttentionSpec(4, 2, 72, 16, kv_format="nvfp4")
+
+
+def test_the_record_holds_the_largest_floats():
+    kv = torch.tensor([[1.75 * 2.0**127, 0]])
+    options = {"scale": 1, "v_dim": 2, "kv_format": "fp8_ds_mla"}
+    out = octavo.mla_attention(
+        torch.zeros(1, 1, 2), write_record(kv, 2)[None], [1], [1], [[0]], **options
+    )
+    assert torch.equal(out[0], kv)

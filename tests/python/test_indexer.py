@@ -128,3 +128,11 @@ def test_bad_arguments_are_named(change, error, message):
     batch = {"query_lens": [1], "kv_lens": [4], "block_table": [[0]], "topk": 2}
     with pytest.raises(error, match=message):
         octavo.indexer_topk(**arrays | batch | change)
+
+
+@pytest.mark.parametrize("heads", [3, 16])
+def test_padded_heads_do_not_reach_the_score(heads):
+    k_cache = torch.ones(1, 4, 2)
+    k_cache[0, 2, 0] = -math.inf
+    arrays = torch.ones(1, heads, 2), torch.ones(1, heads), k_cache
+    assert octavo.indexer_topk(*arrays, [1], [4], [[0]], topk=3).tolist() == [[0, 1, 3]]

@@ -315,8 +315,8 @@ def test_silu_holds_over_the_whole_range():
     out = octavo.causal_conv1d(x, torch.ones_like(x).T, state, [1], [0], activation="silu")
     exact = torch.nn.functional.silu(x.double())
     # A few roundings, and one of the exponent, which e^x magnifies by |x|.
-    roundings = 4 + x.clamp(max=0).abs()
-    assert ((out - exact).abs() <= roundings * 2**-23 * exact.abs() + 1e-25).all()
+    bound = ((4 + x.clamp(max=0).abs()) * 2**-23).clamp(max=2e-6)
+    assert ((out - exact).abs() <= bound * exact.abs() + 1e-25).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -379,3 +379,11 @@ def test_specs_print_as_the_calls_that_make_them():
         "Mamba2Spec(heads=4, groups=2, head_dim=32, state_dim=48, dtype='float16')",
         "Conv1dSpec(channels=1100, width=4, dtype='float16', activation='silu')",
     ]
+
+
+def test_a_subnormal_input_counts_alike_in_prefill_and_decode():
+    x, weight = torch.tensor([[1e-39], [0]]), torch.tensor([[1e30, 1]])
+    whole = octavo.causal_conv1d(x, weight, torch.zeros(1, 1, 1), [2], [0])
+    state = torch.zeros(1, 1, 1)
+    steps = [octavo.causal_conv1d(row, weight, state, [1], [0]) for row in x.split(1)]
+    assert torch.equal(torch.cat(steps), whole)

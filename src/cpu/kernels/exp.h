@@ -18,7 +18,15 @@ struct Exponential {
                               0.055503573F,   0.24022649F,   std::numbers::ln2_v<float>};
     const Vec rounded = fma(x, splat(kLog2E), splat(kRounder));
     power = to_exponent(rounded);
-    r = fma(x, splat(kLog2E), splat(kRounder) - rounded);
+    const Vec minus_n = splat(kRounder) - rounded;
+    if constexpr (kFused) {
+      r = fma(x, splat(kLog2E), minus_n);
+    } else {
+      // Rounding x * log2(e) would cost |x| last places. The product with kHigh is exact.
+      constexpr float kHigh = 0x1.63p-1F;
+      constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
+      r = fma(minus_n, splat(kLow), fma(minus_n, splat(kHigh), x)) * splat(kLog2E);
+    }
     slope = splat(kFit[0]);
     unroll<5>([&](int i) { slope = fma(slope, r, splat(kFit[i + 1])); });
   }

@@ -129,7 +129,7 @@ struct Fp8DsMla {
       for (int first = 0; first < latent; first += kFp8DsMlaGroup, tail += sizeof(float)) {
         float scale = 0;
         std::memcpy(&scale, tail, sizeof scale);
-        const auto scaled = [factor = splat(scale * Float8::kGain)](Vec v) { return v * factor; };
+        const auto scaled = [&](Vec v) { return v * splat(Float8::kGain) * splat(scale); };
         const int end = first + group_size(latent, first);
         int i = first;
         for (Vec two[2]; i + (2 * kLanes) <= end; i += 2 * kLanes) {

@@ -11,6 +11,7 @@
 #include "cpu/formats.h"
 #include "cpu/recurrent/operations.h"
 #include "cpu/recurrent/tasks.h"
+#include "cpu/workspace.h"
 
 namespace octavo::cpu {
 namespace {
@@ -31,7 +32,7 @@ struct Shape {
         columns(static_cast<int>(state_columns)),
         padded_rows(round_up(rows, scan.row_step)),
         padded_columns(round_up(columns, scan.column_step)),
-        stride((ceil_div(padded_columns, kLineFloats) | 1) * kLineFloats),
+        stride(padded_stride(padded_columns)),
         vector(round_up(std::max(padded_rows, padded_columns), kLineFloats)) {}
 
   [[nodiscard]] bool ragged() const { return rows != padded_rows || columns != padded_columns; }
@@ -49,7 +50,7 @@ struct Shape {
   int columns;
   int padded_rows;
   int padded_columns;
-  int stride;  // An odd number of lines, so that a column spreads over all sets of the cache.
+  int stride;
   int vector;  // Room for a query, a key, a value or an output.
 };
 

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #ifdef __SSE__
-#include <xmmintrin.h>
+#include <pmmintrin.h>
 #endif
 
 #include "core/access.h"
@@ -18,9 +18,11 @@ namespace octavo::cpu {
 
 /// A state that decays turns subnormal and can stay so, which makes x86 many times slower. Arm
 /// takes no such penalty. parallel_for puts the thread's own mode back.
-inline void flush_subnormal_results() {
+inline void flush_subnormals() {
 #ifdef __SSE__
   _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+  // Inputs too, or one would count within a step and not once it has been through a state.
+  _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
 #endif
 }
 
@@ -53,7 +55,7 @@ inline void clear_padding(const recurrent::Step& step, const MutableView& out) {
 template <class Body>
 void run_tasks(const recurrent::Step& step, const MutableView& out, const Body& body) {
   parallel_for(step.tasks(), step.threads(), [&](std::int64_t index, int thread) {
-    flush_subnormal_results();
+    flush_subnormals();
     body(step.task(index), reinterpret_cast<float*>(step.workspace(thread)));
   });
   clear_padding(step, out);

@@ -10,6 +10,7 @@ namespace octavo::cpu::OCTAVO_TARGET {
 using Vec = __m256;
 inline constexpr int kLanes = 8;
 inline constexpr int kRegisters = 16;
+inline constexpr bool kFused = true;
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 

@@ -10,6 +10,7 @@ namespace octavo::cpu::OCTAVO_TARGET {
 using Vec = __m512;
 inline constexpr int kLanes = 16;
 inline constexpr int kRegisters = 32;
+inline constexpr bool kFused = true;
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 

@@ -13,6 +13,7 @@ namespace octavo::cpu::OCTAVO_TARGET {
 using Vec = float32x4_t;
 inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 32;
+inline constexpr bool kFused = true;
 
 inline Vec splat(float x) { return vdupq_n_f32(x); }
 

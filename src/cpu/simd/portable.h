@@ -13,6 +13,7 @@ using Bits [[gnu::vector_size(16)]] = std::uint32_t;
 using Halves [[gnu::vector_size(8)]] = std::uint16_t;
 inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 16;
+inline constexpr bool kFused = false;
 
 inline Bits bits_of(Vec v) { return reinterpret_cast<Bits>(v); }
 inline Vec float_of(Bits bits) { return reinterpret_cast<Vec>(bits); }

@@ -4,7 +4,7 @@
 //   splat(x), load(const T*), store(Vec, T*)   unaligned, for float, BFloat16 and Float16 in the
 //                                              channels' own order; stores round to nearest even
 //   load(const Float8*)
-//   + - * /, fma(a, b, c), max(a, b)           max is NaN if b is
+//   + - * /, fma(a, b, c), max(a, b)           max is NaN if b is; fma rounds once if kFused
 //   to_exponent(v)                             each lane's low bits, shifted into the exponent
 //   zero_where_less(v, a, b)                   a < b ? 0 : v
 //   swap_lanes<k>(v)                           lane i takes lane i ^ k

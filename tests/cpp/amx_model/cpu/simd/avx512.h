@@ -15,6 +15,7 @@ namespace octavo::cpu::OCTAVO_TARGET {
 using Vec [[gnu::vector_size(64)]] = float;
 inline constexpr int kLanes = 16;
 inline constexpr int kRegisters = 32;
+inline constexpr bool kFused = false;
 
 /// The vector whose lanes from i on are `make(i)`, which is a float or a portable vector.
 template <class Make>
