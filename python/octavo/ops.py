@@ -163,9 +163,12 @@ def batch_slots(
 ) -> Tensor:
     """The ``slots`` at which ``Binding.append`` would store a step, padded to ``tokens`` by -1."""
     seqs, width = _shape("block_table", block_table, 2)
-    for name, lens in (("query_lens", query_lens), ("kv_lens", kv_lens)):
-        if lens.shape != (seqs,):
-            raise ValueError(f"{name} has shape {list(lens.shape)}, but must be [{seqs}]")
+    batch = {"query_lens": query_lens, "kv_lens": kv_lens, "block_table": block_table}
+    for name, x in batch.items():
+        if x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} is {x.dtype}, but must be int32 or int64")
+        if x is not block_table and x.shape != (seqs,):
+            raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{seqs}]")
     fits = (query_lens > 0) & (query_lens <= kv_lens) & (kv_lens <= width * block_size)
     for seq in (~fits & (query_lens != 0)).nonzero().flatten().tolist():
         raise ValueError(

@@ -200,3 +200,5 @@ def test_bad_arguments_are_named():
         ops.attention(**arguments)
     with pytest.raises(ValueError, match=r"q has shape \[8, 64\], but must have 3 dimensions"):
         ops.attention(**arguments | {"q": normal(TOKENS, 64)})
+    with pytest.raises(TypeError, match=r"block_table is torch\.float32, but must be int32"):
+        ops.batch_slots(**pages() | {"block_table": normal(2, 2)}, block_size=4, tokens=TOKENS)
