@@ -129,6 +129,7 @@ class RecurrentBinding {
   /// Steps each sequence's state through its tokens. Rows of padding are not read, and give 0.
   ///
   /// @param out  In the spec's dtype or float32. Like the state, it overlaps no other array.
+  // NOLINTNEXTLINE(readability-redundant-typename): Clang 14 needs it.
   void run(const typename Spec::Inputs& inputs, const MutableView& state,
            const MutableView& out) const;
 

@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from typing import Annotated, Any, Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Generic, TypeVar, overload
 
 import numpy
 from numpy.typing import NDArray
@@ -15,11 +15,12 @@ class AttentionSpec:
 
     ``q_heads`` is any multiple of ``kv_heads``. ``head_dim`` and ``v_head_dim`` (by default the
     same) are multiples of 8 up to 576. ``block_size`` is the tokens per page, from 1. ``dtype``
-    is that of queries, keys and values: float32, bfloat16 or float16. The other arguments are as
-    in ``attention``.
+    is that of queries, keys and values: float32, bfloat16 or float16. With
+    ``shard=(rank, world, interleave)``, runs of ``interleave`` positions go to the ranks in turn, and
+    the cache and table hold only this rank's. The other arguments are as in ``attention``.
     """
 
-    def __init__(self, q_heads: int, kv_heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, v_head_dim: int | None = None, kv_format: str | None = None, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None) -> None: ...
+    def __init__(self, q_heads: int, kv_heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, v_head_dim: int | None = None, kv_format: str | None = None, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, shard: tuple[int, int, int] | None = None) -> None: ...
 
     @property
     def q_heads(self) -> int: ...
@@ -58,22 +59,26 @@ class AttentionSpec:
     @property
     def softcap(self) -> float | None: ...
 
+    @property
+    def shard(self) -> tuple[int, int, int]: ...
+
     def __repr__(self) -> str: ...
 
 class Batch:
     """
     The sequences of one step.
 
-    ``query_lens`` and ``kv_lens`` are ``[seqs]``; a ``kv_len`` counts the step's own tokens.
-    ``block_table`` is ``[seqs, max_blocks]``. Each is an int32 or int64 array, which is read by
-    ``Plan.bind`` and not before, or a list, which is copied. ``causal`` is one flag or ``[seqs]``.
-    ``ranges`` and ``parents`` are as in ``attention``.
+    ``query_lens`` is ``[seqs]``. Attention needs ``kv_lens``, ``[seqs]`` with the step's own tokens
+    counted, and ``block_table``, ``[seqs, max_blocks]``. The recurrent layers need ``state_slots``,
+    ``[seqs]``. One batch may serve both. Each is an int32 or int64 array, which is read by
+    ``Plan.bind`` and not before, or a list, which is copied. ``causal``, ``ranges`` and ``parents``
+    are as in ``attention``; ``has_state`` and ``save_slots`` as in ``gated_delta_rule``.
 
     A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is padding. Its
-    ``kv_len`` and table row may hold anything, and so may each table entry that no query sees.
+    ``kv_len``, slot and table row may hold anything, and so may each table entry that no query sees.
     """
 
-    def __init__(self, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, num_seqs: int | None = None, causal: bool | octavo._types.Integers = True, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None) -> None: ...
+    def __init__(self, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers | None = None, block_table: octavo._types.Integers | None = None, *, num_seqs: int | None = None, causal: bool | octavo._types.Integers = True, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, state_slots: octavo._types.Integers | None = None, has_state: bool | octavo._types.Integers | None = None, save_slots: octavo._types.Integers | None = None) -> None: ...
 
 _Spec = TypeVar("_Spec")
 
@@ -86,6 +91,9 @@ class Binding:
     It is a view of its scratch. After another ``bind`` there with the same plan and table array it
     runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.
     """
+
+    @property
+    def spec(self) -> AttentionSpec: ...
 
     def append(self, k: octavo._types.Array, v: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None) -> None:
         """
@@ -115,7 +123,23 @@ class Plan(Generic[_Spec, _Binding]):
     each with its own scratch.
     """
 
+    @overload
     def __init__(self: Plan[AttentionSpec, Binding], spec: AttentionSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+
+    @overload
+    def __init__(self: Plan[MlaSpec, MlaBinding], spec: MlaSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+
+    @overload
+    def __init__(self: Plan[IndexerSpec, IndexerBinding], spec: IndexerSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+
+    @overload
+    def __init__(self: Plan[GatedDeltaSpec, GatedDeltaBinding], spec: GatedDeltaSpec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None) -> None: ...
+
+    @overload
+    def __init__(self: Plan[Mamba2Spec, Mamba2Binding], spec: Mamba2Spec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None) -> None: ...
+
+    @overload
+    def __init__(self: Plan[Conv1dSpec, Conv1dBinding], spec: Conv1dSpec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None) -> None: ...
 
     @property
     def spec(self) -> _Spec: ...
@@ -161,10 +185,11 @@ def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: oct
             first token, whose own is -1. A chain (-1, 0, 1, ...) changes nothing.
         sinks: ``[q_heads]`` float32: one more logit with no value. It counts in ``lse``.
         alibi_slopes: ``[q_heads]`` float32: ``slope * abs(p - j)`` is taken off each score.
-        k_scale: For an FP8 cache, a number or ``[kv_heads]``: a key is the stored one times this.
+        k_scale: For FP8 and NVFP4, a number or ``[kv_heads]``: a key is the stored one times this.
         v_scale: The same for values.
         dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
-        kv_format: ``"fp8_e4m3"`` to take uint8 caches as its bits.
+        kv_format: What uint8 caches hold: ``"fp8_e4m3"``, or ``"nvfp4"``, in which a row of ``dim``
+            channels has ``dim // 2 + dim // 16`` bytes.
         out: ``[tokens, q_heads, v_head_dim]`` to fill, in the dtype of ``q`` or float32.
         return_lse: Whether to return ``lse`` too: ``[tokens, q_heads]`` float32, base e.
 
@@ -178,8 +203,8 @@ def append_kv(k: octavo._types.Array, v: octavo._types.Array, k_cache: octavo._t
     Store token ``t`` in page ``slots[t] // block_size``, row ``slots[t] % block_size``.
 
     ``k`` and ``v`` are ``[tokens, kv_heads, dim]``. A token with a negative slot is neither read
-    nor stored. Of several tokens with one slot, the last wins. An FP8 cache gets ``x / scale``,
-    saturated at 448. The keywords are as in ``attention``.
+    nor stored. Of several tokens with one slot, the last wins. A quantized cache gets
+    ``x / scale``, saturated. The keywords are as in ``attention``.
     """
 
 def merge_states(outs: Sequence[octavo._types.Array], lses: Sequence[octavo._types.Array], *, dtype: octavo._types.DType | None = None) -> tuple[octavo._types.Array, octavo._types.Array]:
@@ -190,10 +215,338 @@ def merge_states(outs: Sequence[octavo._types.Array], lses: Sequence[octavo._typ
     A row whose lse is -inf is not read. ``dtype`` is as in ``attention``.
     """
 
-class CacheLayout:
-    """How many pages a KV cache has, and which of them may hold live data."""
+class MlaSpec:
+    """
+    What stays the same for every step of an MLA model.
 
-    def __init__(self, kv_blocks: int, kv_block_size: int) -> None: ...
+    ``head_dim`` counts the latent's ``v_dim`` channels and the rope's; it is even, up to 2048. With
+    ``topk`` the attention is sparse, and ``run`` takes ``indices`` up to that wide. ``kv_format`` is
+    None or ``"fp8_ds_mla"``. The rest is as in ``AttentionSpec``.
+    """
+
+    def __init__(self, heads: int, block_size: int, dtype: octavo._types.DType = 'float32', *, head_dim: int = 576, v_dim: int = 512, kv_format: str | None = None, topk: int | None = None, shard: tuple[int, int, int] | None = None) -> None: ...
+
+    @property
+    def heads(self) -> int: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def v_dim(self) -> int: ...
+
+    @property
+    def kv_format(self) -> str | None: ...
+
+    @property
+    def topk(self) -> int | None: ...
+
+    @property
+    def shard(self) -> tuple[int, int, int]: ...
+
+    @property
+    def row_size(self) -> int:
+        """The last size of the cache."""
+
+    def __repr__(self) -> str: ...
+
+class MlaBinding:
+    """One step of MLA. It lives and behaves as a ``Binding``."""
+
+    @property
+    def spec(self) -> MlaSpec: ...
+
+    def append(self, kv: octavo._types.Array, kv_cache: octavo._types.Array) -> None:
+        """
+        Store the step's ``[tokens, head_dim]`` rows at the end of each sequence.
+        """
+
+    def run(self, q: octavo._types.Array, kv_cache: octavo._types.Array, *, scale: float, indices: octavo._types.Integers | None = None, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None) -> octavo._types.Array:
+        """
+        Attend, and return ``out``. The arguments are those of ``mla_attention``.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """
+        As ``Binding.describe``. If the spec has a ``topk``, keys are counted along a full list.
+        """
+
+def mla_attention(q: octavo._types.Array, kv_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float, v_dim: int = 512, causal: bool | octavo._types.Integers = True, parents: octavo._types.Integers | None = None, indices: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
+    """
+    Latent attention, dense or sparse, at any number of heads, in one call.
+
+    Args:
+        q: ``[tokens, heads, head_dim]``, with the keys' weights absorbed.
+        kv_cache: ``[blocks, block_size, head_dim]``. A row is the key of all heads, and its first
+            ``v_dim`` channels are the value.
+        scale: Multiplies ``q . k``. It comes from the head before absorption, so it has no default.
+        indices: ``[tokens, topk]``: the positions in its own sequence that each token sees, in
+            place of the causal rule. -1 may stand anywhere for none.
+        kv_format: ``"fp8_ds_mla"`` for a uint8 cache of FlashMLA's records.
+        out: ``[tokens, heads, v_dim]`` to fill, in the dtype of ``q`` or float32.
+
+    The other arguments and the result are as in ``attention``.
+    """
+
+def append_mla(kv: octavo._types.Array, kv_cache: octavo._types.Array, slots: octavo._types.Integers, *, v_dim: int = 512, dtype: octavo._types.DType | None = None, kv_format: str | None = None) -> None:
+    """
+    As ``append_kv``, for ``[tokens, head_dim]`` rows that all heads share.
+
+    They are MLA's, or the indexer's keys. ``v_dim`` counts only for ``kv_format="fp8_ds_mla"``.
+    """
+
+class IndexerSpec:
+    """
+    What stays the same for every step of an indexer. See ``indexer_topk``.
+    """
+
+    def __init__(self, heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, topk: int) -> None: ...
+
+    @property
+    def heads(self) -> int: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def topk(self) -> int: ...
+
+    def __repr__(self) -> str: ...
+
+class IndexerBinding:
+    """One step of an indexer. It lives as a ``Binding`` does."""
+
+    @property
+    def spec(self) -> IndexerSpec: ...
+
+    def append(self, k: octavo._types.Array, k_cache: octavo._types.Array) -> None:
+        """
+        Store the step's ``[tokens, head_dim]`` keys at the end of each sequence.
+        """
+
+    def run(self, q: octavo._types.Array, weights: octavo._types.Array, k_cache: octavo._types.Array, *, out: octavo._types.Array | None = None) -> octavo._types.Array:
+        """
+        Choose the keys, and return ``out``. The arguments are those of ``indexer_topk``.
+        """
+
+def indexer_topk(q: octavo._types.Array, weights: octavo._types.Array, k_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, topk: int, causal: bool | octavo._types.Integers = True, parents: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    """
+    Choose each token's ``topk`` keys for sparse attention, in one call.
+
+    A key's score is the sum over heads of ``weights * relu(q . key)``. Of equal scores the lower
+    position wins, and NaN is the highest.
+
+    Args:
+        q: ``[tokens, heads, head_dim]``.
+        weights: ``[tokens, heads]``, in float32 or the dtype of ``q``.
+        k_cache: ``[blocks, block_size, head_dim]``. ``append_mla`` writes it.
+
+    The other arguments are as in ``attention``.
+
+    Returns:
+        ``[tokens, topk]`` int32: positions in ascending order, and then -1.
+    """
+
+class GatedDeltaSpec:
+    """The sizes of a ``gated_delta_rule`` layer, for ``Plan``."""
+
+    def __init__(self, k_heads: int, v_heads: int, k_dim: int, v_dim: int, dtype: octavo._types.DType = 'float32', *, normalize_qk: bool = False) -> None: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+    @property
+    def k_heads(self) -> int: ...
+
+    @property
+    def v_heads(self) -> int: ...
+
+    @property
+    def k_dim(self) -> int: ...
+
+    @property
+    def v_dim(self) -> int: ...
+
+    @property
+    def normalize_qk(self) -> bool: ...
+
+class GatedDeltaBinding:
+    """
+    One step of a recurrent layer, ready to run for each layer.
+
+    It is a view of its scratch. After another ``bind`` there with the same plan it runs the new step;
+    if its schedule is overwritten it raises. ``run`` releases the GIL.
+    """
+
+    def run(self, q: octavo._types.Array, k: octavo._types.Array, v: octavo._types.Array, g: octavo._types.Array, beta: octavo._types.Array, state: octavo._types.Array, *, scale: float | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+        """Return ``out``. The arguments are those of ``gated_delta_rule``."""
+
+def gated_delta_rule(q: octavo._types.Array, k: octavo._types.Array, v: octavo._types.Array, g: octavo._types.Array, beta: octavo._types.Array, state: octavo._types.Array, query_lens: octavo._types.Integers, state_slots: octavo._types.Integers, *, scale: float | None = None, normalize_qk: bool = False, has_state: bool | octavo._types.Integers | None = None, save_slots: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    """
+    Step Gated DeltaNet states through a mixed batch, in place.
+
+    For each token, ``S = exp(g) S``, ``S += k (beta (v - S.T k)).T`` and ``out = scale S.T q``.
+
+    Args:
+        q: ``[tokens, k_heads, k_dim]``.
+        k: The same.
+        v: ``[tokens, v_heads, v_dim]``, with any multiple of ``k_heads``. ``out`` is like it.
+        g: ``[tokens, v_heads]``, the log of the decay. Like ``beta``, it may be float32.
+        beta: ``[tokens, v_heads]``.
+        state: ``[slots, v_heads, k_dim, v_dim]`` float32.
+        scale: By default ``k_dim ** -0.5``.
+        normalize_qk: Whether ``q`` and ``k`` are first divided by ``sqrt(|x|^2 + 1e-6)``.
+        query_lens: ``[seqs]``. The sequences lie back to back, and further rows are padding.
+        state_slots: ``[seqs]``: the slot that each starts from. A negative one marks padding.
+        has_state: One flag, or ``[seqs]``. Where it is false, the sequence starts from zeros.
+        save_slots: ``[tokens]``: where the state after each token goes, or -1. Without it, each
+            final state goes back to its slot. A slot that is written must be one sequence's alone.
+        dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
+        out: An array to fill, in the activations' dtype or float32.
+
+    Returns:
+        ``out``. Its rows of padding are 0.
+    """
+
+class Mamba2Spec:
+    """The sizes of a ``mamba2_scan`` layer, for ``Plan``."""
+
+    def __init__(self, heads: int, groups: int, head_dim: int, state_dim: int, dtype: octavo._types.DType = 'float32') -> None: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+    @property
+    def heads(self) -> int: ...
+
+    @property
+    def groups(self) -> int: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def state_dim(self) -> int: ...
+
+class Mamba2Binding:
+    """
+    One step of a recurrent layer, ready to run for each layer.
+
+    It is a view of its scratch. After another ``bind`` there with the same plan it runs the new step;
+    if its schedule is overwritten it raises. ``run`` releases the GIL.
+    """
+
+    def run(self, x: octavo._types.Array, dt: octavo._types.Array, A: octavo._types.Array, B: octavo._types.Array, C: octavo._types.Array, state: octavo._types.Array, *, D: octavo._types.Array | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+        """Return ``out``. The arguments are those of ``mamba2_scan``."""
+
+def mamba2_scan(x: octavo._types.Array, dt: octavo._types.Array, A: octavo._types.Array, B: octavo._types.Array, C: octavo._types.Array, state: octavo._types.Array, query_lens: octavo._types.Integers, state_slots: octavo._types.Integers, *, D: octavo._types.Array | None = None, has_state: bool | octavo._types.Integers | None = None, save_slots: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    """
+    Step Mamba2 states through a mixed batch, in place.
+
+    For each token, ``H = exp(dt A) H + dt x B.T`` and ``out = H C + D x``.
+
+    Args:
+        x: ``[tokens, heads, head_dim]``. ``out`` is like it.
+        dt: ``[tokens, heads]``, after the softplus. Like ``A`` and ``D``, it may be float32.
+        A: ``[heads]``, negative.
+        B: ``[tokens, groups, state_dim]``, where ``groups`` divides ``heads``.
+        C: The same.
+        state: ``[slots, heads, head_dim, state_dim]`` float32.
+        D: ``[heads]``.
+        query_lens: ``[seqs]``. The sequences lie back to back, and further rows are padding.
+        state_slots: ``[seqs]``: the slot that each starts from. A negative one marks padding.
+        has_state: One flag, or ``[seqs]``. Where it is false, the sequence starts from zeros.
+        save_slots: ``[tokens]``: where the state after each token goes, or -1. Without it, each
+            final state goes back to its slot. A slot that is written must be one sequence's alone.
+        dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
+        out: An array to fill, in the activations' dtype or float32.
+
+    Returns:
+        ``out``. Its rows of padding are 0.
+    """
+
+class Conv1dSpec:
+    """The sizes of a ``causal_conv1d`` layer, for ``Plan``."""
+
+    def __init__(self, channels: int, width: int, dtype: octavo._types.DType = 'float32', *, activation: str | None = None) -> None: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+    @property
+    def channels(self) -> int: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def activation(self) -> str | None: ...
+
+class Conv1dBinding:
+    """
+    One step of a recurrent layer, ready to run for each layer.
+
+    It is a view of its scratch. After another ``bind`` there with the same plan it runs the new step;
+    if its schedule is overwritten it raises. ``run`` releases the GIL.
+    """
+
+    def run(self, x: octavo._types.Array, weight: octavo._types.Array, state: octavo._types.Array, *, bias: octavo._types.Array | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+        """Return ``out``. The arguments are those of ``causal_conv1d``."""
+
+def causal_conv1d(x: octavo._types.Array, weight: octavo._types.Array, state: octavo._types.Array, query_lens: octavo._types.Integers, state_slots: octavo._types.Integers, *, bias: octavo._types.Array | None = None, activation: str | None = None, has_state: bool | octavo._types.Integers | None = None, save_slots: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    """
+    Convolve each channel of a mixed batch with its own past.
+
+    ``out[t] = activation(bias + sum(weight[:, i] * x[t - width + 1 + i] for i in range(width)))``.
+
+    Args:
+        x: ``[tokens, channels]``. ``out`` is like it.
+        weight: ``[channels, width]``. Like ``bias`` and ``state``, it may be float32.
+        state: ``[slots, width - 1, channels]`` with any strides: the last inputs, oldest first.
+        bias: ``[channels]``.
+        activation: None, or ``"silu"``, also called ``"swish"``.
+        query_lens: ``[seqs]``. The sequences lie back to back, and further rows are padding.
+        state_slots: ``[seqs]``: the slot that each starts from. A negative one marks padding.
+        has_state: One flag, or ``[seqs]``. Where it is false, the sequence starts from zeros.
+        save_slots: ``[tokens]``: where the state after each token goes, or -1. Without it, each
+            final state goes back to its slot. A slot that is written must be one sequence's alone.
+        dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
+        out: An array to fill, in the activations' dtype or float32.
+
+    Returns:
+        ``out``. Its rows of padding are 0.
+    """
+
+class CacheLayout:
+    """How a KV cache is cut into blocks, and which may hold live data."""
+
+    def __init__(self, kv_blocks: int, kv_block_size: int, kernel_block_size: int | None = None, shared: bool = False) -> None: ...
+
+    @staticmethod
+    def for_state(kv_blocks: int, state_bytes: int, token_bytes: int, kernel_block_size: int | None = None, shared: bool = False, align: int = 16) -> CacheLayout:
+        """
+        The layout with the smallest KV block that has the bytes of one recurrent state.
+
+        Its size is a multiple of ``align`` and of ``kernel_block_size``.
+        """
 
     @property
     def kv_blocks(self) -> int: ...
@@ -202,55 +555,178 @@ class CacheLayout:
     def kv_block_size(self) -> int: ...
 
     @property
+    def kernel_block_size(self) -> int: ...
+
+    @property
+    def shared(self) -> bool:
+        """Whether the spare is a whole KV block."""
+
+    @property
+    def split(self) -> int:
+        """Kernel blocks in each KV block."""
+
+    @property
     def live_blocks(self) -> int:
-        """Pages that requests may own: a plan's ``num_blocks``."""
+        """Kernel blocks that requests may own: a plan's ``num_blocks``."""
 
     @property
     def kernel_blocks(self) -> int:
-        """Pages to allocate, with the spare."""
+        """Kernel blocks to allocate, with the spare."""
 
     @property
     def pad_block(self) -> int:
-        """The spare page, which no request owns."""
+        """The last kernel block, which no request owns."""
+
+    @property
+    def pad_state_slot(self) -> int:
+        """The pad id of a pool with one recurrent state per KV block."""
+
+    def pad_slots(self, n: int, speculate: int = 0) -> NDArray[numpy.int64]:
+        """
+        Write slots in the pad block, for ``n`` padding rows of ``1 + speculate`` tokens.
+        """
+
+    def expand(self, block_table: octavo._types.Integers) -> NDArray[numpy.int32]:
+        """
+        Turn a table of KV blocks into one of kernel blocks.
+
+        An entry that is negative or ``kv_blocks`` becomes the pad block.
+        """
+
+    def check(self, k_cache: octavo._types.Array) -> None:
+        """
+        Raise ValueError if the cache has no spare block, or blocks of another size.
+        """
 
     def __repr__(self) -> str: ...
 
 class BlockPool:
-    """Hands a cache's pages out to requests, which are any integers."""
+    """
+    Hands KV blocks and state slots out to requests, which are any integers.
+    """
 
-    def __init__(self, layout: CacheLayout) -> None: ...
+    def __init__(self, layout: CacheLayout, prefix_cache: bool = False, *, window: int | None = None, state_slots: int = 0, speculate: int = 0) -> None: ...
 
-    def admit(self, request: int, tokens: octavo._types.Integers) -> int:
+    def lookup(self, tokens: octavo._types.Integers, limit: int | None = None) -> int:
+        """Return what ``admit`` would, and change nothing."""
+
+    def admit(self, request: int, tokens: octavo._types.Integers, limit: int | None = None) -> int:
         """
         Register a request with its prompt, and return how many of those tokens are cached.
+
+        They are whole KV blocks, at most ``limit`` tokens, and never the last token.
         """
 
     def reserve(self, request: int, n: int) -> bool:
         """
-        Make room for ``n`` tokens after the committed ones, or take no page and return False.
+        Make room for ``n`` tokens after the committed ones, or take nothing and return False.
+        """
+
+    def state_step(self, requests: octavo._types.Integers, query_lens: octavo._types.Integers, drafts: octavo._types.Integers | None = None) -> tuple[NDArray[numpy.int32], NDArray[numpy.bool_], NDArray[numpy.int32]]:
+        """
+        Return a step's ``state_slots``, ``has_state`` and ``save_slots``.
+
+        ``drafts`` says how many of each request's last tokens may be rejected.
         """
 
     def commit(self, request: int, tokens: octavo._types.Integers) -> None:
-        """Record that these tokens now fill room that was reserved."""
+        """Record the accepted tokens, once every layer has stored them."""
 
-    def truncate(self, request: int, n: int) -> None:
+    def truncate(self, request: int, n: int) -> int:
         """
-        Keep the first ``n`` committed tokens, and take back the pages after them.
+        Keep at most the first ``n`` committed tokens, and return how many are kept.
+
+        They are fewer if ``n`` would cut a shared block, or if no state is saved there.
         """
 
     def release_before(self, request: int, n: int) -> None:
         """
-        Take back the pages wholly before position ``n``, which a window has left behind.
+        Take back the blocks wholly before position ``n``, which a window has left behind.
         """
 
     def free(self, request: int) -> None:
-        """Forget the request, and take back its pages."""
+        """Forget the request, and take back its blocks and slots."""
 
     def table(self, requests: octavo._types.Integers) -> NDArray[numpy.int32]:
-        """One row of page ids per request, filled up with the pad block."""
+        """One row of kernel blocks per request, filled up with the pad block."""
 
     @property
-    def free_blocks(self) -> int: ...
+    def free_blocks(self) -> int:
+        """KV blocks that no request holds, cached ones included."""
+
+    @property
+    def free_state_slots(self) -> int:
+        """State slots that no request holds, snapshots included."""
+
+    def _collide_hashes(self) -> None: ...
+
+class Buckets:
+    """The sizes that steps are padded to, in ascending order."""
+
+    def __init__(self, sizes: octavo._types.Integers) -> None: ...
+
+    @staticmethod
+    def linear(min: int, step: int, max: int, pad_max: int = 0, pad_percent: int = 25) -> Buckets:
+        """
+        Double from ``min`` past ``step``, then go up by ``step`` to ``max``.
+
+        A size is left out if the next would then be padded by at most ``pad_max``
+        (0 for no bound) and ``pad_percent`` of itself.
+        """
+
+    @staticmethod
+    def exponential(min: int, step: int, max: int, count: int) -> Buckets:
+        """``count`` sizes in equal ratios, rounded up to multiples of ``step``."""
+
+    def cover(self, n: int) -> int:
+        """
+        Return the smallest bucket that is at least ``n``, or raise ValueError.
+        """
+
+    def worst_padding(self, relative: bool = False) -> dict[str, float]:
+        """
+        Report the size with the most padding, or with the largest share of it.
+        """
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[int]: ...
+
+    def __repr__(self) -> str: ...
+
+class BucketGrid:
+    """Buckets of several dimensions, in lexicographic order."""
+
+    def __init__(self, shapes: Sequence[octavo._types.Integers]) -> None: ...
+
+    @staticmethod
+    def product(axes: Sequence[Buckets]) -> BucketGrid:
+        """Every combination of the axes' sizes."""
+
+    @staticmethod
+    def prefill(*, max_seqs: int, max_tokens: int, max_kv_len: int, block_size: int) -> BucketGrid:
+        """
+        Default (sequences, tokens of the longest query, blocks of the longest context).
+        """
+
+    @staticmethod
+    def decode(*, max_seqs: int, max_kv_len: int, block_size: int, speculate: int = 0) -> BucketGrid:
+        """Default (sequences, tokens of each query, blocks of the whole batch)."""
+
+    @property
+    def axes(self) -> list[Buckets]:
+        """The sizes that occur in each dimension."""
+
+    def cover(self, shape: octavo._types.Integers) -> tuple[int, ...]:
+        """
+        Return the first bucket that is at least ``shape`` everywhere, or raise ValueError.
+        """
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[tuple[int, ...]]: ...
+
+    def __repr__(self) -> str: ...
 
 def set_num_threads(n: int) -> None:
     """

@@ -23,7 +23,7 @@ struct Exponential {
       r = fma(x, splat(kLog2E), minus_n);
     } else {
       // Rounding x * log2(e) would cost |x| last places. The product with kHigh is exact.
-      constexpr float kHigh = 0x1.63p-1F;
+      constexpr float kHigh = 355 / 512.0F;
       constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
       r = fma(minus_n, splat(kLow), fma(minus_n, splat(kHigh), x)) * splat(kLog2E);
     }

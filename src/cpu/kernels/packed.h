@@ -59,7 +59,7 @@ struct Nvfp4 {
     using Shorts [[gnu::vector_size(2 * kNvfp4Group)]] = std::int16_t;
     const Words pairs{group[0], group[1], group[2], group[3],
                       group[4], group[5], group[6], group[7]};
-    const Shorts codes = reinterpret_cast<Shorts>((pairs << 12) | (pairs << 24));
+    const auto codes = reinterpret_cast<Shorts>((pairs << 12) | (pairs << 24));
     const Shorts bits = (codes >> 3) & static_cast<std::int16_t>(0x8e00);
     std::memcpy(halves, &bits, sizeof bits);
   }
