@@ -88,7 +88,7 @@ def context_parallel(
         raise refusal or RuntimeError(f"rank {refuser} refused its arguments; its error says why")
 
     def gather(share: torch.Tensor) -> torch.Tensor:
-        return torch.cat(_all_gather(share, group))[:rows, 0].unflatten(0, q.shape[:2])
+        return torch.unflatten(torch.cat(_all_gather(share, group))[:rows, 0], 0, q.shape[:2])
 
     out, lse = octavo.merge_states(list(parts[..., :-1]), list(parts[..., -1]))
     out = gather(out.to(q.dtype))
