@@ -79,16 +79,17 @@ void validate_lists(const Check& check, const LayerSpec& spec, const Limits& lim
 
 std::int32_t read_list(const Shard& shard, const View& indices, std::int64_t token,
                        std::int32_t* keys) {
-  // Without branches, since gaps may lie anywhere.
   std::int32_t count = 0;
+  int gaps = 0;
   for_each_in_row(indices, token, indices.shape[1], [&](auto position) {
-    keys[count] = static_cast<std::int32_t>(position);
-    count += int{position >= 0};
+    keys[count++] = position < 0 ? -1 : static_cast<std::int32_t>(position);
+    gaps |= int{position < 0};
   });
-  if (shard.world == 1) return count;
+  if (gaps == 0 && shard.world == 1) return count;
+  // Without branches, since gaps may lie anywhere.
   for (const std::int32_t position : std::span(keys, std::exchange(count, 0))) {
     keys[count] = static_cast<std::int32_t>(shard.local(position));
-    count += int{shard.owns(position)};
+    count += int{position >= 0} & int{shard.owns(position)};
   }
   return count;
 }

@@ -35,23 +35,28 @@ struct NoPrefetch {
 };
 
 /// Calls `body(i)` for i below `count`, where each call loads kBytes of K or V, and steps the
-/// prefetcher at its due pace.
-template <int kBytes, class Ahead, class Body>
+/// prefetcher at its due pace. A loop that takes little of the time need not be kUnrolled, which
+/// saves much of the time to compile.
+template <int kBytes, bool kUnrolled = true, class Ahead, class Body>
 [[gnu::always_inline]] inline void paced(int count, Ahead& ahead, const Body& body) {
   constexpr int kCalls = kBytes < kBytesPerStep ? kBytesPerStep / kBytes : 1;
   constexpr int kSteps = ((kCalls * kBytes) + kBytesPerStep - 1) / kBytesPerStep;
   std::ptrdiff_t i = 0;
-  for (; i + kCalls <= count; i += kCalls) {
-    unroll<kCalls>([&](int call) {
-      unroll<kSteps * kStreams>([&](int line) {
-        if (line * kCalls / (kSteps * kStreams) == call) ahead.fetch(line % kStreams);
+  if constexpr (kUnrolled) {
+    for (; i + kCalls <= count; i += kCalls) {
+      unroll<kCalls>([&](int call) {
+        unroll<kSteps * kStreams>([&](int line) {
+          if (line * kCalls / (kSteps * kStreams) == call) ahead.fetch(line % kStreams);
+        });
+        body(i + call);
       });
-      body(i + call);
-    });
+    }
   }
-  if (i == count) return;
-  unroll<kStreams>([&](int stream) { ahead.fetch(stream); });
-  for (; i < count; ++i) body(i);
+  while (i < count) {
+    unroll<kStreams>([&](int stream) { ahead.fetch(stream); });
+    const std::ptrdiff_t end = kUnrolled || i + kCalls > count ? count : i + kCalls;
+    for (; i < end; ++i) body(i);
+  }
 }
 
 /// `sum += a * b`, for the inner loops. Left to itself, GCC reorders them and picks FMA forms that

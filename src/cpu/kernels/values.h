@@ -39,18 +39,22 @@ void accumulate_strip(const Accumulation& job, int channel, Ahead& ahead, const 
     unroll<kRows * kVectors>([&](int i) { sums[i] = splat(0); });
 
     const float* weights = job.weights + row;
-    paced<kVectors * kLanes * sizeof(T)>(job.keys, ahead, [&](std::ptrdiff_t key) {
-      const T* at = reinterpret_cast<const T*>(job.values[key] + offset);
-      Vec value[kVectors];
-      unroll<kVectors / 2>([&](int two) { load_two(at + (two * 2 * kLanes), value + (2 * two)); });
-      if constexpr (kVectors % 2 == 1)
-        value[kVectors - 1] = load_odd(at + ((kVectors - 1) * kLanes));
-      unroll<kRows>([&](int r) {
-        const Vec weight = splat(weights[r]);
-        unroll<kVectors>([&](int v) { add_product(sums[(r * kVectors) + v], weight, value[v]); });
-      });
-      weights += job.width;
-    });
+    // Narrower strips only take the last few channels.
+    paced<kVectors * kLanes * sizeof(T), kVectors == strip_vectors(kRows)>(
+        job.keys, ahead, [&](std::ptrdiff_t key) {
+          const T* at = reinterpret_cast<const T*>(job.values[key] + offset);
+          Vec value[kVectors];
+          unroll<kVectors / 2>(
+              [&](int two) { load_two(at + (two * 2 * kLanes), value + (2 * two)); });
+          if constexpr (kVectors % 2 == 1)
+            value[kVectors - 1] = load_odd(at + ((kVectors - 1) * kLanes));
+          unroll<kRows>([&](int r) {
+            const Vec weight = splat(weights[r]);
+            unroll<kVectors>(
+                [&](int v) { add_product(sums[(r * kVectors) + v], weight, value[v]); });
+          });
+          weights += job.width;
+        });
 
     unroll<kRows>([&](int r) {
       unroll<kVectors / 2>(
