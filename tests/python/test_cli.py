@@ -56,6 +56,7 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_answers_the_built_in_prompts(pretrained):
     command = [sys.executable, "-m", "octavo", "generate", "-n", "12"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -257,6 +258,7 @@ def test_bench_draws_its_picture(cli, tmp_path):
     assert "in a folder that exists" in cli(*arguments, tmp_path / "no" / "bench.png")[0]
 
 
+@pytest.mark.slow
 def test_bench_of_a_model(cli, folder):
     report = json.loads(cli("bench", "--model", folder, "--context", 128, "--json")[1])
     eager, same, _, fp8, nvfp4 = report["quality"]

@@ -110,7 +110,7 @@ def match_one_process(group):
         gather_heads(torch.ones(1, 3), 4, group=group)
 
 
-@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks_match_one_process(world, tmp_path):
     assert launch(world, match_one_process, tmp_path) == [0] * world
 
@@ -133,6 +133,7 @@ def one_stalls(group):
 
 
 @pytest.mark.parametrize("body", [one_dies, one_stalls])
+@pytest.mark.slow
 def test_a_lost_rank_is_an_error_for_the_others(body, tmp_path):
     assert launch(4, body, tmp_path, seconds=3, waited_for=3) == [0] * 3
 

@@ -68,6 +68,7 @@ def test_16_bit_models_are_as_close_to_float32_as_eager_is(model_type, changes, 
     assert (logits(0, PROMPTS[1], new) - expected).abs().max() <= 2 * eager_error
 
 
+@pytest.mark.slow
 def test_a_pretrained_model(pretrained, logits):
     model = AutoModelForCausalLM.from_pretrained(
         pretrained, dtype="float32", attn_implementation="eager"
