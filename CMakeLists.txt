@@ -17,13 +17,14 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
+include(cmake/Cuda.cmake)
 
 # What every one of Octavo's own targets is compiled with. Each FMA is written out, so that two
 # copies of one expression cannot round differently. A parent project without a build type gets -O3.
 function(octavo_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_compile_options(${target} PRIVATE
-    $<$<CONFIG:>:-O3> -ffp-contract=off -Wall -Wextra -Wshadow $<$<BOOL:${OCTAVO_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:
+    $<$<CONFIG:>:-O3> -ffp-contract=off -Wall -Wextra -Wshadow $<$<BOOL:${OCTAVO_WERROR}>:-Werror>>)
 endfunction()
 
 add_library(octavo STATIC
@@ -35,6 +36,7 @@ add_library(octavo STATIC
   src/testing.cpp
   src/core/batch_reader.cpp
   src/core/check.cpp
+  src/core/device.cpp
   src/core/key_list.cpp
   src/core/overlap.cpp
   src/core/schedule.cpp
@@ -59,6 +61,7 @@ target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 add_subdirectory(src/cache)
 include(cmake/InstructionSets.cmake)
 add_subdirectory(src/recurrent)
+add_subdirectory(src/cuda)
 
 if(OCTAVO_BUILD_PYTHON)
   add_subdirectory(bindings)

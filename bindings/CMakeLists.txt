@@ -7,6 +7,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   batch.cpp
   block_pool.cpp
   buckets.cpp
+  call.cpp
   indexer.cpp
   mla.cpp
   module.cpp

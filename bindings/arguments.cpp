@@ -13,14 +13,6 @@ namespace {
 
 constexpr std::int64_t kMaxListItems = std::int64_t{1} << 26;
 
-// The torch module, if `object` is one of its tensors. Octavo itself never imports torch.
-nb::object torch_of(nb::handle object) {
-  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  const bool is_tensor =
-      torch.is_valid() && !torch.is_none() && nb::isinstance(object, torch.attr("Tensor"));
-  return is_tensor ? nb::borrow(torch) : nb::object();
-}
-
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 
@@ -28,8 +20,8 @@ std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 nb::object exportable(const Check& check, Name name, nb::handle object) {
   const nb::object torch = torch_of(object);
   if (!torch.is_valid()) return nb::borrow(object);
-  if (!nb::cast<bool>(object.attr("is_cpu"))) {
-    check.fail(name, " is on ", text_of(object.attr("device")), ", but must be on the CPU");
+  if (!nb::cast<bool>(object.attr("is_cpu")) && !nb::cast<bool>(object.attr("is_cuda"))) {
+    check.fail(name, " is on ", text_of(object.attr("device")), ", but must be on the CPU or CUDA");
   }
   if (nb::cast<bool>(object.attr("requires_grad")) &&
       nb::cast<bool>(torch.attr("is_grad_enabled")())) {
@@ -108,6 +100,13 @@ void walk(const Check& check, Name name, nb::handle object, int axis, MutableVie
 
 }  // namespace
 
+nb::object torch_of(nb::handle object) {
+  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  const bool is_tensor =
+      torch.is_valid() && !torch.is_none() && nb::isinstance(object, torch.attr("Tensor"));
+  return is_tensor ? nb::borrow(torch) : nb::object();
+}
+
 bool is_bool(nb::handle object) {
   return nb::isinstance<nb::bool_>(object) ||
          nb::isinstance(object, nb::module_::import_("numpy").attr("bool_"));
@@ -159,9 +158,11 @@ void Array::check_unmoved(const Check& check) const {
 void Array::adopt(const Check& check, Name name, nb::handle source, std::optional<DType> dtype) {
   name_ = name.text;
   source_ = nb::borrow(source);
-  if (array_.device_type() != nb::device::cpu::value) {
+  if (const int type = array_.device_type(); type == nb::device::cuda::value) {
+    view_.device = Device::cuda(array_.device_id());
+  } else if (type != nb::device::cpu::value && type != nb::device::cuda_host::value) {
     check.fail(name, " is on DLPack device type ", array_.device_type(),
-               ", but must be on the CPU");
+               ", but must be on the CPU or CUDA");
   }
   const std::string stored = name_of(array_.dtype());
   const bool is_bits = (stored == "uint16" && dtype == DType::kBFloat16) ||
@@ -238,10 +239,15 @@ ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shap
   nb::list sizes;
   for (const std::int64_t size : shape) sizes.append(size);
   const nb::object torch = torch_of(like);
-  const nb::object library = torch.is_valid() ? torch : nb::module_::import_("numpy");
+  nb::object library = torch;
+  if (!library.is_valid()) {
+    if (!nb::hasattr(like, "__array_namespace__"))
+      throw TypeError("Octavo cannot make a result like a " + type_of(like) + "; pass out=");
+    library = like.attr("__array_namespace__")();
+  }
   const nb::object dtype = dtype_name != nullptr ? library.attr(dtype_name) : like.attr("dtype");
   return nb::borrow<ArrayObject>(
-      library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = "cpu"));
+      library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = like.attr("device")));
 }
 
 }  // namespace octavo::python

@@ -89,6 +89,9 @@ class Arrays {
   std::vector<Array> arrays_;
 };
 
+/// The torch module, if `object` is one of its tensors. Octavo itself never imports torch.
+nb::object torch_of(nb::handle object);
+
 bool is_bool(nb::handle object);
 bool is_list(nb::handle object);
 
@@ -101,7 +104,7 @@ std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle
 /// From a name, or a dtype of NumPy or torch.
 DType dtype_of(const Check& check, nb::handle dtype);
 
-/// A new array of the same library as `like`, and of its dtype unless another is named.
+/// A new array of the same library and device as `like`, and of its dtype unless another is named.
 ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape,
                        const char* dtype_name = nullptr);
 

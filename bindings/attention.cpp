@@ -18,9 +18,11 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
                       std::optional<std::int64_t> chunk, std::int64_t chunk_lookback,
                       bool clamp_ranges, std::optional<float> softcap,
                       const std::optional<IntegersObject>& ranges,
-                      const std::optional<IntegersObject>& parents, const OptionalFloats& sinks,
-                      const OptionalFloats& alibi_slopes, const OptionalFloats& k_scale,
-                      const OptionalFloats& v_scale, const std::optional<DTypeObject>& dtype,
+                      const std::optional<IntegersObject>& parents,
+                      const OptionalIntegers& q_starts, const OptionalIntegers& kv_starts,
+                      const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
+                      const OptionalFloats& k_scale, const OptionalFloats& v_scale,
+                      const std::optional<DTypeObject>& dtype,
                       const std::optional<std::string>& kv_format,
                       const std::optional<ArrayObject>& out, bool return_lse) {
   const Check check("attention");
@@ -30,8 +32,8 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
                         .chunk_lookback = chunk_lookback,
                         .clamp_ranges = clamp_ranges,
                         .softcap = softcap};
-  const OwnedBatch batch(check, query_lens, kv_lens, block_table, std::nullopt, causal, ranges,
-                         parents);
+  OwnedBatch batch(check, query_lens, kv_lens, block_table, std::nullopt, causal, ranges, parents);
+  batch.set_starts(check, q_starts, kv_starts);
   const Batch& sequences = batch.batch(check);
   RunArguments args(check, bits, q, k_cache, v_cache, out);
   check_stated(check, "q", args.q, bits.values);
@@ -40,7 +42,7 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
   if (return_lse) lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, "float32");
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
-    const nb::gil_scoped_release release;
+    const Call call(q, args.q);
     octavo::attention(args.q, args.k_cache, args.v_cache, sequences, args.out, args.options,
                       variant);
   }
@@ -58,7 +60,7 @@ void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_
   const Array slot_list = Array::integers(check, "slots", slots);
   check_stated(check, "k", args.k, bits.values);
   check_cache(check, "k_cache", args.k_cache, bits, kAttentionFormats);
-  const nb::gil_scoped_release release;
+  const Call call(k, args.k);
   octavo::append_kv(args.k, args.v, args.k_cache, args.v_cache, slot_list.view(), args.scales);
 }
 
@@ -90,7 +92,7 @@ std::pair<ArrayObject, ArrayObject> merge_states(const nb::typed<nb::sequence, A
   const Array out = Array::output(check, "out", result.first, dtype);
   const Array lse = Array::output(check, "lse", result.second);
   {
-    const nb::gil_scoped_release release;
+    const Call call(like, first.view());
     octavo::merge_states(out_parts.views, lse_parts.views, out.view(), lse.view());
   }
   return result;
@@ -103,9 +105,10 @@ void bind_attention(nb::module_& module) {
              "block_table"_a, nb::kw_only(), "scale"_a = nb::none(), "causal"_a = true,
              "window"_a = nb::none(), "chunk"_a = nb::none(), "chunk_lookback"_a = 0,
              "clamp_ranges"_a = false, "softcap"_a = nb::none(), "ranges"_a = nb::none(),
-             "parents"_a = nb::none(), "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(),
-             "k_scale"_a = nb::none(), "v_scale"_a = nb::none(), "dtype"_a = nb::none(),
-             "kv_format"_a = nb::none(), "out"_a = nb::none(), "return_lse"_a = false,
+             "parents"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none(),
+             "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(),
+             "v_scale"_a = nb::none(), "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
+             "out"_a = nb::none(), "return_lse"_a = false,
              R"(Paged attention over a mixed batch, in one call.
 
 Arrays are NumPy or torch, with any strides whose last is 1, and are used in place.
@@ -130,6 +133,8 @@ Args:
         see the whole span. They lie in order and apart; two equal ends are a filler.
     parents: ``[tokens]``, for draft trees: each token's parent, counted from its sequence's
         first token, whose own is -1. A chain (-1, 0, 1, ...) changes nothing.
+    q_starts: ``[seqs]``: the position of the first query, if not ``kv_len - query_len``.
+    kv_starts: ``[seqs]``: the first key that any query sees. Those before it are padding.
     sinks: ``[q_heads]`` float32: one more logit with no value. It counts in ``lse``.
     alibi_slopes: ``[q_heads]`` float32: ``slope * abs(p - j)`` is taken off each score.
     k_scale: For FP8 and NVFP4, a number or ``[kv_heads]``: a key is the stored one times this.

@@ -27,6 +27,12 @@ OwnedBatch::OwnedBatch(const Check& check, nb::handle query_lens, nb::handle sta
   set_states(check, state_slots, has_state, save_slots);
 }
 
+void OwnedBatch::set_starts(const Check& check, const OptionalIntegers& q_starts,
+                            const OptionalIntegers& kv_starts) {
+  if (q_starts) batch_.q_starts = arrays_.hold(Array::integers(check, "q_starts", *q_starts));
+  if (kv_starts) batch_.kv_starts = arrays_.hold(Array::integers(check, "kv_starts", *kv_starts));
+}
+
 void OwnedBatch::set_states(const Check& check, nb::handle state_slots,
                             const OptionalFlags& has_state, const OptionalIntegers& save_slots) {
   batch_.state_slots = arrays_.hold(Array::integers(check, "state_slots", state_slots));
@@ -50,8 +56,9 @@ void bind_batch(nb::module_& module) {
 ``query_lens`` is ``[seqs]``. Attention needs ``kv_lens``, ``[seqs]`` with the step's own tokens
 counted, and ``block_table``, ``[seqs, max_blocks]``. The recurrent layers need ``state_slots``,
 ``[seqs]``. One batch may serve both. Each is an int32 or int64 array, which is read by
-``Plan.bind`` and not before, or a list, which is copied. ``causal``, ``ranges`` and ``parents``
-are as in ``attention``; ``has_state`` and ``save_slots`` as in ``gated_delta_rule``.
+``Plan.bind`` and not before, or a list, which is copied. ``causal``, ``ranges``, ``parents``,
+``q_starts`` and ``kv_starts`` are as in ``attention``; ``has_state`` and ``save_slots`` as in
+``gated_delta_rule``.
 
 A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is padding. Its
 ``kv_len``, slot and table row may hold anything, and so may each table entry that no query sees.)")
@@ -61,7 +68,8 @@ A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is paddin
              const OptionalIntegers& block_table, std::optional<std::int64_t> num_seqs,
              const FlagsObject& causal, const OptionalIntegers& ranges,
              const OptionalIntegers& parents, const OptionalIntegers& state_slots,
-             const OptionalFlags& has_state, const OptionalIntegers& save_slots) {
+             const OptionalFlags& has_state, const OptionalIntegers& save_slots,
+             const OptionalIntegers& q_starts, const OptionalIntegers& kv_starts) {
             const Check check("Batch");
             if (kv_lens.has_value() != block_table.has_value() || (!kv_lens && !state_slots)) {
               check.fail<TypeError>(kv_lens ? "block_table" : "kv_lens",
@@ -74,13 +82,14 @@ A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is paddin
             OwnedBatch batch(check, query_lens, kv_lens.value_or(IntegersObject()),
                              block_table.value_or(IntegersObject()), num_seqs, causal, ranges,
                              parents);
+            batch.set_starts(check, q_starts, kv_starts);
             if (state_slots) batch.set_states(check, *state_slots, has_state, save_slots);
             new (self) OwnedBatch(std::move(batch));
           },
           "query_lens"_a, "kv_lens"_a = nb::none(), "block_table"_a = nb::none(), nb::kw_only(),
           "num_seqs"_a = nb::none(), "causal"_a = true, "ranges"_a = nb::none(),
           "parents"_a = nb::none(), "state_slots"_a = nb::none(), "has_state"_a = nb::none(),
-          "save_slots"_a = nb::none());
+          "save_slots"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none());
 }
 
 }  // namespace octavo::python

@@ -31,6 +31,8 @@ class OwnedBatch {
   OwnedBatch& operator=(const OwnedBatch&) = delete;
   ~OwnedBatch() = default;
 
+  void set_starts(const Check& check, const OptionalIntegers& q_starts,
+                  const OptionalIntegers& kv_starts);
   void set_states(const Check& check, nb::handle state_slots, const OptionalFlags& has_state,
                   const OptionalIntegers& save_slots);
 

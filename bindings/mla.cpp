@@ -40,7 +40,7 @@ void append(const Owned& self, const ArrayObject& kv, const ArrayObject& kv_cach
   const Bits bits = bits_of(self.plan.spec());
   const Array rows = Array::input(check, "kv", kv, bits.values);
   const Array cache = Array::output(check, "kv_cache", kv_cache, bits.caches);
-  const nb::gil_scoped_release release;
+  const Call call(kv, rows.view());
   binding.append(rows.view(), cache.view());
 }
 
@@ -53,7 +53,7 @@ ArrayObject run(const Owned& self, const ArrayObject& q, const ArrayObject& kv_c
   Arguments args(check, bits_of(spec), q, kv_cache, spec.v_dim, out, scale, indices);
   if (lse) args.options.lse = args.arrays.hold(Array::output(check, "lse", *lse));
   {
-    const nb::gil_scoped_release release;
+    const Call call(q, args.q);
     binding.run(args.q, args.kv_cache, args.out, args.options);
   }
   return args.result;
@@ -83,7 +83,7 @@ ArrayObject mla_attention(const ArrayObject& q, const ArrayObject& kv_cache,
     args.options.lse = args.arrays.hold(Array::output(check, "lse", *lse));
   }
   {
-    const nb::gil_scoped_release release;
+    const Call call(q, args.q);
     octavo::mla_attention(args.q, args.kv_cache, sequences, args.out, args.options);
   }
   return lse ? nb::borrow<ArrayObject>(nb::make_tuple(args.result, *lse)) : args.result;
@@ -99,7 +99,7 @@ void append_mla(const ArrayObject& kv, const ArrayObject& kv_cache, const Intege
   const Array slot_list = Array::integers(check, "slots", slots);
   check_stated(check, "kv", rows.view(), bits.values);
   check_cache(check, "kv_cache", cache.view(), bits, kMlaFormats);
-  const nb::gil_scoped_release release;
+  const Call call(kv, rows.view());
   octavo::append_mla(rows.view(), cache.view(), slot_list.view(), v_dim);
 }
 

@@ -25,6 +25,11 @@ Scale scale_of(const Check& check, Name name, const OptionalFloats& object, Arra
   if (!object) return 1.0F;
   const nb::object shape = nb::getattr(*object, "shape", nb::none());
   const bool is_single = shape.equal(nb::tuple()) || shape.equal(nb::make_tuple(1));
+  // Reading it from a GPU would wait for the stream, and a graph would keep the old value.
+  if (is_single && nb::cast<bool>(nb::getattr(*object, "is_cuda", nb::bool_(false)))) {
+    View single = arrays.hold(Array::floats(check, name, *object));
+    return View(single.data, single.dtype, {1}).on(single.device);
+  }
   float value = 0;
   if (is_single && nb::try_cast(object->attr("item")(), value)) return value;
   if (shape.is_none() && nb::try_cast(*object, value)) return value;

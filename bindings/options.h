@@ -7,6 +7,7 @@
 #include <string>
 
 #include "arguments.h"
+#include "call.h"
 #include "octavo/plan.h"
 
 namespace octavo::python {

@@ -16,7 +16,8 @@ using AttentionBinding = OwnedBinding<Plan>;
 nb::object bind(const AnyPlan& self, const ArrayObject& scratch_object, const OwnedBatch& batch) {
   const Check check("bind");
   Array scratch = Array::output(check, "scratch", scratch_object);
-  check.rows("scratch", scratch.view(), {DType::kUInt8}, {{"bytes"}});
+  check.on(self.device).rows("scratch", scratch.view(), {DType::kUInt8}, {{"bytes"}});
+  const StreamScope stream = stream_of(scratch_object, scratch.view().device);
   return self.bind(self.plan, std::move(scratch), batch);
 }
 
@@ -27,7 +28,7 @@ void append(const AttentionBinding& self, const ArrayObject& k, const ArrayObjec
   const Binding& binding = self.checked(check);
   const AppendArguments args(check, bits_of(self.plan.spec()), k, v, k_cache, v_cache, k_scale,
                              v_scale);
-  const nb::gil_scoped_release release;
+  const Call call(k, args.k);
   binding.append(args.k, args.v, args.k_cache, args.v_cache, args.scales);
 }
 
@@ -41,7 +42,7 @@ ArrayObject run(const AttentionBinding& self, const ArrayObject& q, const ArrayO
   RunArguments args(check, bits_of(self.plan.spec()), q, k_cache, v_cache, out);
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
-    const nb::gil_scoped_release release;
+    const Call call(q, args.q);
     binding.run(args.q, args.k_cache, args.v_cache, args.out, args.options);
   }
   return args.result;
@@ -84,11 +85,13 @@ nb::class_<AnyPlan> bind_plan(nb::module_& module) {
                             nb::sig("class Plan(typing.Generic[_Spec, _Binding])"),
                             R"(A spec, and the largest step that it will run.
 
-Page ids are below ``num_blocks``. ``max_threads`` is by default the current number of threads.
-The limits fix ``scratch_bytes``, and never change a result's bits. Threads may share a plan,
-each with its own scratch.)");
+Page ids are below ``num_blocks``. ``device`` is where the scratch and the data lie: ``"cpu"``,
+``"cuda"``, ``"cuda:1"`` or a torch device. ``max_threads`` is by default the current number of
+threads; on a GPU it counts thread blocks, and is best left out. The limits fix ``scratch_bytes``,
+and never change a result's bits. Threads may share a plan, each with its own scratch.)");
   def_paged_plan<Plan>(plans, "AttentionSpec", "Binding");
   return plans.def_ro("spec", &AnyPlan::spec, nb::sig("def spec(self) -> _Spec"))
+      .def_prop_ro("device", [](const AnyPlan& self) { return name_of(self.device); })
       .def_ro("scratch_bytes", &AnyPlan::scratch_bytes, "The size of scratch that ``bind`` needs.")
       .def("bind", bind, "scratch"_a, "batch"_a,
            nb::sig("def bind(self, scratch: octavo._types.Array, batch: Batch) -> _Binding"),

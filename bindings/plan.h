@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "batch.h"
+#include "call.h"
 
 namespace octavo::python {
 
@@ -34,11 +35,13 @@ struct AnyPlan {
       : plan(own),
         spec(nb::cast(own.spec())),
         scratch_bytes(own.scratch_bytes()),
+        device(own.limits().device),
         bind(bind_as<Plan>) {}
 
   std::any plan;
   nb::object spec;
   std::size_t scratch_bytes;
+  Device device;
   nb::object (*bind)(const std::any& plan, Array scratch, const OwnedBatch& batch);
 
  private:
@@ -57,7 +60,7 @@ struct AnyPlan {
 inline std::string plan_signature(const std::string& spec, const std::string& binding,
                                   const std::string& limits) {
   return "def __init__(self: Plan[" + spec + ", " + binding + "], spec: " + spec + ", *, " +
-         limits + ", max_threads: int | None = None) -> None";
+         limits + ", max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None";
 }
 
 /// Adds the constructor for a spec whose keys lie in pages.
@@ -69,15 +72,16 @@ void def_paged_plan(nb::class_<AnyPlan>& plans, const char* spec_name, const cha
       "__init__",
       [](AnyPlan* self, decltype(std::declval<Plan>().spec()) spec, std::int64_t num_blocks,
          std::int64_t max_tokens, std::int64_t max_seqs, std::int64_t max_kv_len,
-         std::optional<std::int64_t> max_threads) {
+         std::optional<std::int64_t> max_threads, const DeviceObject& device) {
         new (self) AnyPlan(Plan(spec, {.num_blocks = num_blocks,
                                        .max_tokens = max_tokens,
                                        .max_seqs = max_seqs,
                                        .max_kv_len = max_kv_len,
-                                       .max_threads = max_threads}));
+                                       .max_threads = max_threads,
+                                       .device = device_of(Check("Plan"), device)}));
       },
       "spec"_a, nb::kw_only(), "num_blocks"_a, "max_tokens"_a, "max_seqs"_a, "max_kv_len"_a,
-      "max_threads"_a = nb::none(), nb::sig(signature.c_str()));
+      "max_threads"_a = nb::none(), "device"_a = "cpu", nb::sig(signature.c_str()));
 }
 
 }  // namespace octavo::python

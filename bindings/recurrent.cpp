@@ -160,11 +160,13 @@ if its schedule is overwritten it raises. ``run`` releases the GIL.)") {
     plan.def(
         "__init__",
         [](AnyPlan* self, const Spec& own, std::int64_t num_slots, std::int64_t max_tokens,
-           std::int64_t max_seqs, std::optional<std::int64_t> max_threads) {
-          new (self) AnyPlan(RecurrentPlan(own, {num_slots, max_tokens, max_seqs, max_threads}));
+           std::int64_t max_seqs, std::optional<std::int64_t> max_threads,
+           const DeviceObject& device) {
+          new (self) AnyPlan(RecurrentPlan(own, {num_slots, max_tokens, max_seqs, max_threads,
+                                                 device_of(Check("Plan"), device)}));
         },
         "spec"_a, nb::kw_only(), "num_slots"_a, "max_tokens"_a, "max_seqs"_a,
-        "max_threads"_a = nb::none(),
+        "max_threads"_a = nb::none(), "device"_a = "cpu",
         nb::sig(plan_signature(layer + "Spec", layer + "Binding",
                                "num_slots: int, max_tokens: int, max_seqs: int")
                     .c_str()));

@@ -1,8 +1,12 @@
 #include "octavo/runtime.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
+#include "cuda/runtime.h"
 #include "module.h"
 #include "testing.h"
 
@@ -16,6 +20,10 @@ void bind_runtime(nb::module_& module) {
   module.def("cpu_isa", cpu_isa,
              "Return the instruction set in use. The environment variable OCTAVO_ISA caps it.");
 
+  module.def("_cuda", [] {
+    const cuda::Status status = cuda::status();
+    return std::tuple(status.architectures, status.devices, status.problem);
+  });
   module.def("_compiler", [] { return std::string_view(OCTAVO_COMPILER); });
   module.def(
       "_read_memory",

@@ -50,7 +50,9 @@ std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
                 {"block_table", batch.block_table},
                 {"causal", batch.causal},
                 {"ranges", batch.ranges},
-                {"parents", batch.parents}});
+                {"parents", batch.parents},
+                {"q_starts", batch.q_starts},
+                {"kv_starts", batch.kv_starts}});
   const auto threads = std::min<std::int64_t>(limits.max_threads.value_or(1), num_threads());
   Step(spec, limits, cpu::backend(spec, limits), scratch.data())
       .write(batch, static_cast<int>(threads), split);
@@ -102,8 +104,10 @@ View BoundStep::slots() const {
       check.fail("kv_lens[", request.table_row, "] is ", sequence.kv_len,
                  ", but must count the step's own ", sequence.query_len, " tokens");
     }
-    validate_pages(check, spec, limits, table, request.table_row,
-                   local_keys(spec.shard, sequence.context(), sequence.kv_len));
+    if (const KeyRange own = sequence.own(); !own.empty()) {
+      validate_pages(check, spec, limits, table, request.table_row,
+                     local_keys(spec.shard, own.begin, own.end));
+    }
   }
   return step.slots(check, table);
 }

@@ -43,6 +43,12 @@ struct Batch {
   /// Without it, each sequence's final state goes back to its own slot. No slot may be written
   /// twice, or by one sequence while another starts from it.
   std::optional<View> save_slots = std::nullopt;
+
+  /// [seqs]: the position of each sequence's first query, if not `kv_len - query_len`. Queries may
+  /// then stand past the keys, as those of right padding do.
+  std::optional<View> q_starts = std::nullopt;
+  /// [seqs]: the first key that any query sees. Those before it, such as left padding, are padding.
+  std::optional<View> kv_starts = std::nullopt;
 };
 
 }  // namespace octavo

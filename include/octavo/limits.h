@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "octavo/device.h"
+
 namespace octavo {
 
 inline constexpr std::int64_t kHeadDimStep = 8;
@@ -30,8 +32,11 @@ struct Limits {
   std::int64_t max_seqs = 0;
   /// The longest sequence, with the step's own tokens.
   std::int64_t max_kv_len = 0;
-  /// The most threads that a step uses; by default, num_threads() when the plan is made.
+  /// The most threads that a step uses; by default, num_threads() when the plan is made. On a
+  /// GPU these are thread blocks, and by default as many as it holds.
   std::optional<std::int64_t> max_threads = std::nullopt;
+  /// Where the scratch and the arrays of data lie.
+  Device device = {};
 };
 
 }  // namespace octavo

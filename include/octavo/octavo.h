@@ -7,6 +7,7 @@
 #include "octavo/buckets.h"
 #include "octavo/cache_layout.h"
 #include "octavo/description.h"
+#include "octavo/device.h"
 #include "octavo/indexer.h"
 #include "octavo/kv_format.h"
 #include "octavo/limits.h"

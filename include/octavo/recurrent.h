@@ -96,6 +96,8 @@ struct RecurrentLimits {
   std::int64_t max_seqs = 0;
   /// The most threads that a step uses; by default, num_threads() when the plan is made.
   std::optional<std::int64_t> max_threads = std::nullopt;
+  /// Where the scratch and the arrays of data lie.
+  Device device = {};
 };
 
 template <class Spec>

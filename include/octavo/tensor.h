@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "octavo/device.h"
+
 namespace octavo {
 
 enum class DType : std::int32_t {
@@ -59,6 +61,7 @@ struct BasicView {
   int rank = 0;
   std::array<std::int64_t, kMaxRank> shape{};
   std::array<std::int64_t, kMaxRank> strides{};
+  Device device;
 
   BasicView() = default;
 
@@ -74,7 +77,15 @@ struct BasicView {
         dtype(other.dtype),
         rank(other.rank),
         shape(other.shape),
-        strides(other.strides) {}
+        strides(other.strides),
+        device(other.device) {}
+
+  /// The same array, said to lie on a device.
+  [[nodiscard]] BasicView on(Device where) const {
+    BasicView view = *this;
+    view.device = where;
+    return view;
+  }
 };
 
 using View = BasicView<const void>;

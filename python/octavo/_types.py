@@ -14,5 +14,7 @@ Array: TypeAlias = Any
 Integers: TypeAlias = _Exportable | Sequence[int] | Sequence["Integers"]
 # A name such as "bfloat16", or a dtype of NumPy or torch.
 DType: TypeAlias = object
+# "cpu", "cuda", "cuda:1", or a torch device.
+Device: TypeAlias = object
 Floats: TypeAlias = _Exportable | Sequence[float] | float
 Window: TypeAlias = int | tuple[int | None, int | None]

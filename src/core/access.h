@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/portable.h"
 #include "octavo/kv_format.h"
 #include "octavo/tensor.h"
 
@@ -12,7 +13,8 @@ namespace octavo {
 
 /// The address of `view[i, j, k]`, with 0 for each index left out.
 template <class Void>
-auto* address(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0, std::int64_t k = 0) {
+OCTAVO_PORTABLE auto* address(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0,
+                              std::int64_t k = 0) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
   const std::int64_t element =
       (i * view.strides[0]) + (j * view.strides[1]) + (k * view.strides[2]);
@@ -30,13 +32,15 @@ BasicView<Void> with_head_axis(BasicView<Void> view) {
   return view;
 }
 
-inline std::int64_t stride_bytes(const View& view, int axis) {
+OCTAVO_PORTABLE inline std::int64_t stride_bytes(const View& view, int axis) {
   return view.strides[axis] * dtype_size(view.dtype);
 }
 
+inline bool on_host(const View& view) { return !view.device.is_cuda(); }
+
 /// `view[i, j, k]` of an integer or bool array.
-inline std::int64_t integer_at(const View& view, std::int64_t i, std::int64_t j = 0,
-                               std::int64_t k = 0) {
+OCTAVO_PORTABLE inline std::int64_t integer_at(const View& view, std::int64_t i, std::int64_t j = 0,
+                                               std::int64_t k = 0) {
   const void* at = address(view, i, j, k);
   if (view.dtype == DType::kInt32) return *static_cast<const std::int32_t*>(at);
   if (view.dtype == DType::kInt64) return *static_cast<const std::int64_t*>(at);
@@ -45,7 +49,7 @@ inline std::int64_t integer_at(const View& view, std::int64_t i, std::int64_t j 
 
 /// `view[i, j]` of a float32 array.
 template <class Void>
-auto& float_at(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0) {
+OCTAVO_PORTABLE auto& float_at(const BasicView<Void>& view, std::int64_t i, std::int64_t j = 0) {
   using Float = std::conditional_t<std::is_const_v<Void>, const float, float>;
   return *reinterpret_cast<Float*>(address(view, i, j));
 }

@@ -3,15 +3,17 @@
 #include <concepts>
 #include <type_traits>
 
+#include "core/portable.h"
+
 namespace octavo {
 
 template <std::integral T>
-constexpr T ceil_div(T value, std::type_identity_t<T> step) {
+OCTAVO_PORTABLE constexpr T ceil_div(T value, std::type_identity_t<T> step) {
   return (value + step - 1) / step;
 }
 
 template <std::integral T>
-constexpr T round_up(T value, std::type_identity_t<T> step) {
+OCTAVO_PORTABLE constexpr T round_up(T value, std::type_identity_t<T> step) {
   return ceil_div(value, step) * step;
 }
 

@@ -1,5 +1,7 @@
 #include "core/batch_reader.h"
 
+#include <algorithm>
+
 #include "core/access.h"
 #include "core/arithmetic.h"
 
@@ -9,10 +11,10 @@ namespace {
 // Without its tree.
 Sequence sequence_at(const Batch& batch, std::int64_t index) {
   const auto* flags = std::get_if<View>(&batch.causal);
-  const bool causal = flags != nullptr ? integer_at(*flags, index) != 0 : get<bool>(batch.causal);
-  return {.query_len = static_cast<std::int32_t>(integer_at(batch.query_lens, index)),
-          .kv_len = static_cast<std::int32_t>(integer_at(batch.kv_lens, index)),
-          .causal = causal ? std::int16_t{1} : std::int16_t{0}};
+  return make_sequence(integer_at(batch.query_lens, index), integer_at(batch.kv_lens, index),
+                       flags != nullptr ? integer_at(*flags, index) != 0 : get<bool>(batch.causal),
+                       batch.q_starts ? integer_at(*batch.q_starts, index) : -1,
+                       batch.kv_starts ? integer_at(*batch.kv_starts, index) : 0);
 }
 
 // Calls `body(i, first, last)` for each range of a sequence that is no filler.
@@ -47,7 +49,7 @@ KeyRange validate_ranges(const Check& check, const LayerSpec& spec, const Batch&
     previous = last;
     const auto holds = [&](std::int64_t position) { return first <= position && position <= last; };
     if (holds(sequence.context())) of_first_query = inclusive(first, last);
-    if (holds(sequence.kv_len - 1)) of_last_query = inclusive(first, last);
+    if (holds(sequence.context() + sequence.query_len - 1)) of_last_query = inclusive(first, last);
   });
   const Visibility visibility{
       .variant = spec.variant, .sequence = sequence, .marks = nullptr, .shard = spec.shard};
@@ -88,13 +90,15 @@ std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
   check.integers("kv_lens", batch.kv_lens, {seqs});
   check.integers("block_table", batch.block_table, {seqs, {"max_blocks"}});
   if (const auto* flags = std::get_if<View>(&batch.causal)) {
-    check.array("causal", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
-                {seqs});
+    check.metadata("causal", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
+                   {seqs});
   }
   if (batch.ranges) {
     check.integers("ranges", *batch.ranges, {seqs, {"max_ranges"}, {"ends", 2}});
     check.range("max_ranges", batch.ranges->shape[1], 0, kMaxRanges);
   }
+  if (batch.q_starts) check.integers("q_starts", *batch.q_starts, {seqs});
+  if (batch.kv_starts) check.integers("kv_starts", *batch.kv_starts, {seqs});
   if (batch.parents) check.integers("parents", *batch.parents, {{"tokens"}});
   const std::int64_t count = batch.num_seqs.value_or(seqs.size);
   check.range("num_seqs", count, 0, seqs.size, "the length of query_lens");
@@ -102,10 +106,19 @@ std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
   return count;
 }
 
+bool lengths_on_host(const Batch& batch) {
+  const std::initializer_list<NamedView> arrays = {
+      {"", batch.query_lens}, {"", batch.kv_lens},  {"", batch.causal},   {"", batch.ranges},
+      {"", batch.parents},    {"", batch.q_starts}, {"", batch.kv_starts}};
+  return std::all_of(arrays.begin(), arrays.end(),
+                     [](const NamedView& array) { return on_host(array.view); });
+}
+
 void validate_batch(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const Batch& batch) {
   const std::int64_t count = validate_batch_shape(check, batch);
   check.range("the number of sequences", count, 0, limits.max_seqs, "the plan's max_seqs");
+  if (!lengths_on_host(batch)) return;
   std::int64_t tokens = 0;
   for (std::int64_t i = 0; i < count; ++i) {
     const std::int64_t query_len = integer_at(batch.query_lens, i);
@@ -119,11 +132,15 @@ void validate_batch(const Check& check, const LayerSpec& spec, const Limits& lim
                  batch.block_table.shape[1], " pages of ", spec.block_size, " tokens, for ",
                  spec.shard.local(kv_len), " keys");
     }
+    if (batch.q_starts) check.range({"q_starts", i}, integer_at(*batch.q_starts, i), 0, kMaxKvLen);
+    if (batch.kv_starts)
+      check.range({"kv_starts", i}, integer_at(*batch.kv_starts, i), 0, kMaxKvLen);
     const Sequence sequence = sequence_at(batch, i);
     if (batch.parents) validate_tree(check, *batch.parents, i, tokens, sequence);
     const KeyRange needed = validate_ranges(check, spec, batch, i, sequence);
     // Which pages a list leads to is known only when it comes, with run.
-    if (!spec.sparse()) validate_pages(check, spec, limits, batch.block_table, i, needed);
+    if (!spec.sparse() && on_host(batch.block_table))
+      validate_pages(check, spec, limits, batch.block_table, i, needed);
     tokens += query_len;
   }
   check.range("sum(query_lens)", tokens, 0, kMaxTokens);
@@ -155,7 +172,8 @@ Sequence read_sequence(const Batch& batch, std::int64_t index, std::int64_t firs
   }
   for_each_range(batch, index, [&](std::int64_t /*i*/, std::int64_t first, std::int64_t last) {
     const KeyRange range = inclusive(first, last);
-    const KeyRange own = range & KeyRange{.begin = sequence.context(), .end = sequence.kv_len};
+    const KeyRange own = range & KeyRange{.begin = sequence.context(),
+                                          .end = sequence.context() + sequence.query_len};
     for (std::int32_t p = own.begin; p < own.end; ++p) marks[p - sequence.context()].range = range;
   });
   return sequence;

@@ -14,7 +14,10 @@ namespace octavo {
 /// Checks the shapes of a batch, and returns how many of its sequences count.
 std::int64_t validate_batch_shape(const Check& check, const Batch& batch);
 
-/// Checks all of a batch that is not padding.
+/// Whether all that attention reads of a batch, but for its table, is on the host.
+bool lengths_on_host(const Batch& batch);
+
+/// Checks all of a batch that is not padding, as far as the host can read it.
 void validate_batch(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const Batch& batch);
 

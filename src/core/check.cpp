@@ -44,6 +44,10 @@ std::ostream& operator<<(std::ostream& stream, Name name) {
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << dtype_name(dtype); }
 
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  return device.is_cuda() ? stream << "cuda:" << device.cuda_index : stream << "the CPU";
+}
+
 void Check::range(Name name, std::int64_t value, std::int64_t low, std::int64_t high,
                   std::string_view bound) const {
   if (value >= low && value <= high) return;
@@ -63,6 +67,7 @@ void Check::dtype(Name name, DType dtype, std::initializer_list<DType> allowed) 
 
 void Check::array(Name name, const View& view, std::initializer_list<DType> allowed,
                   std::initializer_list<Dim> dims) const {
+  if (view.device != device_) fail(name, " is on ", view.device, ", but must be on ", device_);
   dtype(name, view.dtype, allowed);
   if (view.rank != std::ssize(dims) ||
       !std::equal(dims.begin(), dims.end(), view.shape.begin(), admits)) {
@@ -86,8 +91,13 @@ void Check::array(Name name, const View& view, std::initializer_list<DType> allo
   }
 }
 
+void Check::metadata(Name name, const View& view, std::initializer_list<DType> allowed,
+                     std::initializer_list<Dim> dims) const {
+  on(view.device.is_cuda() ? device_ : Device{}).array(name, view, allowed, dims);
+}
+
 void Check::integers(Name name, const View& view, std::initializer_list<Dim> dims) const {
-  array(name, view, {DType::kInt32, DType::kInt64}, dims);
+  metadata(name, view, {DType::kInt32, DType::kInt64}, dims);
 }
 
 void Check::rows(Name name, const View& view, std::initializer_list<DType> allowed,

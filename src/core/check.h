@@ -46,11 +46,16 @@ struct Dim {
 
 std::ostream& operator<<(std::ostream& stream, Name name);
 std::ostream& operator<<(std::ostream& stream, DType dtype);
+std::ostream& operator<<(std::ostream& stream, Device device);
 
 /// The checks of one call. None allocates unless it fails.
 class Check {
  public:
-  explicit Check(std::string_view call) : call_(call) {}
+  explicit Check(std::string_view call, Device device = {}) : call_(call), device_(device) {}
+
+  /// Where the call runs.
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] Check on(Device device) const { return Check(call_, device); }
 
   template <class Error = std::invalid_argument, class... Parts>
   [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) const {
@@ -66,19 +71,23 @@ class Check {
 
   void dtype(Name name, DType dtype, std::initializer_list<DType> allowed) const;
 
-  /// An addressable array of this shape, with any strides.
+  /// An addressable array of this shape on the call's device, with any strides.
   void array(Name name, const View& view, std::initializer_list<DType> allowed,
              std::initializer_list<Dim> dims) const;
-  void integers(Name name, const View& view, std::initializer_list<Dim> dims) const;
   /// The same, with a contiguous last dimension.
   void rows(Name name, const View& view, std::initializer_list<DType> allowed,
             std::initializer_list<Dim> dims) const;
+  /// An array that may also be on the host. Only there can its values be checked.
+  void metadata(Name name, const View& view, std::initializer_list<DType> allowed,
+                std::initializer_list<Dim> dims) const;
+  void integers(Name name, const View& view, std::initializer_list<Dim> dims) const;
 
   /// An array to be written: no two of its elements coincide, and it overlaps none of the others.
   void output(Name name, const View& view, std::initializer_list<NamedView> others) const;
 
  private:
   std::string_view call_;
+  Device device_;
 };
 
 inline constexpr std::initializer_list<DType> kFloatDTypes = {DType::kFloat32, DType::kBFloat16,

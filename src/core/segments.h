@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -17,7 +16,7 @@ struct SegmentGrid {
   std::int32_t length = 0;
   std::int32_t count = 0;
 
-  constexpr KeyRange operator[](std::int32_t segment) const {
+  OCTAVO_PORTABLE constexpr KeyRange operator[](std::int32_t segment) const {
     const std::int32_t begin = origin + (segment * length);
     return keys & KeyRange{.begin = begin, .end = begin + length};
   }
@@ -31,16 +30,17 @@ inline constexpr std::int32_t kMaxSplitQueries = 256;
 
 /// The grid follows from the sequence and its tile alone, never from the batch or the threads.
 /// That is what keeps a request's bits its own.
-constexpr SegmentGrid segment_grid(const Visibility& visibility, std::int32_t tile_keys,
-                                   std::int32_t min_length, bool split) {
+OCTAVO_PORTABLE constexpr SegmentGrid segment_grid(const Visibility& visibility,
+                                                   std::int32_t tile_keys, std::int32_t min_length,
+                                                   bool split) {
   const KeyRange keys = visibility.needed();
   const std::int32_t origin = keys.begin / tile_keys * tile_keys;
   const std::int32_t span = std::max(keys.end - origin, 1);
-  const std::uint32_t most = split && visibility.sequence.query_len <= kMaxSplitQueries
-                                 ? std::clamp(span / min_length, 1, kMaxSegments)
-                                 : 1;
+  const std::int32_t most =
+      split && visibility.sequence.query_len <= kMaxSplitQueries ? span / min_length : 1;
   // A power of two shares out evenly among the usual numbers of threads.
-  const auto wanted = static_cast<std::int32_t>(std::bit_floor(most));
+  std::int32_t wanted = kMaxSegments;
+  while (wanted > most && wanted > 1) wanted /= 2;
   const std::int32_t length = round_up(ceil_div(span, wanted), tile_keys);
   return {.keys = keys, .origin = origin, .length = length, .count = ceil_div(span, length)};
 }

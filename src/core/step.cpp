@@ -49,7 +49,8 @@ template <class Body>
 void Step::for_each_slot(const View& table, const Body& body) const {
   const auto block_size = static_cast<std::int32_t>(spec_.block_size);
   const auto slot_of = [&](const Request& request, std::int32_t position) -> std::int64_t {
-    if (position < 0 || !spec_.shard.owns(position)) return -1;
+    const KeyRange own = request.sequence.own();
+    if (position < own.begin || position >= own.end || !spec_.shard.owns(position)) return -1;
     const auto key = static_cast<std::int32_t>(spec_.shard.local(position));
     const std::int64_t page = integer_at(table, request.table_row, key / block_size);
     // A sparse step need not see its own keys, so only append refuses such a page.

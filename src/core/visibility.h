@@ -1,12 +1,13 @@
 // Which keys a query sees.
 //
 // The checks, the scheduler and the kernels all ask here, so they cannot disagree. Everything is
-// constexpr and free of state, so that any back end can call it.
+// free of state, so that any back end can call it, on the host or on a GPU.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
+#include "core/portable.h"
 #include "octavo/limits.h"
 #include "octavo/shard.h"
 #include "octavo/variant.h"
@@ -18,18 +19,21 @@ struct KeyRange {
   std::int32_t begin = 0;
   std::int32_t end = 0;
 
-  [[nodiscard]] constexpr bool empty() const { return end <= begin; }
-  [[nodiscard]] constexpr std::int32_t size() const { return std::max(end - begin, 0); }
-  [[nodiscard]] constexpr bool covers(KeyRange other) const {
+  [[nodiscard]] OCTAVO_PORTABLE constexpr bool empty() const { return end <= begin; }
+  [[nodiscard]] OCTAVO_PORTABLE constexpr std::int32_t size() const {
+    return std::max(end - begin, 0);
+  }
+  [[nodiscard]] OCTAVO_PORTABLE constexpr bool covers(KeyRange other) const {
     return begin <= other.begin && other.end <= end;
   }
-  friend constexpr KeyRange operator&(KeyRange a, KeyRange b) {
+  friend OCTAVO_PORTABLE constexpr KeyRange operator&(KeyRange a, KeyRange b) {
     return {.begin = std::max(a.begin, b.begin), .end = std::min(a.end, b.end)};
   }
 };
 
 /// The keys that a rank holds of the positions [begin, end).
-constexpr KeyRange local_keys(const Shard& shard, std::int64_t begin, std::int64_t end) {
+OCTAVO_PORTABLE constexpr KeyRange local_keys(const Shard& shard, std::int64_t begin,
+                                              std::int64_t end) {
   return {.begin = static_cast<std::int32_t>(shard.local(begin)),
           .end = static_cast<std::int32_t>(shard.local(end))};
 }
@@ -40,9 +44,31 @@ struct Sequence {
   std::int16_t causal = 0;
   std::int16_t branches = 0;  ///< Whether its queries form a tree that is no plain chain.
 
+  std::int32_t shift = 0;     ///< How far q_starts moves the queries from the end of the keys.
+  std::int32_t kv_start = 0;  ///< At most kv_len.
+
   /// The position of query 0.
-  [[nodiscard]] constexpr std::int32_t context() const { return kv_len - query_len; }
+  [[nodiscard]] OCTAVO_PORTABLE constexpr std::int32_t context() const {
+    return kv_len - query_len + shift;
+  }
+
+  /// The positions of the queries that are keys too: those that append stores.
+  [[nodiscard]] OCTAVO_PORTABLE constexpr KeyRange own() const {
+    return KeyRange{.begin = context(), .end = context() + query_len} &
+           KeyRange{.begin = kv_start, .end = kv_len};
+  }
 };
+
+/// From values that have been checked. A negative `q_start` stands for the default.
+OCTAVO_PORTABLE constexpr Sequence make_sequence(std::int64_t query_len, std::int64_t kv_len,
+                                                 bool causal, std::int64_t q_start,
+                                                 std::int64_t kv_start) {
+  return {.query_len = static_cast<std::int32_t>(query_len),
+          .kv_len = static_cast<std::int32_t>(kv_len),
+          .causal = causal ? std::int16_t{1} : std::int16_t{0},
+          .shift = static_cast<std::int32_t>(q_start < 0 ? 0 : q_start - (kv_len - query_len)),
+          .kv_start = static_cast<std::int32_t>(std::min(kv_start, kv_len))};
+}
 
 /// What a batch says about one token.
 struct Mark {
@@ -53,7 +79,7 @@ struct Mark {
 /// Bit i stands for key i of some range of at most 64.
 using KeyMask = std::uint64_t;
 
-constexpr KeyMask mask_of(KeyRange part, KeyRange keys) {
+OCTAVO_PORTABLE constexpr KeyMask mask_of(KeyRange part, KeyRange keys) {
   part = part & keys;
   return part.empty() ? 0 : ~KeyMask{0} >> (64 - part.size()) << (part.begin - keys.begin);
 }
@@ -74,13 +100,13 @@ struct Visibility {
 
   /// The keys that a query sees, but for a tree's other branches. Every rule admits the query's own
   /// position, so they combine into one range, and neither end falls as `query` rises.
-  [[nodiscard]] constexpr KeyRange reach(std::int32_t query) const {
+  [[nodiscard]] OCTAVO_PORTABLE constexpr KeyRange reach(std::int32_t query) const {
     return reach(query, marks[query].range);
   }
 
-  [[nodiscard]] constexpr KeyRange reach(std::int32_t query, KeyRange range) const {
+  [[nodiscard]] OCTAVO_PORTABLE constexpr KeyRange reach(std::int32_t query, KeyRange range) const {
     const std::int64_t position = sequence.context() + query;
-    const std::int64_t window_begin = position - variant.window.left.value_or(kMaxKvLen);
+    const std::int64_t window_begin = position - variant.window.left.value_or(+kMaxKvLen);
     std::int64_t begin = window_begin;
     if (variant.chunk)
       begin = ((position / *variant.chunk) - variant.chunk_lookback) * *variant.chunk;
@@ -91,12 +117,12 @@ struct Visibility {
       end = std::max<std::int64_t>(end, range.end);
       if (variant.clamp_ranges) begin = std::max(begin, window_begin);
     }
-    return local_keys(shard, std::clamp<std::int64_t>(begin, 0, sequence.kv_len),
-                      std::clamp<std::int64_t>(end, 0, sequence.kv_len));
+    return local_keys(shard, std::clamp<std::int64_t>(begin, sequence.kv_start, sequence.kv_len),
+                      std::clamp<std::int64_t>(end, sequence.kv_start, sequence.kv_len));
   }
 
   /// Which of up to 64 keys a query sees.
-  [[nodiscard]] constexpr KeyMask seen(std::int32_t query, KeyRange keys) const {
+  [[nodiscard]] OCTAVO_PORTABLE constexpr KeyMask seen(std::int32_t query, KeyRange keys) const {
     const KeyMask reached = mask_of(reach(query), keys);
     if (sequence.branches == 0) return reached;
     KeyMask lineage = mask_of(local_keys(shard, 0, sequence.context()), keys);
@@ -107,18 +133,22 @@ struct Visibility {
     return reached & lineage;
   }
 
-  [[nodiscard]] constexpr Sight sight(std::int32_t first, std::int32_t last) const {
+  [[nodiscard]] OCTAVO_PORTABLE constexpr Sight sight(std::int32_t first, std::int32_t last) const {
     const KeyRange low = reach(first);
     const KeyRange high = reach(last);
     // In a tree, only the root is sure to be everyone's ancestor.
     const std::int32_t all_end =
-        sequence.branches == 0 ? low.end : local_keys(shard, 0, sequence.context() + 1).end;
+        sequence.branches == 0
+            ? low.end
+            : std::min(low.end, local_keys(shard, 0, sequence.context() + 1).end);
     return {.any = {.begin = low.begin, .end = high.end},
             .all = {.begin = high.begin, .end = all_end}};
   }
 
   /// The keys that the step reads. Every other slot of the sequence is padding.
-  [[nodiscard]] constexpr KeyRange needed() const { return sight(0, sequence.query_len - 1).any; }
+  [[nodiscard]] OCTAVO_PORTABLE constexpr KeyRange needed() const {
+    return sight(0, sequence.query_len - 1).any;
+  }
 };
 
 }  // namespace octavo

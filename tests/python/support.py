@@ -64,6 +64,8 @@ class Step:
         ramp=False,
         ranges=None,
         trees=None,
+        q_starts=None,
+        kv_starts=None,
         sinks=None,
         alibi_slopes=None,
         kv_scales=None,
@@ -72,6 +74,7 @@ class Step:
         **variant,
     ):
         self.seqs, self.causal = seqs, causal
+        self.q_starts, self.kv_starts = q_starts, kv_starts
         self.memory = memory = Memory()
         self.variant, self.ranges, self.trees = variant, ranges, trees or {}
         self.shard, self.kv_format = shard, kv_format or (kv_scales and "fp8_e4m3")
@@ -164,10 +167,16 @@ class Step:
         """[queries, keys]: how often a query sees a key."""
         return self.rules(seq) * self.owned(self.kv_lens[seq])
 
+    def positions(self, seq):
+        """Of the queries, as a column, and of the keys."""
+        query_len, kv_len = self.seqs[seq]
+        start = self.q_starts[seq] if self.q_starts else kv_len - query_len
+        return torch.arange(start, start + query_len)[:, None], torch.arange(kv_len)
+
     def rules(self, seq):
         """Which keys a query sees, written out as it is documented."""
-        query_len, kv_len = self.seqs[seq]
-        p, j = torch.arange(kv_len - query_len, kv_len)[:, None], torch.arange(kv_len)
+        query_len = self.query_lens[seq]
+        p, j = self.positions(seq)
         causal = self.causal if isinstance(self.causal, bool) else self.causal[seq]
         window = self.variant.get("window") or (None, None)
         left, right = (window - 1,) * 2 if isinstance(window, int) else window
@@ -183,7 +192,7 @@ class Step:
             for node in range(1, query_len):
                 lineage[node] |= lineage[parents[node]]
             see[:, -query_len:] &= lineage
-        return see
+        return see & (j >= (self.kv_starts[seq] if self.kv_starts else 0))
 
     def parents(self, seq):
         return self.trees.get(seq, list(range(-1, self.query_lens[seq] - 1)))
@@ -206,7 +215,7 @@ class Step:
             "causal": self.causal,
             "ranges": self.ranges,
             "parents": [*parents, WILD_PAGE] if self.trees else None,
-        }
+        } | {name: at for name in ("q_starts", "kv_starts") if (at := getattr(self, name))}
 
     def batch(self, **changes):
         return octavo.Batch(**self.batch_arguments() | changes)
@@ -237,9 +246,7 @@ class Step:
         if cap := self.variant.get("softcap"):
             scores = cap * torch.tanh(scores / cap)
         if (slopes := self.options["alibi_slopes"]) is not None:
-            distance = (
-                torch.arange(kv_len - query_len, kv_len)[:, None] - torch.arange(kv_len)
-            ).abs()
+            distance = torch.sub(*self.positions(seq)).abs()
             scores -= torch.as_tensor(slopes).to(wide)[:, None, None] * distance
         scores += self.counts(seq).to(wide).log()
         scores[:, ~self.visible(seq)] = -math.inf

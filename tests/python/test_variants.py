@@ -230,3 +230,26 @@ def test_bytes_need_their_format():
 def test_the_example_of_a_sliced_context():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sliced_context.py"))
     assert example["difference"] < 1e-5
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("window", [None, 9])
+def test_starts_move_the_queries_and_hide_left_padding(causal, window):
+    seqs = [(40, 40), (30, 22), (1, 700), (5, 90), (3, 10)]
+    starts = {"q_starts": [0, 0, 699, 20, 7], "kv_starts": [17, 0, 530, 22, 50]}
+    step = Step(seqs, causal=causal, window=window, **starts).run().check()
+    assert step.lse[:17].isneginf().all() == causal
+    out = octavo.attention(
+        step.q, step.k_cache, step.v_cache, **step.batch_arguments(), window=window
+    )
+    assert raw(out) == raw(step.out)
+
+
+def test_append_leaves_out_the_tokens_of_left_and_right_padding():
+    k = torch.arange(1.0, 9).view(8, 1, 1).expand(8, 1, 8).to(torch.bfloat16).contiguous()
+    caches = [torch.zeros(2, 2, 1, 8, dtype=k.dtype) for _ in "kv"]
+    spec = octavo.AttentionSpec(1, 1, 8, 2, k.dtype)
+    plan = octavo.Plan(spec, num_blocks=2, max_tokens=8, max_seqs=1, max_kv_len=8)
+    batch = octavo.Batch([8], [6], [[-7, 1, 0]], q_starts=[0], kv_starts=[3])
+    plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8), batch).append(k, k, *caches)
+    assert caches[0][..., 0, 0].tolist() == [[5, 6], [0, 4]]

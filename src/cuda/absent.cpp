@@ -1,0 +1,27 @@
+// Stands in for the runtime and the kernels in a build without CUDA. No Queue can be made, so
+// nothing else here is ever called.
+
+#include "cuda/runtime.h"
+
+namespace octavo::cuda {
+namespace {
+
+constexpr const char* kProblem =
+    "this build has no CUDA back end; build Octavo where nvcc and a GPU are found, or set "
+    "OCTAVO_CUDA_ARCHS";
+
+}  // namespace
+
+Status status() { return {.architectures = {}, .devices = {}, .problem = kProblem}; }
+
+Device current_device(const Check& check) { check.fail("device is cuda, but ", kProblem); }
+
+Queue::Queue(const Check& check) : check_(check) { current_device(check); }
+Queue::~Queue() = default;
+void Queue::launch(const Kernel&, std::int64_t, const void*) const {}
+int Queue::resident_blocks(const Kernel&) const { return 0; }
+std::byte* Queue::allocate(std::size_t) { return nullptr; }
+void Queue::upload(std::initializer_list<View*>) {}
+void Queue::download(void*, const void*, std::size_t) const {}
+
+}  // namespace octavo::cuda

@@ -1,0 +1,57 @@
+// What every kernel is made of.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/fault.h"
+#include "cuda/ptx.h"
+#include "cuda/runtime.h"
+
+namespace octavo::cuda {
+
+inline constexpr int kLanes = 32;
+
+/// A body has `Arguments`, `kThreads`, `kSharedBytes`, the `kMinBlocks` that a multiprocessor's
+/// registers must hold, and a static `run(const Arguments&)`.
+template <class Body>
+Kernel kernel_of() {
+  static_assert(Body::kThreads % kLanes == 0 && Body::kSharedBytes <= kMaxSharedBytes);
+  return {ptx::entry_of<Body>(), Body::kThreads, Body::kSharedBytes};
+}
+
+OCTAVO_DEVICE int lane_index() { return ptx::thread_index() % kLanes; }
+OCTAVO_DEVICE int warp_index() { return ptx::thread_index() / kLanes; }
+
+/// What one instruction moves at most.
+struct alignas(16) Words {
+  std::uint32_t at[4];
+};
+struct alignas(16) Floats {
+  float at[4];
+};
+
+/// Keeps the first fault that any thread reports.
+OCTAVO_DEVICE void report(Seal* seal, const Fault& fault) {
+  if (ptx::atomic_cas(&seal->fault.kind, Fault::kNone, fault.kind) != Fault::kNone) return;
+  seal->fault.index = fault.index;
+  seal->fault.column = fault.column;
+  seal->fault.value = fault.value;
+  seal->fault.bound = fault.bound;
+}
+
+/// One element of a float32, bfloat16 or float16 array.
+OCTAVO_DEVICE float load_float(const void* at, DType dtype) {
+  if (dtype == DType::kFloat32) return ptx::load<float>(at);
+  const auto bits = ptx::load<std::uint16_t>(at);
+  return dtype == DType::kBFloat16 ? ptx::widen<DType::kBFloat16>(bits)
+                                   : ptx::widen<DType::kFloat16>(bits);
+}
+
+OCTAVO_DEVICE void store_float(void* at, DType dtype, float value) {
+  if (dtype == DType::kFloat32) return ptx::store(at, value);
+  ptx::store(at, static_cast<std::uint16_t>(dtype == DType::kBFloat16
+                                                ? ptx::pack<DType::kBFloat16>(value, 0)
+                                                : ptx::pack<DType::kFloat16>(value, 0)));
+}
+
+}  // namespace octavo::cuda
