@@ -1,7 +1,7 @@
 """Paged attention for LLM serving.
 
 Padding cannot touch live data, and a request's bits do not depend on its batch. The public API is
-the names below, ``octavo.distributed``, ``octavo.ops``, ``octavo.runner`` and
+the names below, ``octavo.compat``, ``octavo.distributed``, ``octavo.ops``, ``octavo.runner`` and
 ``octavo.audit.adapters``; every other module is private.
 """
 
@@ -73,8 +73,17 @@ __all__ = [
     "merge_states",
     "mla_attention",
     "num_threads",
+    "register_transformers",
     "set_num_threads",
 ]
+
+
+def register_transformers() -> None:
+    """Make ``attn_implementation="octavo"`` work in transformers. Calling it again does no harm."""
+    from octavo.integrations.transformers import register
+
+    register()
+
 
 if TYPE_CHECKING:
     from octavo import distributed as distributed

@@ -1,0 +1,117 @@
+"""FlashAttention's conventions, which vLLM shares, in the terms of ``octavo.attention``."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import octavo
+from octavo._check import Check
+from octavo._tensors import whole_heads
+
+# Options with an entry for each sequence, and options of which the core takes one row for all.
+_PER_SEQUENCE = ("causal", "ranges", "kv_starts")
+_PER_HEAD = ("alibi_slopes", "k_scale", "v_scale")
+
+
+class Keys(NamedTuple):
+    """A paged cache, and where each sequence lies in it."""
+
+    k: Tensor
+    v: Tensor
+    lens: Tensor
+    table: Tensor
+
+
+def paged_keys(check: Check, k: Tensor, v: Tensor, lens: Tensor, table: Tensor | None) -> Keys:
+    """Without a table, each sequence has one page: its own row of the caches."""
+    pages = "seqs" if table is None else "blocks"
+    check.shape("the keys", k, pages, "slots", "kv_heads", "head_dim")
+    check.shape("the values", v, pages, "slots", "kv_heads", "v_head_dim")
+    if table is None:
+        table = torch.arange(len(k), dtype=torch.int32, device=k.device)[:, None]
+    table = check.shape("block_table", table, "rows", "max_blocks")[: len(lens)]
+    if k.shape[1] == 0:  # No page can be that small.
+        k, v = (x.new_empty((0, 1, *x.shape[2:])) for x in (k, v))
+    return Keys(k, v, lens, table)
+
+
+def packed_keys(check: Check, k: Tensor, v: Tensor, offsets: Tensor, longest: int) -> Keys:
+    """Sequences back to back, as pages of one token: their bits do not depend on their place."""
+    check.shape("k", k, "keys", "kv_heads", "head_dim")
+    check.shape("v", v, "keys", "kv_heads", "v_head_dim")
+    lens = check.shape("cu_seqlens_k", offsets, "seqs + 1").diff()
+    if lens.is_cpu and len(lens) and lens.max() > longest:
+        check.fail(f"max_seqlen_k is {longest}, but a sequence has {int(lens.max())} keys")
+    steps = torch.arange(min(longest, len(k)), dtype=torch.int32, device=offsets.device)
+    return Keys(k[:, None], v[:, None], lens, offsets[:-1, None] + steps)
+
+
+def variant(check: Check, window_size: Sequence[int] | None, softcap: float) -> dict[str, Any]:
+    """Upstream turns a side of the window off with -1, and the cap with 0."""
+    sides = (-1, -1) if window_size is None else window_size
+    if len(sides) != 2:
+        check.fail(f"window_size is {window_size}, but must be a pair (left, right)")
+    window = tuple(int(side) if side >= 0 else None for side in sides)
+    return {"window": window, "softcap": None if softcap <= 0 else softcap}
+
+
+def checked_slopes(check: Check, slopes: Tensor | None) -> Tensor | None:
+    if slopes is None:
+        return None
+    dims = ("seqs", "heads") if getattr(slopes, "ndim", 1) == 2 else ("heads",)
+    return check.shape("alibi_slopes", slopes, *dims).float()
+
+
+def attend(
+    q: Tensor,
+    query_lens: Tensor,
+    keys: Keys,
+    *,
+    scale: float | None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """``octavo.attention`` at any head size, and with slopes and scales for each sequence."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    v_dim = keys.v.shape[-1]
+    q, k, v = map(whole_heads, (q, keys.k, keys.v))
+    if v.shape[-1] != v_dim:
+        wide, lse = attend(q, query_lens, keys._replace(k=k, v=v), scale=scale, **options)
+        return wide[..., :v_dim].contiguous() if out is None else out.copy_(wide[..., :v_dim]), lse
+
+    rows = {name: options.pop(name) for name in _PER_HEAD if _has_rank(options.get(name), 2)}
+    options |= {"scale": scale, "return_lse": True}
+    if all(len(x) == 1 or x.stride(0) == 0 for x in rows.values()):
+        options |= {name: x[0] for name, x in rows.items() if len(x)}
+        out, lse = octavo.attention(q, k, v, query_lens, keys.lens, keys.table, out=out, **options)
+        return out, lse
+
+    # One call for each sequence, which is the only path that reads lengths on the host.
+    out = q.new_zeros((*q.shape[:2], v_dim)) if out is None else out.zero_()
+    lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
+    lists = {name: x for name in _PER_SEQUENCE if isinstance(x := options.get(name), Tensor)}
+    end = 0
+    for i, length in enumerate(query_lens.tolist()):
+        seq, tokens, end = slice(i, i + 1), slice(end, end + length), end + length
+        options |= {name: x[i] for name, x in rows.items()}
+        options |= {name: x[seq] for name, x in lists.items()}
+        batch = ([length], keys.lens[seq], keys.table[seq])
+        lse[tokens] = octavo.attention(q[tokens], k, v, *batch, out=out[tokens], **options)[1]
+    return out, lse
+
+
+def _has_rank(x: object, rank: int) -> bool:
+    return isinstance(x, Tensor) and x.ndim == rank
+
+
+def heads_first(lse: Tensor, empty: float = math.inf) -> Tensor:
+    """``[..., heads, tokens]``, with `empty` for a row that sees no key."""
+    return lse.masked_fill(lse.isneginf(), empty).mT.contiguous()
+
+
+def equal_lens(batch: Tensor) -> Tensor:
+    """The lengths of a ``[seqs, tokens, ...]`` tensor's sequences."""
+    return batch.new_full(batch.shape[:1], batch.shape[1], dtype=torch.int32)

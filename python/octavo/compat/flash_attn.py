@@ -1,0 +1,226 @@
+"""The forward functions of ``flash_attn`` 2.8."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import octavo
+from octavo._check import Check
+from octavo._tensors import bind, whole_heads
+from octavo.compat._attention import (
+    Keys,
+    attend,
+    checked_slopes,
+    equal_lens,
+    heads_first,
+    packed_keys,
+    paged_keys,
+    variant,
+)
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attend over ``[seqs, tokens, heads, dim]`` tensors.
+
+    Returns ``out``, or ``(out, lse, S_dmask)`` with ``lse`` as ``[seqs, heads, tokens]``.
+    ``S_dmask`` is empty, as it is upstream without dropout.
+    """
+    check = Check("flash_attn_func")
+    check.unsupported(0, dropout_p=dropout_p)
+    check.shape("q", q, "seqs", "queries", "heads", "head_dim")
+    check.shape("k", k, "seqs", "slots", "kv_heads", "head_dim")
+    out, lse = _attend_batch(
+        q,
+        paged_keys(check, k, v, equal_lens(k), None),
+        scale=softmax_scale,
+        causal=bool(causal),
+        alibi_slopes=checked_slopes(check, alibi_slopes),
+        **variant(check, window_size, softcap),
+    )
+    return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attend over ``[tokens, heads, dim]`` tensors; with a table, ``k`` and ``v`` are paged.
+
+    Returns as ``flash_attn_func``, with ``lse`` as ``[heads, tokens]``.
+    """
+    check = Check("flash_attn_varlen_func")
+    check.unsupported(0, dropout_p=dropout_p)
+    check.shape("q", q, "tokens", "heads", "head_dim")
+    query_lens = check.lengths("cu_seqlens_q", cu_seqlens_q)
+    if block_table is None:
+        keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k)
+    else:
+        lens = check.shape("cu_seqlens_k", cu_seqlens_k, "seqs + 1").diff()
+        keys = paged_keys(check, k, v, lens, block_table)
+    out, lse = attend(
+        q,
+        query_lens,
+        keys,
+        scale=softmax_scale,
+        causal=bool(causal),
+        alibi_slopes=checked_slopes(check, alibi_slopes),
+        **variant(check, window_size, softcap),
+    )
+    return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Store ``k`` and ``v`` at ``cache_seqlens``, if they are given, and attend over the caches.
+
+    ``q`` is ``[seqs, tokens, heads, dim]``. The caches are ``[seqs, slots, kv_heads, dim]``, or
+    paged with any block size. Returns ``out``, or ``(out, lse)`` with ``lse`` as
+    ``[seqs, heads, tokens]``.
+    """
+    check = Check("flash_attn_with_kvcache")
+    check.shape("q", q, "seqs", "queries", "heads", "head_dim")
+    check.shape("k_cache", k_cache, "blocks", "slots", "kv_heads", "head_dim")
+    if cache_batch_idx is not None:
+        if block_table is not None:
+            check.fail("cache_batch_idx and block_table are both given, but only one may be")
+        block_table = check.shape("cache_batch_idx", cache_batch_idx, "seqs")[:, None]
+    elif block_table is None:
+        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+    appends = k is not None or v is not None
+    if cache_seqlens is None and not appends:
+        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+    if isinstance(cache_seqlens, int):
+        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    lens = check.shape("cache_seqlens", cache_seqlens, "seqs")
+    keys = paged_keys(check, k_cache, v_cache, lens, block_table)
+    if cache_leftpad is not None:
+        check.shape("cache_leftpad", cache_leftpad, "seqs")
+    options = variant(check, window_size, softcap) | {
+        "scale": softmax_scale,
+        "causal": bool(causal),
+        "kv_starts": cache_leftpad,
+        "alibi_slopes": checked_slopes(check, alibi_slopes),
+    }
+
+    rotates = rotary_cos is not None or rotary_sin is not None
+    if appends:
+        k = check.shape("k", k, "seqs", "new", "kv_heads", "head_dim")
+        v = check.shape("v", v, "seqs", "new", "kv_heads", "v_head_dim")
+        if rotates:
+            rope = _Rope(check, rotary_cos, rotary_sin, rotary_interleaved)
+            k = rope.rotate(k, lens, advance=True)
+            q = rope.rotate(q, lens, advance=causal or options["window"] != (None, None))
+        keys = keys._replace(lens=lens + k.shape[1])
+        _attend_batch(q[:, :0], keys, **options)  # What it refuses is refused before the write.
+        _append(k, v, keys, options["window"], cache_leftpad)
+    elif rotates:
+        check.fail("rotary_cos and rotary_sin need k and v, but those are None")
+    out, lse = _attend_batch(q, keys, **options)
+    return (out, heads_first(lse)) if return_softmax_lse else out
+
+
+def _attend_batch(q: Tensor, keys: Keys, **options: Any) -> tuple[Tensor, Tensor]:
+    out, lse = attend(q.flatten(0, 1), equal_lens(q), keys, **options)
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2])
+
+
+def _append(k: Tensor, v: Tensor, keys: Keys, window: Any, starts: Tensor | None) -> None:
+    """Through a binding, which checks the pages that the step will read too."""
+    k_cache, v_cache = whole_heads(keys.k), whole_heads(keys.v)
+    blocks, block_size, heads, dim = k_cache.shape
+    spec = octavo.AttentionSpec(
+        heads, heads, dim, block_size, k.dtype, v_head_dim=v_cache.shape[3], window=window
+    )
+    binding = bind(
+        spec,
+        octavo.Batch(equal_lens(k), keys.lens, keys.table, kv_starts=starts),
+        k.device,
+        num_blocks=blocks,
+        max_tokens=k.shape[0] * k.shape[1],
+        max_seqs=len(k),
+        max_kv_len=keys.table.shape[1] * block_size,
+    )
+    binding.append(whole_heads(k.flatten(0, 1)), whole_heads(v.flatten(0, 1)), k_cache, v_cache)
+    for cache, written in ((keys.k, k_cache), (keys.v, v_cache)):
+        if written is not cache:
+            cache.copy_(written[..., : cache.shape[3]])
+
+
+class _Rope:
+    """Rotates the first channels of a head in pairs: neighbours, or one of each half."""
+
+    def __init__(self, check: Check, cos: object, sin: object, interleaved: bool) -> None:
+        self._check = check
+        self._cos = check.shape("rotary_cos", cos, "positions", "pairs")
+        self._sin = check.shape("rotary_sin", sin, "positions", "pairs")
+        self._interleaved = interleaved
+
+    def rotate(self, x: Tensor, first: Tensor, advance: bool) -> Tensor:
+        """Each sequence from its `first` position on; without `advance`, all tokens stand there."""
+        count, pairs = self._cos.shape
+        positions = first[:, None] + torch.arange(x.shape[1] if advance else 1, device=first.device)
+        outside = (positions < 0) | (positions >= count)
+        if 2 * pairs > x.shape[3] or (outside.is_cpu and outside.any()):
+            self._check.fail(
+                f"rotary_cos has shape {[count, pairs]}, but must have a row for each new token's "
+                f"position, and at most {x.shape[3] // 2} columns"
+            )
+        positions = positions.masked_fill(outside, 0)
+        cos, sin = (table[positions].float()[:, :, None] for table in (self._cos, self._sin))
+        if self._interleaved:
+            real, imaginary = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        else:
+            real, imaginary = slice(0, pairs), slice(pairs, 2 * pairs)
+        out = x.clone()
+        out[..., real] = x[..., real] * cos - x[..., imaginary] * sin
+        out[..., imaginary] = x[..., real] * sin + x[..., imaginary] * cos
+        return out

@@ -1,0 +1,313 @@
+"""The attention functions of vLLM 0.35."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import octavo
+from octavo._check import Check
+from octavo.compat._attention import (
+    Keys,
+    attend,
+    checked_slopes,
+    heads_first,
+    packed_keys,
+    paged_keys,
+    variant,
+)
+
+__all__ = [
+    "flash_attn_varlen_func",
+    "merge_attn_states",
+    "reshape_and_cache_flash",
+    "unified_attention",
+]
+
+_FP8 = torch.float8_e4m3fn
+_PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3")
+_FP8_PER_TENSOR = 1  # Of vLLM's KVQuantMode.
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    max_seqlen_q: int,
+    cu_seqlens_q: Tensor,
+    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    q_v: None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    out: Tensor | None = None,
+    scheduler_metadata: object = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
+    output_scale: None = None,
+    fa_version: int = 2,
+    s_aux: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: None = None,
+    mask_mod: None = None,
+    block_sparse_tensors: None = None,
+    aux_tensors: None = None,
+    aux_tensor_leading_dims: None = None,
+    dynamic_causal: None = None,
+    gather_kv_indices: None = None,
+    gather_kv_valid_length: None = None,
+) -> Any:
+    """Attend over keys that lie back to back (``cu_seqlens_k``) or in pages (``seqused_k``).
+
+    Returns ``out``, or ``(out, lse)`` with ``lse`` as ``[heads, tokens]``. For a row that sees no
+    key that is +inf with ``fa_version`` 2, and -inf with any other.
+    """
+    check = Check("flash_attn_varlen_func")
+    check.unsupported(0, dropout_p=dropout_p, cp_rank=cp_rank)
+    check.unsupported(1, cp_world_size=cp_world_size)
+    check.unsupported(False, return_attn_probs=return_attn_probs)
+    check.unsupported(
+        q_v=q_v,
+        output_scale=output_scale,
+        cp_tot_seqused_k=cp_tot_seqused_k,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+        aux_tensors=aux_tensors,
+        aux_tensor_leading_dims=aux_tensor_leading_dims,
+        dynamic_causal=dynamic_causal,
+        gather_kv_indices=gather_kv_indices,
+        gather_kv_valid_length=gather_kv_valid_length,
+    )
+    check.shape("q", q, "tokens", "heads", "head_dim")
+    query_lens = check.lengths("cu_seqlens_q", cu_seqlens_q)
+    if cu_seqlens_k is None:
+        keys = paged_keys(check, k, v, check.shape("seqused_k", seqused_k, "seqs"), block_table)
+    elif seqused_k is None and block_table is None:
+        keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k)
+    else:
+        check.fail("cu_seqlens_k is given, so seqused_k and block_table must be None")
+    out, lse = attend(
+        _widened(q, out),
+        query_lens,
+        keys,
+        out=out,
+        scale=softmax_scale,
+        causal=bool(causal),
+        sinks=None if s_aux is None else s_aux.float(),
+        alibi_slopes=checked_slopes(check, alibi_slopes),
+        **variant(check, window_size, softcap),
+        **_scales(check, q, keys, q_descale, k_descale, v_descale),
+    )
+    if not return_softmax_lse:
+        return out
+    return out, heads_first(lse, empty=math.inf if fa_version == 2 else -math.inf)
+
+
+def unified_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: int,
+    seqused_k: Tensor,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool | Tensor,
+    window_size: Sequence[int],
+    block_table: Tensor,
+    softcap: float,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    seq_threshold_3D: object = None,
+    num_par_softmax_segments: object = None,
+    softmax_segm_output: object = None,
+    softmax_segm_max: object = None,
+    softmax_segm_expsum: object = None,
+    alibi_slopes: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    qq_bias: None = None,
+    sinks: Tensor | None = None,
+    mm_prefix_range: Tensor | None = None,
+    rswa_prefix_lens: None = None,
+    rswa_window: None = None,
+    use_alibi_sqrt: bool = False,
+    kv_quant_mode: int = 0,
+    k_scale_cache: None = None,
+    v_scale_cache: None = None,
+    chunk_lookback: int = -1,
+    use_td: bool = False,
+    mm_prefix_clamp_sliding_window: bool = False,
+    window_aware_segments: bool = True,
+) -> None:
+    """Attend over a paged cache, into ``out``. Only the left of ``window_size`` counts."""
+    check = Check("unified_attention")
+    check.unsupported(False, use_alibi_sqrt=use_alibi_sqrt)
+    check.unsupported(
+        qq_bias=qq_bias,
+        rswa_prefix_lens=rswa_prefix_lens,
+        rswa_window=rswa_window,
+        k_scale_cache=k_scale_cache,
+        v_scale_cache=v_scale_cache,
+    )
+    if kv_quant_mode not in (0, _FP8_PER_TENSOR):
+        check.fail(f"kv_quant_mode is {kv_quant_mode!r}, but must be NONE or FP8_PER_TENSOR")
+    check.shape("q", q, "tokens", "heads", "head_dim")
+    query_lens = check.lengths("cu_seqlens_q", cu_seqlens_q)
+    keys = paged_keys(check, k, v, check.shape("seqused_k", seqused_k, "seqs"), block_table)
+    check.shape("out", out, "tokens", "heads", "v_head_dim")
+    _check_output_scale(check, out, output_scale)
+
+    rules = variant(check, window_size, softcap)
+    left = rules["window"][0]
+    rules["window"] = None if left is None else left + 1
+    if left is not None and chunk_lookback >= 0:
+        if mm_prefix_clamp_sliding_window and mm_prefix_range is not None:
+            check.fail(
+                f"chunk_lookback is {chunk_lookback}, but must be -1 with "
+                "mm_prefix_clamp_sliding_window"
+            )
+        rules["chunk"] = rules.pop("window") // (chunk_lookback + 1)
+        rules["chunk_lookback"] = chunk_lookback
+    wide = out if output_scale is None else torch.empty_like(out, dtype=torch.float32)
+    attend(
+        _widened(q, out),
+        query_lens,
+        keys,
+        out=wide,
+        scale=softmax_scale,
+        causal=causal if isinstance(causal, Tensor) else bool(causal),
+        ranges=mm_prefix_range,
+        clamp_ranges=mm_prefix_clamp_sliding_window and mm_prefix_range is not None,
+        sinks=None if sinks is None else sinks.float(),
+        alibi_slopes=checked_slopes(check, alibi_slopes),
+        **rules,
+        **_scales(check, q, keys, q_descale, k_descale, v_descale),
+    )
+    if output_scale is not None:
+        _store(out, wide, output_scale)
+
+
+def reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    """Store each token at its slot. A slot of -1, and rows past ``slot_mapping``, are padding."""
+    check = Check("reshape_and_cache_flash")
+    tokens = len(check.shape("slot_mapping", slot_mapping, "tokens"))
+    heads = check.shape("key", key, "rows", "kv_heads", "head_dim").shape[1:2]
+    options: dict[str, Any] = {}
+    if kv_cache_dtype in _FP8_CACHES:
+        options["kv_format"] = "fp8_e4m3"
+        options["k_scale"] = _broadcast(check, "k_scale", k_scale, heads)
+        options["v_scale"] = _broadcast(check, "v_scale", v_scale, heads)
+    elif kv_cache_dtype not in _PLAIN_CACHES or key_cache.dtype.itemsize == 1:
+        check.fail(
+            f"kv_cache_dtype is {kv_cache_dtype!r} and key_cache is {key_cache.dtype}, but it must "
+            f"be one of {_PLAIN_CACHES}, or of {_FP8_CACHES} for a cache of bytes"
+        )
+    octavo.append_kv(key[:tokens], value[:tokens], key_cache, value_cache, slot_mapping, **options)
+
+
+def merge_attn_states(
+    output: Tensor,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    output_lse: Tensor | None = None,
+    prefill_tokens_with_context: int | None = None,
+    output_scale: Tensor | None = None,
+) -> None:
+    """Join two results into ``output``. An lse is ``[heads, tokens]``, and infinite if empty.
+
+    Tokens from ``prefill_tokens_with_context`` on have no prefix.
+    """
+    check = Check("merge_attn_states")
+    outs = {"prefix_output": prefix_output, "suffix_output": suffix_output}
+    lses = {"prefix_lse": prefix_lse, "suffix_lse": suffix_lse}
+    for name, out in {"output": output, **outs}.items():
+        check.shape(name, out, "tokens", "heads", "head_dim")
+    for name, lse in (lses if output_lse is None else lses | {"output_lse": output_lse}).items():
+        check.shape(name, lse, "heads", "tokens")
+    _check_output_scale(check, output, output_scale)
+
+    parts = [lse.masked_fill(lse.isposinf(), -math.inf).T for lse in lses.values()]
+    if prefill_tokens_with_context is not None:
+        parts[0][prefill_tokens_with_context:] = -math.inf
+    # FP8 is rounded once, from float32.
+    out, lse = octavo.merge_states(
+        [out if output_scale is None else out.float() for out in outs.values()], parts
+    )
+    _store(output, out, output_scale)
+    if output_lse is not None:
+        output_lse.copy_(lse.T)
+
+
+def _widened(q: Tensor, out: Tensor | None) -> Tensor:
+    """Either 16-bit type holds an FP8 query exactly."""
+    if q.dtype != _FP8:
+        return q
+    return q.half() if out is not None and out.dtype == torch.float16 else q.bfloat16()
+
+
+def _scales(check: Check, q: Tensor, keys: Keys, *descales: Tensor | None) -> dict[str, Tensor]:
+    """From those of q, k and v. As upstream, one counts only for an FP8 tensor."""
+    if keys.k.dtype != _FP8:
+        if q.dtype == _FP8:
+            check.fail(f"q is {q.dtype}, so k must be too, but it is {keys.k.dtype}", TypeError)
+        return {}
+    shape = (len(keys.lens), keys.k.shape[2])
+    of_q, of_k, of_v = (
+        None if descale is None else _broadcast(check, f"{name}_descale", descale, shape)
+        for name, descale in zip("qkv", descales, strict=True)
+    )
+    if of_q is not None and q.dtype == _FP8:
+        if of_k is None:
+            of_k = of_q
+        elif of_q.stride(0) == of_k.stride(0) == 0:  # It stays one row for all sequences.
+            of_k = (of_q[:1] * of_k[:1]).expand(shape)
+        else:
+            of_k = of_q * of_k
+    return {name: x for name, x in (("k_scale", of_k), ("v_scale", of_v)) if x is not None}
+
+
+def _broadcast(check: Check, name: str, scale: Tensor, shape: Sequence[int]) -> Tensor:
+    try:
+        return torch.as_tensor(scale).expand(shape)
+    except RuntimeError:
+        check.fail(f"{name} is {scale!r}, but must broadcast to {list(shape)}")
+
+
+def _check_output_scale(check: Check, out: Tensor, scale: Tensor | None) -> None:
+    if (out.dtype == _FP8) != (scale is not None):
+        check.fail(
+            f"the output is {out.dtype} and output_scale is {scale}, but it must have a scale if "
+            f"and only if it is {_FP8}"
+        )
+
+
+def _store(out: Tensor, values: Tensor, scale: Tensor | None) -> None:
+    limit = torch.finfo(_FP8).max
+    out.copy_(values if scale is None else values.div_(scale).clamp_(-limit, limit))

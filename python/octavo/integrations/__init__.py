@@ -1,0 +1,1 @@
+"""What plugs Octavo into other projects. Each module imports its project, and nothing else does."""

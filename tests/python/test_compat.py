@@ -1,0 +1,472 @@
+"""The drop-ins, against upstream's documented rules written out in float64."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import formats
+from octavo.compat import fla, flash_attn, flash_mla, vllm
+from support import FP8, WILD_PAGE, raw
+
+CLOSE = {"rtol": 0, "atol": 2e-5, "check_dtype": False}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def offsets(*lengths):
+    return ints(0, *lengths).cumsum(0, dtype=torch.int32)
+
+
+def plain(
+    q, k, v, causal=False, window_size=(-1, -1), softcap=0, slopes=None, sinks=None, see=None
+):
+    """One sequence: out, and lse as [heads, tokens] with +inf for an empty row."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * q.shape[2] ** -0.5
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    if slopes is not None:
+        scores -= slopes[:, None, None] * ahead.abs()
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    see = (-left <= ahead) & (ahead <= (0 if causal else right)) if see is None else see
+    scores = scores.masked_fill(~see, -math.inf)
+    lse = scores.logsumexp(2) if sinks is None else scores.logsumexp(2).logaddexp(sinks[:, None])
+    lse = lse.masked_fill(lse.isneginf(), math.inf)
+    return torch.einsum("hqk,khd->qhd", (scores - lse[..., None]).exp(), v), lse
+
+
+def packed(*results):
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs), torch.cat(lses, 1)
+
+
+def paged(sequences, block_size=4):
+    """Shuffled pages, with NaN and wild ids wherever no key is."""
+    counts = [-(-len(rows) // block_size) for rows in sequences]
+    cache = torch.full((sum(counts) + 1, block_size, *sequences[0].shape[1:]), math.nan)
+    table = torch.full((len(counts), max(counts) + 1), WILD_PAGE, dtype=torch.int32)
+    order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
+    for row, pages, rows in zip(table, order.split(counts), sequences, strict=True):
+        row[: len(pages)] = pages
+        places = torch.arange(len(rows))
+        cache[pages[places // block_size], places % block_size] = rows
+    return cache, table
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "options"),
+    [
+        (5, 9, 16, {}),
+        (9, 5, 16, {"causal": True}),
+        (5, 9, 13, {"window_size": (2, 1), "softcap": 1.5}),
+        (5, 9, 16, {"window_size": (-1, 1)}),
+        (5, 9, 16, {"window_size": (3, 3), "causal": True}),
+        (3, 0, 16, {}),
+    ],
+)
+@pytest.mark.parametrize("slope_rows", [(), (2,)])
+def test_flash_attn_func(queries, keys, dim, options, slope_rows):
+    q, (k, v) = torch.randn(2, queries, 4, dim), torch.randn(2, 2, keys, 2, dim)
+    slopes = torch.rand(*slope_rows, 4)
+    out, lse, _ = flash_attn.flash_attn_func(
+        q, k, v, alibi_slopes=slopes, return_attn_probs=True, **options
+    )
+    for i in range(2):
+        expected = plain(q[i], k[i], v[i], slopes=slopes.expand(2, 4)[i], **options)
+        assert_close((out[i], lse[i]), expected, **CLOSE)
+
+
+class Ragged:
+    """Sequences with no query, with no key, and with more queries than keys."""
+
+    query_lens, kv_lens = (3, 0, 2, 6, 1), (7, 4, 0, 5, 70)
+
+    def __init__(self):
+        self.q = torch.randn(sum(self.query_lens), 4, 16)
+        self.k, self.v = torch.randn(2, sum(self.kv_lens), 2, 16)
+        self.cu_q, self.cu_k = offsets(*self.query_lens), offsets(*self.kv_lens)
+        (self.k_cache, self.table), (self.v_cache, _) = (
+            paged(x.split(self.kv_lens)) for x in (self.k, self.v)
+        )
+
+    def sequences(self):
+        parts = (
+            self.q.split(self.query_lens),
+            self.k.split(self.kv_lens),
+            self.v.split(self.kv_lens),
+        )
+        return zip(*parts, strict=True)
+
+    def plain(self, **options):
+        return packed(*(plain(*own, **options) for own in self.sequences()))
+
+    def vllm(self, **options):
+        arguments = {"seqused_k": ints(*self.kv_lens), "block_table": self.table} | options
+        return vllm.flash_attn_varlen_func(
+            self.q, self.k_cache, self.v_cache, 6, self.cu_q, 70, **arguments
+        )
+
+    def unified(self, out=None, causal=True, window=(-1, -1), descales=(None,) * 3, **options):
+        out = torch.full_like(self.q, math.nan) if out is None else out
+        batch = (self.cu_q, 6, ints(*self.kv_lens), 70, 0.25, causal, window, self.table, 0)
+        vllm.unified_attention(
+            self.q, self.k_cache, self.v_cache, out, *batch, *descales, **options
+        )
+        return out
+
+
+def test_varlen_functions_agree_to_the_bit_on_packed_and_paged_keys():
+    r = Ragged()
+    lengths, options = (r.cu_q, r.cu_k, 6, 70), {"causal": True, "return_attn_probs": True}
+    first = flash_attn.flash_attn_varlen_func(r.q, r.k, r.v, *lengths, **options)[:2]
+    assert_close(first, r.plain(causal=True), **CLOSE)
+    with_lse = {"causal": True, "return_softmax_lse": True, "num_splits": 3}
+    for other in (
+        flash_attn.flash_attn_varlen_func(
+            r.q, r.k_cache, r.v_cache, *lengths, block_table=r.table, **options
+        )[:2],
+        vllm.flash_attn_varlen_func(r.q, r.k, r.v, 6, r.cu_q, 70, r.cu_k, **with_lse),
+        r.vllm(scheduler_metadata=torch.zeros(3), **with_lse),
+    ):
+        assert list(map(raw, other)) == list(map(raw, first))
+
+
+def test_varlen_takes_slopes_for_each_sequence():
+    r, slopes = Ragged(), torch.rand(5, 4)
+    expected = packed(*(plain(*x, slopes=s) for x, s in zip(r.sequences(), slopes, strict=True)))
+    assert_close(r.vllm(alibi_slopes=slopes, return_softmax_lse=True), expected, **CLOSE)
+
+
+def test_vllm_fills_out_and_follows_the_version_on_empty_rows():
+    r, sinks = Ragged(), torch.randn(4).bfloat16()
+    out = torch.empty_like(r.q)
+    assert r.vllm(out=out, s_aux=sinks, window_size=[2, 0], fa_version=3) is out
+    assert_close(out, r.plain(sinks=sinks.double(), window_size=(2, 0))[0], **CLOSE)
+    for version, empty in ((2, math.inf), (3, -math.inf)):
+        assert (r.vllm(return_softmax_lse=True, fa_version=version)[1][:, 3:5] == empty).all()
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("fp8_query", [False, True])
+def test_vllm_descales(rows, fp8_query):
+    r = Ragged()
+    descales = (torch.rand(3, rows, 2) + 0.5).expand(3, 5, 2)
+    stored = r.q.to(FP8) if fp8_query else r.q
+    r.q, r.k, r.v = stored.float(), r.k.to(FP8).float(), r.v.to(FP8).float()
+    expected = packed(
+        *(
+            plain(q * (a.repeat_interleave(2, 0) if fp8_query else 1), k * b, v * c, causal=True)
+            for (q, k, v), a, b, c in zip(r.sequences(), *descales[..., None], strict=True)
+        )
+    )[0]
+    r.q, r.k_cache, r.v_cache = stored, r.k_cache.to(FP8), r.v_cache.to(FP8)
+    names = dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
+    out = r.unified(torch.empty(r.q.shape), descales=descales)
+    # Matrix units round the weights of a 16-bit query to its 8 bits.
+    assert_close(out, expected, **CLOSE | ({"atol": 2**-6} if fp8_query else {}))
+    assert_close(r.vllm(causal=True, **names), out.bfloat16() if fp8_query else out)
+
+
+@pytest.mark.parametrize(
+    ("options", "rule"),
+    [
+        ({"window": (2, 0)}, lambda i, p, j: (j <= p) & (p - j < 3)),
+        ({"window": (2, 0), "causal": False}, lambda i, p, j: (p - j).abs() < 3),
+        ({"causal": torch.arange(5) > 0}, lambda i, p, j: (j <= p) | (i == 0)),
+        ({"window": (3, 0), "chunk_lookback": 1}, lambda i, p, j: (j <= p) & (p // 2 - j // 2 < 2)),
+        (
+            {"mm_prefix_range": ints(2, 5).expand(5, 1, 2)},
+            lambda i, p, j: (j <= p) | ((p >= 2) & (p <= 5) & (j <= 5)),
+        ),
+    ],
+)
+def test_unified_attention(options, rule):
+    r = Ragged()
+    expected = packed(
+        *(
+            plain(
+                q,
+                k,
+                v,
+                see=rule(i, torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))),
+            )
+            for i, (q, k, v) in enumerate(r.sequences())
+        )
+    )
+    assert_close(r.unified(**options), expected[0], **CLOSE)
+
+
+def test_unified_attention_quantizes_its_output():
+    r, scale = Ragged(), torch.tensor(1 / 256)
+    out = r.unified(torch.empty_like(r.q, dtype=FP8), output_scale=scale)
+    assert raw(out) == raw((r.unified() * 256).clamp(-448, 448).to(FP8))
+    assert out.float().max() == 448
+
+
+def rotated(x, angles, interleaved):
+    pairs = angles.shape[1]
+    order = (
+        torch.arange(2 * pairs).view(pairs, 2)
+        if interleaved
+        else torch.arange(2 * pairs).view(2, pairs).T
+    )
+    turned = torch.view_as_complex(x[..., order].contiguous()) * (1j * angles[:, None]).exp()
+    x = x.clone()
+    x[..., order] = torch.view_as_real(turned)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("layout", "dim", "new", "causal", "interleaved"),
+    [
+        ("rows", 16, 3, True, True),
+        ("rows", 13, 2, False, False),
+        ("indexed", 16, 3, True, False),
+        ("paged", 16, 1, False, True),
+    ],
+)
+def test_flash_attn_with_kvcache(layout, dim, new, causal, interleaved):
+    lens, pads, rows = ints(5, 8), ints(2, 0), [2, 0] if layout == "indexed" else [0, 1]
+    q, (k, v) = torch.randn(2, 3, 4, dim), torch.randn(2, 2, new, 2, dim)
+    caches, angles = torch.randn(2, 3, 12, 2, dim), torch.randn(12, 4)
+    expected = caches.clone()
+    options = {"cache_batch_idx": ints(*rows)} if layout == "indexed" else {}
+    given = caches
+    if layout == "paged":
+        given, options = caches.view(2, 9, 4, 2, dim), {"block_table": torch.arange(6).view(2, 3)}
+    out, lse = flash_attn.flash_attn_with_kvcache(
+        *(q, *given, k, v, angles.cos(), angles.sin(), lens),
+        cache_leftpad=pads,
+        causal=causal,
+        rotary_interleaved=interleaved,
+        return_softmax_lse=True,
+        **options,
+    )
+    for i, (row, at, pad) in enumerate(zip(rows, lens, pads, strict=True)):
+        expected[0, row, at : at + new] = rotated(k[i], angles[at : at + new], interleaved)
+        expected[1, row, at : at + new] = v[i]
+        own = rotated(q[i], angles[at : at + (3 if causal else 1)], interleaved)
+        result = plain(own, *expected[:, row, pad : at + new], causal=causal)
+        assert_close((out[i], lse[i]), result, **CLOSE)
+    assert_close(caches, expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("lens", "seen"), [(None, 6), (4, 4)])
+def test_kvcache_lengths_may_be_one_number_or_none(lens, seen):
+    q, k, v = torch.randn(3, 2, 6, 2, 16)
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=lens)
+    assert raw(out) == raw(flash_attn.flash_attn_func(q, k[:, :seen], v[:, :seen]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cache_seqlens": ints(1, 6)}, r"kv_lens\[1\] is 7"),
+        ({"cache_seqlens": ints(1, -1)}, r"kv_lens\[1\] is 0"),
+        ({"cache_seqlens": None}, "cache_seqlens is a NoneType"),
+        ({"cache_batch_idx": ints(0, 2)}, r"block_table\[1\]\[0\] is 2"),
+        ({"q": torch.ones(2, 1, 3, 16)}, "q_heads is 3"),
+        ({"q": torch.ones(2, 1, 4, 16).half()}, "float16"),
+        ({"q": torch.ones(2, 1, 4, 16, requires_grad=True)}, "q requires grad"),
+        ({"softmax_scale": math.nan}, "scale is nan"),
+        ({"alibi_slopes": torch.ones(3)}, r"alibi_slopes has shape \[3\], but must be \[heads=4\]"),
+        ({"rotary_cos": torch.ones(1, 4), "rotary_sin": torch.ones(1, 4)}, "a row for each"),
+        ({"v": None}, "v is a NoneType"),
+    ],
+)
+def test_kvcache_refuses_before_it_writes(changes, message):
+    caches, new = torch.zeros(2, 2, 6, 2, 16), torch.ones(2, 1, 2, 16)
+    arguments = {"q": torch.ones(2, 1, 4, 16), "k": new, "v": new, "cache_seqlens": 1} | changes
+    with pytest.raises((ValueError, TypeError), match=message):
+        flash_attn.flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
+    assert not caches.any()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("auto", torch.float32), ("fp8", torch.uint8)])
+def test_reshape_and_cache_flash(name, dtype):
+    rows, scales = torch.randn(2, 4, 2, 16), (torch.tensor(0.5), torch.tensor([0.25, 2.0]))
+    caches = torch.zeros(2, 2, 2, 4, 16, dtype=dtype).transpose(2, 3)
+    vllm.reshape_and_cache_flash(*rows, *caches, torch.tensor([6, -1, 1]), name, *scales)
+    for cache, own, scale in zip(caches, rows, scales, strict=True):
+        expected = torch.zeros(8, 2, 16, dtype=dtype)
+        held = own if name == "auto" else formats.fp8_e4m3(own, scale.view(-1, 1))[0].view(dtype)
+        expected[[6, 1]] = held[[0, 2]]
+        assert raw(cache) == raw(expected)
+
+
+def test_merge_attn_states():
+    q, (k, v) = torch.randn(5, 2, 16), torch.randn(2, 9, 2, 16)
+    see = torch.ones(5, 9, dtype=torch.bool)
+    see[0, :4] = see[1, 4:] = see[2] = False
+    prefix = [x.float() for x in plain(q, k[:4], v[:4], see=see[:, :4])]
+    suffix = [x.float() for x in plain(q, k[4:], v[4:], see=see[:, 4:])]
+    prefix[0][[0, 2, 4]] = prefix[1][:, 4] = math.nan
+    see[4, :4] = False
+    expected, expected_lse = plain(q, k, v, see=see)
+    expected_lse[:, 2] = -math.inf
+
+    lse, small = torch.empty(2, 5), torch.empty(5, 2, 16, dtype=FP8)
+    vllm.merge_attn_states(small, *prefix, *suffix, None, 4, torch.tensor(0.25))
+    vllm.merge_attn_states(prefix[0], *prefix, *suffix, lse, 4)
+    assert_close((prefix[0], lse), (expected, expected_lse), **CLOSE)
+    assert raw(small) == raw((prefix[0] * 4).to(FP8))
+
+
+@pytest.mark.parametrize(("kv_heads", "causal"), [(1, True), (3, False)])
+def test_flash_mla_dense(kv_heads, causal):
+    q, rows = torch.randn(3, 2, 6, 576), [torch.randn(n, kv_heads, 576) for n in (9, 0, 5)]
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        q, *paged(rows), ints(9, 0, 5), 512, *flash_mla.get_mla_metadata(), causal=causal
+    )
+    for i, kv in enumerate(rows):
+        assert_close((out[i], lse[i]), plain(q[i], kv, kv[..., :512], causal), **CLOSE)
+
+
+def plain_list(q, kv, slots, sink):
+    """One token: out, its largest logit, and lse."""
+    kv = kv[slots[(slots >= 0) & (slots < len(kv))]]
+    lse = plain(q[None], kv, kv[..., :512])[1][:, 0]
+    logits = torch.cat(
+        [q.double() @ kv[:, 0].double().T / 24, torch.full((len(q), 1), -math.inf)], 1
+    )
+    out = plain(q[None], kv, kv[..., :512], sinks=sink.double())[0][0]
+    return out, logits.amax(1), lse
+
+
+SINKS = torch.tensor([0.5, -math.inf, math.inf])
+
+
+def test_flash_mla_sparse_decode():
+    q, (held, kv) = torch.randn(2, 2, 3, 576), formats.fp8_ds_mla(torch.randn(20, 1, 576), 512)
+    main, extra = torch.randint(-1, 12, (2, 2, 6)), torch.randint(-1, 8, (2, 2, 3))
+    main[0, :, 4:], main[1, 1], extra[1, 1] = WILD_PAGE, -1, -1
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        *(q, held[:12].view(FP8).view(3, 4, 1, -1), None, None, 512, flash_mla.FlashMLASchedMeta()),
+        is_fp8_kvcache=True,
+        indices=main,
+        attn_sink=SINKS,
+        extra_k_cache=held[12:].view(4, 2, 1, -1),
+        extra_indices_in_kvcache=extra,
+        topk_length=ints(4, 6),
+    )
+    slots = torch.cat([main, torch.where(extra < 0, -1, extra + 12)], 2)
+    for i, j in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        assert_close(
+            (out[i, j], lse[i, :, j]), plain_list(q[i, j], kv, slots[i, j], SINKS)[::2], **CLOSE
+        )
+
+
+@pytest.mark.parametrize("topk", [8, 4100])
+def test_flash_mla_sparse_prefill(topk):
+    q, kv = torch.randn(3, 3, 576), torch.randn(10, 1, 576)
+    indices, lengths = torch.full((3, 1, topk), 10), [topk, topk - 4, 0]
+    indices[:, 0, -8:] = torch.randint(-1, 12, (3, 8))
+    results = flash_mla.flash_mla_sparse_fwd(q, kv, indices, 1 / 24, 512, SINKS, ints(*lengths))
+    for i, length in enumerate(lengths):
+        expected = plain_list(q[i], kv, indices[i, 0, :length], SINKS)
+        assert_close([x[i] for x in results], expected, **CLOSE)
+
+
+def plain_delta(q, k, v, g, beta, state):
+    q, k = (
+        torch.nn.functional.normalize(x.double(), dim=2).repeat_interleave(2, 1) for x in (q, k)
+    )
+    state, out = state.double(), torch.zeros(v.shape, dtype=torch.float64)
+    for t in range(len(q)):
+        state = state * g[t, :, None, None].exp()
+        error = v[t] - torch.einsum("hkv,hk->hv", state, k[t])
+        state = state + torch.einsum("hk,hv->hkv", k[t], beta[t, :, None] * error)
+        out[t] = torch.einsum("hkv,hk->hv", state, q[t]) * q.shape[2] ** -0.5
+    return out, state
+
+
+@pytest.mark.parametrize("function", fla.__all__)
+@pytest.mark.parametrize("fused", [False, True])
+def test_gated_delta_rule(function, fused):
+    """With `fused`, also with the sequences back to back, and the states transposed."""
+    lengths = [4, 0, 6] if fused else [5, 5]
+    (q, k), v = torch.randn(2, 10, 2, 16), torch.randn(10, 4, 8)
+    (a, b), (a_log, bias), first = (
+        torch.randn(2, 10, 4),
+        torch.randn(2, 4),
+        torch.randn(len(lengths), 4, 16, 8),
+    )
+    g, beta = -a_log.exp() * torch.nn.functional.softplus(a + bias), 2 * b.sigmoid()
+    inputs = {"q": q, "k": k, "v": v, "g": a if fused else g, "beta": b if fused else beta}
+    flags = (
+        "use_gate_in_kernel",
+        "use_beta_sigmoid_in_kernel",
+        "allow_neg_eigval",
+        "state_v_first",
+    )
+    options = {"A_log": a_log, "dt_bias": bias, "cu_seqlens": offsets(*lengths).long()}
+    before = raw(first)
+    out, last = getattr(fla, function)(
+        **{name: x.unflatten(0, (1 if fused else 2, -1)) for name, x in inputs.items()},
+        initial_state=first.mT if fused else first,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        **(options | dict.fromkeys(flags, True) if fused else {}),
+    )
+    own = zip(*(x.split(lengths) for x in (q, k, v, g, beta)), first, strict=True)
+    outs, states = zip(*(plain_delta(*x) for x in own), strict=True)
+    assert_close(out.flatten(0, 1), torch.cat(outs), **CLOSE)
+    assert_close(last.mT if fused else last, torch.stack(states), **CLOSE)
+    assert raw(first) == before
+
+
+def test_gated_delta_rule_defaults_to_no_decay_and_a_zero_state():
+    q, k, v = torch.randn(3, 1, 3, 2, 8).bfloat16()
+    g, state = torch.zeros(1, 3, 2), torch.zeros(1, 2, 8, 8)
+    out, last = fla.fused_recurrent_gated_delta_rule(q, k, v)
+    assert last is None
+    assert raw(out) == raw(
+        fla.chunk_gated_delta_rule(q, k, v, g, g + 1, None, state, chunk_size=32)[0]
+    )
+
+
+X = torch.zeros(1, 2, 2, 16)
+REFUSALS = {
+    "dropout_p is 0.1": lambda r: flash_attn.flash_attn_func(X, X, X, 0.1),
+    "q is a ndarray": lambda r: flash_attn.flash_attn_func(X.numpy(), X, X),
+    r"k has shape \[2, 2, 16\]": lambda r: flash_attn.flash_attn_func(X, X[0], X),
+    "window_size is": lambda r: flash_attn.flash_attn_func(X, X, X, window_size=(1,)),
+    "max_seqlen_k is 69": lambda r: flash_attn.flash_attn_varlen_func(
+        r.q, r.k, r.v, r.cu_q, r.cu_k, 6, 69
+    ),
+    r"cu_seqlens_q starts with \[1\]": lambda r: flash_attn.flash_attn_varlen_func(
+        r.q, r.k, r.v, r.cu_q + 1, r.cu_k, 6, 70
+    ),
+    "seqused_k and block_table must be None": lambda r: r.vllm(cu_seqlens_k=r.cu_k),
+    "q_v is given": lambda r: r.vllm(q_v=X),
+    "cp_world_size is 2": lambda r: r.vllm(cp_world_size=2),
+    "qq_bias is given": lambda r: r.unified(qq_bias=X),
+    "use_alibi_sqrt is True": lambda r: r.unified(use_alibi_sqrt=True),
+    "kv_quant_mode is 3": lambda r: r.unified(kv_quant_mode=3),
+    "output_scale is None": lambda r: r.unified(r.q.to(FP8)),
+    "kv_cache_dtype is 'fp8_e5m2'": lambda r: vllm.reshape_and_cache_flash(
+        X[0], X[0], r.k_cache, r.v_cache, ints(0, 1), "fp8_e5m2", X, X
+    ),
+    "need indices": lambda r: flash_mla.flash_mla_with_kvcache(
+        X, X, ints(0)[None], ints(2), 8, None, attn_sink=X
+    ),
+    "gk is given": lambda r: fla.fused_recurrent_gated_delta_rule(X, X, X, gk=X),
+    "beta has shape": lambda r: fla.fused_recurrent_gated_delta_rule(X, X, X, beta=X),
+    "head_first is True": lambda r: fla.chunk_gated_delta_rule(X, X, X, X, X, head_first=True),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message):
+    with pytest.raises(TypeError if "ndarray" in message else ValueError, match=message):
+        REFUSALS[message](Ragged())

@@ -1,0 +1,265 @@
+"""``attn_implementation="octavo"``, against transformers' eager attention."""
+
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AttentionInterface, AutoConfig, AutoModel, DynamicCache, masking_utils
+
+import octavo
+from models import VOCAB, tiny_model
+from octavo.integrations import _mask
+
+octavo.register_transformers()
+attention = AttentionInterface()["octavo"]
+
+SLOW = pytest.mark.slow
+LLAMA4 = {"attention_chunk_size": 12, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32}
+FAMILIES = [
+    pytest.param("gemma2", {}, id="windows and softcap"),
+    pytest.param("gpt_oss", {}, id="sinks"),
+    pytest.param("deepseek_v3", {}, id="unequal heads, off the grid"),
+    pytest.param("deepseek_v3", {"v_head_dim": 16}, id="unequal heads", marks=SLOW),
+    pytest.param("llama4_text", LLAMA4 | {"num_local_experts": 2}, id="chunks", marks=SLOW),
+    *(pytest.param(x, {}, id=x, marks=SLOW) for x in ("llama", "gpt2", "mistral", "qwen3_next")),
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def padded(side):
+    """Rows of 20, 13 and 3 tokens."""
+    ids = torch.randint(VOCAB, (3, 20), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(20) < torch.tensor([[20], [13], [3]])).long()
+    return {"input_ids": ids, "attention_mask": mask.flip(1) if side == "left" else mask}
+
+
+def check_against_eager(model, call):
+    results = []
+    for name in ("eager", "octavo"):
+        model.set_attn_implementation(name)
+        assert model.config._attn_implementation == name
+        results.append(call())
+    assert_close(results[1], results[0], rtol=0, atol=2e-5 * float(results[0].abs().max()))
+
+
+def generated(model, inputs, **options):
+    options |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    return torch.stack(model.generate(**inputs, max_new_tokens=4, **options).logits)
+
+
+@pytest.mark.parametrize(("family", "changes"), FAMILIES)
+def test_forward(family, changes):
+    model = tiny_model(family, **changes)
+    for side in ("left", "right"):
+        inputs = padded(side)
+        live = inputs["attention_mask"].bool()
+        check_against_eager(model, lambda: model(**inputs).logits[live])  # noqa: B023
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("family", "changes"), FAMILIES)
+def test_generate(family, changes, side, cache):
+    model, inputs = tiny_model(family, **changes), padded(side)
+    # Past right padding that is longer than its window, a row sees nothing, and eager averages all.
+    inputs = {name: x[:2] if side == "right" else x for name, x in inputs.items()}
+    check_against_eager(model, lambda: generated(model, inputs, cache_implementation=cache))
+
+
+def test_a_prompt_in_pieces():
+    model, inputs = tiny_model("gemma2"), padded("left")
+
+    def last_piece():
+        cache = DynamicCache(config=model.config)
+        for begin, end in ((0, 5), (5, 17), (17, 20)):
+            ids, mask = inputs["input_ids"][:, begin:end], inputs["attention_mask"][:, :end]
+            logits = model(ids, mask, None, cache).logits
+        return logits
+
+    check_against_eager(model, last_piece)
+
+
+def test_packed_sequences():
+    model, ids = tiny_model("gemma2"), padded("left")["input_ids"]
+    positions = torch.cat([torch.arange(n) for n in (14, 1, 5)])[None]
+    check_against_eager(model, lambda: model(ids, position_ids=positions, use_cache=False).logits)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("bert", {}),
+        ("modernbert", {"local_attention": 6, "pad_token_id": 0}),
+        ("bart", {"encoder_layers": 1, "decoder_layers": 1, "decoder_attention_heads": 4}),
+    ],
+)
+def test_encoders(family, changes):
+    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "num_attention_heads": 4}
+    config = AutoConfig.for_model(family, num_hidden_layers=2, **sizes, **changes)
+    torch.manual_seed(0)
+    model, inputs = AutoModel.from_config(config).eval(), padded("right")
+    live = inputs["attention_mask"].bool()
+    check_against_eager(model, lambda: model(**inputs).last_hidden_state[live])
+
+
+@SLOW
+def test_under_torch_compile():
+    model = tiny_model("llama", num_hidden_layers=1)
+    model.forward = torch.compile(model.forward, backend="eager")
+    check_against_eager(
+        model, lambda: generated(model, padded("left"), cache_implementation="static")
+    )
+
+
+@SLOW
+def test_a_pretrained_model(pretrained):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(pretrained, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(
+        pretrained, attn_implementation="octavo", dtype="float32"
+    )
+    inputs = tokenizer(["The capital of France is", "One, two,"], padding=True, return_tensors="pt")
+    check_against_eager(model, lambda: generated(model, inputs))
+
+
+def check_mask(mask, see):
+    """Keys that no query sees hold NaN."""
+    batch, queries, keys = see.shape
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(batch, 4, queries, 8), torch.randn(2, batch, 2, keys, 8)
+    scores = (q.double() @ k.double().repeat_interleave(2, 1).mT) * 8**-0.5
+    weights = scores.masked_fill(~see[:, None], -math.inf).softmax(3).nan_to_num()
+    expected = (weights @ v.double().repeat_interleave(2, 1)).transpose(1, 2)
+    k, v = (x.masked_fill(~see.any(1)[:, None, :, None], math.nan) for x in (k, v))
+    assert_close(attention(None, q, k, v, mask)[0].double(), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mask_of_stretches(seed, monkeypatch):
+    monkeypatch.setattr(_mask, "_PIECE_BYTES", 300)
+    rng = random.Random(seed)
+    for _ in range(15):
+        see, holes = torch.zeros(2, 30, 12, dtype=torch.bool), rng.choice([0, 0.2])
+        for row in see:
+            live = [key for key in range(12) if rng.random() >= holes]
+            begin = end = 0
+            for query, seen in enumerate(row):
+                if query == 0 or rng.random() < 0.2:
+                    left, right = rng.choices([0, 1], k=2)
+                if rng.random() < 0.1:
+                    begin, end = sorted(rng.choices(range(8), k=2))
+                begin, end = begin + left, end + right
+                seen[live[begin:end]] = True
+        check_mask(see[:, None] if seed % 2 else see[:, None].float().log(), see)
+
+
+BLOCKS = masking_utils.blockwise_overlay(
+    torch.tensor([-1] * 10 + [0] * 25 + [-1] * 165).expand(3, -1)
+)
+WINDOW = masking_utils.sliding_window_causal_mask_function(16)
+RULES = {
+    "causal": masking_utils.causal_mask_function,
+    "full": masking_utils.bidirectional_mask_function,
+    "window": WINDOW,
+    "window on both sides": masking_utils.sliding_window_bidirectional_mask_function(16),
+    "another window": masking_utils.sliding_window_causal_mask_function(17),
+    "an image wider than the window": masking_utils.or_masks(WINDOW, BLOCKS),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule_takes_few_sequences(name):
+    """One for each query would be right too, but as slow as decode."""
+    padding = torch.ones(3, 200, dtype=torch.bool)
+    padding[1, :7] = padding[2, 120:] = False
+    options = {"mask_function": RULES[name], "attention_mask": padding, "local_size": 16}
+    mask = _mask.make_mask(3, 200, 200, **options)
+    check_mask(mask, masking_utils.sdpa_mask(3, 200, 200, **options)[:, 0])
+    assert len(mask._sequences) <= 3 * 8
+
+
+@pytest.mark.parametrize("name", list(RULES)[:4])
+def test_the_usual_rules_are_not_scanned(name):
+    assert _mask._reach(RULES[name], 16, 100) is not None
+
+
+@pytest.mark.parametrize(("causal", "queries"), [(True, 5), (False, 5), (False, 3), (True, 1)])
+def test_a_layer_without_a_mask(causal, queries):
+    q, (k, v) = torch.randn(2, 2, queries, 8), torch.randn(2, 2, 2, 5, 8)
+    arguments = (SimpleNamespace(is_causal=causal), q, k, v, None)
+    assert_close(attention(*arguments)[0], AttentionInterface()["sdpa"](*arguments)[0])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_static_cache_is_read_in_place(side, monkeypatch):
+    model, seen, run = tiny_model("llama"), set(), octavo.Binding.run
+
+    def record(self, q, k, v, **options):
+        seen.update((k.data_ptr(), v.data_ptr()))
+        return run(self, q, k, v, **options)
+
+    monkeypatch.setattr(octavo.Binding, "run", record)
+    model.set_attn_implementation("octavo")
+    options = {"cache_implementation": "static", "return_dict_in_generate": True}
+    cache = model.generate(**padded(side), max_new_tokens=3, **options).past_key_values
+    assert seen == {x.data_ptr() for layer in cache.layers for x in (layer.keys, layer.values)}
+
+
+def test_autocast_settles_mixed_dtypes():
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with torch.autocast("cpu"):
+        out = attention(None, q, k, v.bfloat16(), None)[0]
+    assert out.equal(attention(None, q.bfloat16(), k.bfloat16(), v.bfloat16(), None)[0])
+
+
+X = torch.zeros(1, 2, 3, 8)
+STRIPED = torch.tensor([[1, 0, 1], [1, 1, 1], [1, 1, 1]]).bool()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dropout": 0.1}, "dropout is 0.1"),
+        ({"output_attentions": True}, "output_attentions is True"),
+        ({"position_bias": X}, "position_bias is given"),
+        ({"indices": X}, "indices is given"),
+        ({"attention_mask": STRIPED[None, None]}, "hides from query 0 of batch row 0"),
+        ({"attention_mask": torch.full((1, 1, 3, 3), -2.0)}, "holds -2.0"),
+        ({"attention_mask": torch.stack([STRIPED, ~STRIPED])[None]}, "differs between heads"),
+        ({"attention_mask": STRIPED[:1]}, r"attention_mask has shape \[1, 3\]"),
+        ({"attention_mask": STRIPED.long()[None, None]}, "is torch.int64"),
+        ({"attention_mask": STRIPED[None, None, :2]}, r"has shape \[1, 1, 2, 3\]"),
+        ({"attention_mask": _mask.make_mask(1, 3, 2)}, r"has shape \[1, 1, 3, 2\]"),
+        ({"sliding_window": 2}, "attention_mask is None"),
+        ({"query": X[:, :, :2], "is_causal": True}, "attention_mask is None"),
+    ],
+)
+def test_refusals(changes, message):
+    arguments = {"query": X, "key": X, "value": X, "attention_mask": None} | changes
+    with pytest.raises(TypeError if "int64" in message else ValueError, match=message):
+        attention(None, **arguments)
+
+
+def test_gradients_are_refused():
+    model = tiny_model("llama")
+    model.set_attn_implementation("octavo")
+    with torch.enable_grad(), pytest.raises(ValueError, match="requires grad"):
+        model(**padded("left"))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: X + m, lambda m: m[:, 0], lambda m: m.dtype, lambda m: ~m]
+)
+def test_a_model_cannot_compute_with_the_mask(use):
+    with pytest.raises((TypeError, ValueError, AttributeError), match="Mask"):
+        use(_mask.make_mask(1, 3, 8))
