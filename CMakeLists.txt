@@ -4,6 +4,7 @@ project(octavo VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Paged attention for LLM 
 option(OCTAVO_BUILD_PYTHON "Build the Python extension" OFF)
 option(OCTAVO_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(OCTAVO_BUILD_EXAMPLES "Build the C++ examples" ${PROJECT_IS_TOP_LEVEL})
+option(OCTAVO_INSTALL "Install the C++ library, for find_package(octavo)" ${PROJECT_IS_TOP_LEVEL})
 option(OCTAVO_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -65,6 +66,9 @@ add_subdirectory(src/cuda)
 
 if(OCTAVO_BUILD_PYTHON)
   add_subdirectory(bindings)
+endif()
+if(OCTAVO_INSTALL)
+  include(cmake/Install.cmake)
 endif()
 if(OCTAVO_BUILD_EXAMPLES)
   add_subdirectory(examples)

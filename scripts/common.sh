@@ -33,9 +33,19 @@ check_compiler() {
       "On Debian and Ubuntu: apt-get install g++"
 }
 
+# is_current EXTRAS: whether each of them was installed after the last change to a source.
+is_current() {
+  local extra
+  for extra in ${1//,/ }; do
+    [[ -e $venv/.built-$extra && -z $(cd "$root" &&
+      find CMakeLists.txt pyproject.toml bindings cmake include src -newer "$venv/.built-$extra") ]] ||
+      return 1
+  done
+}
+
 # set_up EXTRAS: installs what is missing, and rebuilds if a source has changed.
 set_up() {
-  local python stamp=$venv/.built-${1//,/-}
+  local python extra
   if [[ ! -x $venv/bin/pip ]]; then
     python=$(find_python)
     check_python "$python"
@@ -43,12 +53,23 @@ set_up() {
     "$python" -m venv "$venv"
   fi
   export PATH=$venv/bin:$PATH CMAKE_GENERATOR=Ninja
-  if [[ ! -e $stamp || -n $(cd "$root" &&
-    find CMakeLists.txt pyproject.toml bindings cmake include src -newer "$stamp") ]]; then
-    check_compiler
-    echo "Setting up in $venv. The first time takes a few minutes, mostly for torch." >&2
-    pip install --quiet cmake ninja 'nanobind>=3.1,<4' 'scikit-build-core>=1.0' >&2
-    pip install --quiet --no-build-isolation --editable "${root}[$1]" >&2
-    touch "$stamp"
+  # pip's build and CMake's get the same compiler and flags, so that ccache compiles a file once.
+  export CXX=${CXX:-c++} CMAKE_ARGS="-DOCTAVO_WERROR=${CI:-OFF} ${CMAKE_ARGS:-}"
+  if command -v ccache >/dev/null; then
+    export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root
   fi
+  is_current "$1" && return
+
+  check_compiler
+  echo "Setting up in $venv. The first time takes a few minutes, mostly for torch." >&2
+  python -c 'import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml" |
+    pip install --quiet cmake ninja --requirement /dev/stdin >&2
+  pip install --quiet --no-build-isolation --editable "${root}[$1]" >&2
+  for extra in ${1//,/ }; do touch "$venv/.built-$extra"; done
+}
+
+# site_packages PYTHON
+site_packages() {
+  "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 }
