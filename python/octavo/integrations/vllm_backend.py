@@ -66,6 +66,7 @@ class _Step:
             max_tokens=common.num_actual_tokens,
             max_seqs=common.num_reqs,
             max_kv_len=table.shape[1] * spec.block_size,
+            device=device,
         )
         return plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device), batch)
 
@@ -163,6 +164,8 @@ class _Impl(AttentionImpl[_Step]):
         if attn_metadata is None:  # vLLM is measuring its memory.
             return output.zero_()
 
+        if self.alibi_slopes is not None:
+            self.alibi_slopes = self.alibi_slopes.to(query.device)
         # An encoder has no cache: each of its tokens serves as a page.
         keys, values = self._split(kv_cache) if self._paged else (key[:, None], value[:, None])
         self._binding(attn_metadata, layer, query.dtype, keys, values).run(
