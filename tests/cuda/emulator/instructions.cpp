@@ -1,0 +1,197 @@
+#include "emulator/instructions.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "../../cpp/numbers.h"
+
+#ifdef __x86_64__
+#define OCTAVO_VECTORIZED [[gnu::target_clones("avx2", "default")]]
+#else
+#define OCTAVO_VECTORIZED
+#endif
+
+namespace octavo::emulator {
+namespace {
+
+// Has `kPerform(of)` called once for the warp, where `of(lane)` is that lane's operands.
+template <auto kPerform, class Operands>
+void together(const char* name, Operands& operands, Site site) {
+  static const Collective kCollective{
+      name, [](void* const(&all)[kLanes]) {
+        kPerform([&](int lane) -> Operands& { return *static_cast<Operands*>(all[lane]); });
+      }};
+  meet(kCollective, &operands, site);
+}
+
+template <class T, int kSize>
+std::array<T, kSize> table(auto entry) {
+  std::array<T, kSize> entries;
+  for (int i = 0; i < kSize; ++i) entries[i] = static_cast<T>(entry(i));
+  return entries;
+}
+
+const test::Format kHalf(DType::kFloat16);
+const auto kHalves = table<float, 1 << 16>([](int bits) { return kHalf.decode(bits); });
+const auto kFp8AsHalves =
+    table<std::uint32_t, 256>([](int code) { return kHalf.encode(test::decode_fp8(code)); });
+
+struct Rows {
+  std::uint32_t* to;
+  const std::byte* row;
+};
+
+template <bool kTransposed>
+void load(std::uint32_t (&to)[4], const void* row, Site site) {
+  check_shared(row, 16, site);
+  Rows operands{to, static_cast<const std::byte*>(row)};
+  together<[](auto of) {
+    std::uint16_t rows[4][8][8];
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::memcpy(rows[lane / 8][lane % 8], of(lane).row, 16);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int i = lane / 4;
+      const int j = 2 * (lane % 4);
+      for (int m = 0; m < 4; ++m) {
+        const auto at = [&](int k) -> std::uint32_t {
+          return kTransposed ? rows[m][k][i] : rows[m][i][k];
+        };
+        of(lane).to[m] = at(j) | (at(j + 1) << 16);
+      }
+    }
+  }>(kTransposed ? "load_transposed" : "load_matrices", operands, site);
+}
+
+// Tensor cores add as Fasi, Higham, Mikaitis and Pranesh found ("Numerical behavior of NVIDIA
+// tensor cores", 2021). Products are exact. Several of them and the sum so far are cut to the last
+// place of the largest, and their sum is cut to float32. These are an A100's figures.
+constexpr int kTermsAtOnce = 8;
+constexpr int kFractionBits = 24;
+
+using Floats [[gnu::vector_size(32)]] = float;
+using Ints [[gnu::vector_size(32)]] = std::int32_t;
+
+struct Matrices {
+  float a[16][16];
+  Floats b[16];
+  Floats sums[16];
+};
+
+OCTAVO_VECTORIZED void multiply(Matrices& m) {
+  constexpr int kExponent = 0xff << 23;
+  for (int first = 0; first < 16; first += kTermsAtOnce) {
+    for (int i = 0; i < 16; ++i) {
+      Floats terms[kTermsAtOnce + 1] = {m.sums[i]};
+      for (int k = 0; k < kTermsAtOnce; ++k) terms[k + 1] = m.a[i][first + k] * m.b[first + k];
+      Ints largest = {};
+      Floats rounded = {};
+      for (const Floats& term : terms) {
+        const Ints exponent = reinterpret_cast<Ints>(term) & kExponent;
+        largest = exponent > largest ? exponent : largest;
+        rounded += term;
+      }
+      // Infinity, NaN and sums next to zero are left to the host's arithmetic.
+      const Ints ordinary = (largest > (kFractionBits << 23)) & (largest < kExponent);
+      const auto unit = reinterpret_cast<Floats>(largest - (kFractionBits << 23));
+      const Floats per_unit = 1 / unit;
+      Ints units = {};
+      for (const Floats& term : terms)
+        units += __builtin_convertvector(ordinary ? term * per_unit : Floats{}, Ints);
+      const Floats nearest = __builtin_convertvector(units, Floats);
+      const Ints excess = __builtin_convertvector(nearest, Ints) - units;
+      const Ints rounded_up = units > 0 ? excess > 0 : excess < 0;  // -1 where true
+      const auto cut = reinterpret_cast<Floats>(reinterpret_cast<Ints>(nearest) + rounded_up);
+      m.sums[i] = ordinary ? cut * unit : rounded;
+    }
+  }
+}
+
+struct Fragments {
+  float* sums;
+  const std::uint32_t* a;
+  std::uint64_t b;
+};
+
+template <DType kType>
+void mma_of(Fragments operands, Site site) {
+  together<[](auto of) {
+    Matrices m;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Fragments& own = of(lane);
+      for (int i = 0; i < 4; ++i) {
+        const int row = lane / 4;
+        const int column = (2 * (lane % 4)) + (i % 2);
+        const int half = 8 * (i / 2);
+        m.a[row + half][column] = widen(kType, own.a[i / 2] >> (16 * (i % 2)));
+        m.a[row + half][column + 8] = widen(kType, own.a[2 + (i / 2)] >> (16 * (i % 2)));
+        m.b[column + half][row] = widen(kType, own.b >> (16 * i));
+        m.sums[row + half][column] = own.sums[i];
+      }
+    }
+    multiply(m);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 4; ++i)
+        of(lane).sums[i] = m.sums[(lane / 4) + (8 * (i / 2))][(2 * (lane % 4)) + (i % 2)];
+    }
+  }>("mma", operands, site);
+}
+
+}  // namespace
+
+std::uint32_t ballot(bool vote, Site site) {
+  std::uint32_t votes = vote ? 1 : 0;
+  together<[](auto of) {
+    std::uint32_t all = 0;
+    for (int lane = 0; lane < kLanes; ++lane) all |= of(lane) << lane;
+    for (int lane = 0; lane < kLanes; ++lane) of(lane) = all;
+  }>("ballot", votes, site);
+  return votes;
+}
+
+std::uint64_t shuffle(std::uint64_t value, int lane, Site site) {
+  struct {
+    std::uint64_t given;
+    int source;
+    std::uint64_t taken;
+  } operands{value, lane & (kLanes - 1), 0};
+  together<[](auto of) {
+    for (int i = 0; i < kLanes; ++i) of(i).taken = of(of(i).source).given;
+  }>("shuffle", operands, site);
+  return operands.taken;
+}
+
+void load_matrices(std::uint32_t (&to)[4], const void* row, Site site) {
+  load<false>(to, row, site);
+}
+
+void load_transposed(std::uint32_t (&to)[4], const void* row, Site site) {
+  load<true>(to, row, site);
+}
+
+void mma(DType dtype, float (&sums)[4], const std::uint32_t (&a)[4], std::uint64_t b, Site site) {
+  if (dtype == DType::kBFloat16) return mma_of<DType::kBFloat16>({sums, a, b}, site);
+  mma_of<DType::kFloat16>({sums, a, b}, site);
+}
+
+std::uint32_t narrow(DType dtype, float value) {
+  if (dtype == DType::kFloat16 || std::isnan(value)) return kHalf.encode(value);
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+float widen(DType dtype, std::uint32_t bits) {
+  return dtype == DType::kFloat16 ? kHalves[bits & 0xffff] : std::bit_cast<float>(bits << 16);
+}
+
+std::uint32_t pack_e4m3(float first, float second) {
+  return test::encode_fp8(first) | (test::encode_fp8(second) << 8);
+}
+
+std::uint32_t e4m3_to_halves(std::uint32_t codes) {
+  return kFp8AsHalves[codes & 0xff] | (kFp8AsHalves[(codes >> 8) & 0xff] << 16);
+}
+
+}  // namespace octavo::emulator

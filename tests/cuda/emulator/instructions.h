@@ -1,0 +1,23 @@
+// What the instructions that compute do, from the PTX manual.
+#pragma once
+
+#include <cstdint>
+
+#include "emulator/block.h"
+#include "octavo/tensor.h"
+
+namespace octavo::emulator {
+
+std::uint32_t ballot(bool vote, Site site = Site::here());
+std::uint64_t shuffle(std::uint64_t value, int lane, Site site);
+
+void load_matrices(std::uint32_t (&to)[4], const void* row, Site site = Site::here());
+void load_transposed(std::uint32_t (&to)[4], const void* row, Site site = Site::here());
+void mma(DType dtype, float (&sums)[4], const std::uint32_t (&a)[4], std::uint64_t b, Site site);
+
+std::uint32_t narrow(DType dtype, float value);
+float widen(DType dtype, std::uint32_t bits);
+std::uint32_t pack_e4m3(float first, float second);
+std::uint32_t e4m3_to_halves(std::uint32_t codes);
+
+}  // namespace octavo::emulator

@@ -1,0 +1,171 @@
+#include "emulator/stream.h"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <boost/core/demangle.hpp>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "emulator/block.h"
+#include "emulator/memory.h"
+
+using namespace octavo::emulator;
+
+namespace {
+
+constexpr int kMultiprocessors = 3;
+constexpr std::size_t kDefaultSharedBytes = 48 << 10;
+
+// Never destroyed: its nodes may own allocations, whose table could go first.
+Graph& pending = *new Graph;
+std::optional<Graph> capture;
+std::vector<std::string> calls;
+std::map<const void*, std::size_t> allowed_shared_bytes;
+cudaError_t last_error = cudaSuccess;
+std::string message;
+
+cudaError_t refuse(cudaError_t error, std::string reason) {
+  message = std::move(reason);
+  return last_error = error;
+}
+
+cudaError_t refuse_in_capture() {
+  return refuse(cudaErrorStreamCaptureUnsupported,
+                "operation not permitted when stream is capturing");
+}
+
+void enqueue(std::function<std::string()> node) {
+  (capture ? *capture : pending).nodes.push_back(std::move(node));
+}
+
+bool fits(const void* entry, std::size_t shared_bytes) {
+  return shared_bytes <= allowed_shared_bytes.try_emplace(entry, kDefaultSharedBytes).first->second;
+}
+
+}  // namespace
+
+namespace octavo::emulator {
+
+void begin_capture() { capture.emplace(); }
+Graph end_capture() { return std::exchange(capture, std::nullopt).value_or(Graph{}); }
+
+void replay(const Graph& graph) {
+  for (const auto& node : graph.nodes) enqueue(node);
+}
+
+std::vector<std::string> take_calls() { return std::exchange(calls, {}); }
+
+}  // namespace octavo::emulator
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaSuccess ? "no error" : message.c_str();
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  return device == 0 ? cudaSuccess : refuse(cudaErrorInvalidDevice, "invalid device ordinal");
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  *properties = {.name = "emulator", .major = 9, .minor = 0};
+  return cudaSetDevice(device);
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device) {
+  *value = kMultiprocessors;
+  return cudaSetDevice(device);
+}
+
+cudaError_t cudaFuncSetAttribute(const void* entry, cudaFuncAttribute, int value) {
+  if (value < 0 || value > kMaxSharedBytes)
+    return refuse(cudaErrorInvalidValue, "invalid argument: more shared memory than a block has");
+  allowed_shared_bytes[entry] = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* entry, int,
+                                                          std::size_t shared_bytes) {
+  *blocks = 2 * shared_bytes <= kMaxSharedBytes ? 2 : 1;
+  if (!fits(entry, shared_bytes)) *blocks = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void* entry, dim3 blocks, dim3 threads, void** arguments,
+                             std::size_t shared_bytes, cudaStream_t) {
+  const auto* const kernel = static_cast<const Entry*>(entry);
+  const auto* const bytes = static_cast<const std::byte*>(arguments[0]);
+  const Launch launch{kernel, static_cast<int>(blocks.x), static_cast<int>(threads.x), shared_bytes,
+                      std::vector(bytes, bytes + kernel->argument_bytes)};
+  if (launch.blocks < 1 || launch.threads < 1 || launch.threads % kLanes != 0 ||
+      launch.threads > std::min(kernel->threads, kMaxThreads))
+    return refuse(cudaErrorInvalidConfiguration, "invalid configuration argument");
+  if (!fits(entry, shared_bytes))
+    return refuse(cudaErrorInvalidValue, "invalid argument: more shared memory than was allowed");
+  calls.push_back("launch " + boost::core::demangle(kernel->body->name()) + " <<<" +
+                  std::to_string(blocks.x) + ", " + std::to_string(threads.x) + ", " +
+                  std::to_string(shared_bytes) + ">>>");
+  enqueue([launch] { return run(launch); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocAsync(void** memory, std::size_t bytes, cudaStream_t) {
+  calls.emplace_back("allocate");
+  *memory = allocate(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeAsync(void* memory, cudaStream_t) {
+  // It goes with this node, so a graph keeps what was freed during its capture.
+  enqueue([owner = std::shared_ptr<void>(memory, release)] { return std::string(); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  calls.emplace_back("copy");
+  if (capture) return refuse_in_capture();
+  if (!is_allocated(kind == cudaMemcpyHostToDevice ? to : from, bytes))
+    return refuse(cudaErrorInvalidValue, "invalid argument: a copy outside device memory");
+  // The host's memory is pageable, so it has been read or written on return.
+  const auto* const source = static_cast<const std::byte*>(from);
+  auto staged = std::make_shared<std::vector<std::byte>>();
+  if (kind == cudaMemcpyHostToDevice) staged->assign(source, source + bytes);
+  enqueue([=] {
+    std::copy_n(staged->empty() ? source : staged->data(), bytes, static_cast<std::byte*>(to));
+    return std::string();
+  });
+  return kind == cudaMemcpyDeviceToHost ? cudaStreamSynchronize(stream) : cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  calls.emplace_back("synchronize");
+  if (capture) return refuse_in_capture();
+  std::string error;
+  set_allocations_open(true);
+  for (auto& node : std::exchange(pending.nodes, {})) {
+    if (error.empty()) error = node();
+    node = nullptr;
+  }
+  set_allocations_open(false);
+  return error.empty() ? cudaSuccess : refuse(cudaErrorLaunchFailure, error);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
