@@ -1,17 +1,93 @@
+import zlib
+
 import pytest
 from hypothesis import settings
 
-import octavo
+import devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MARKS = {
+    "any_device": "also runs with --device",
+    "cpu_only": "left out with --device, although its file is not",
+    "cuda_only": "runs only with --device, and a refusal fails it",
+    "large": "too large for the emulator",
+    "host_metadata": "with --device, its lengths and tables stay on the host",
+}
+REFUSAL = "CUDA does not support"
+# A back end that refused everything must not pass.
+MOST_REFUSED = 0.1
+refused = []
+
+
+def pytest_configure(config):
+    for name, meaning in MARKS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if (name := config.getoption("device")) == "cpu":
+        return
+    try:
+        devices.current = {"emulated": devices.Emulator, "cuda": devices.Gpu}[name]()
+    except OSError as error:
+        raise pytest.UsageError(f"--device {name}: {error}") from None
+    # Octavo is imported only now, since the emulator brings its own extension.
+    import shim
+
+    shim.install()
+
+
+def pytest_ignore_collect(collection_path):
+    """Spares a run on a device the imports of the files that have nothing for it."""
+    if devices.current and collection_path.match("test_*.py"):
+        text = collection_path.read_text()
+        return not ("any_device" in text or "cuda_only" in text) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        marks, device = {mark.name for mark in item.iter_markers()}, config.getoption("device")
+        if device == "cpu":
+            return "cuda_only" not in marks
+        unfit = {"cpu_only", "large"} if device == "emulated" else {"cpu_only"}
+        return marks & {"any_device", "cuda_only"} and not marks & unfit
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (TypeError, ValueError) as error:
+        if not devices.current or REFUSAL not in str(error) or item.get_closest_marker("cuda_only"):
+            raise
+        refused.append(item)
+        pytest.skip(str(error))
+
+
+def pytest_sessionfinish(session):
+    if len(refused) > MOST_REFUSED * max(session.testscollected, 200):
+        pytest.exit(f"CUDA refused {len(refused)} of {session.testscollected} tests", returncode=1)
 
 
 @pytest.fixture(autouse=True)
-def _two_threads():
+def _same_start(request):
+    """Two threads, and on a device, choices that follow from the test's name alone."""
+    import octavo
+
     octavo.set_num_threads(2)
+    if devices.current:
+        import shim
+
+        seed = zlib.crc32(request.node.name.encode())
+        place = request.config.getoption("metadata") or ("host", "device")[seed >> 16 & 1]
+        must_stay = request.node.get_closest_marker("host_metadata")
+        shim.metadata_on_device = place == "device" and not must_stay
+        if devices.current.name == "emulated":
+            devices.current.controls.reset(seed)
 
 
 @pytest.fixture(scope="session")

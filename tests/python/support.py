@@ -4,13 +4,18 @@ import math
 
 import torch
 
+import devices
 import formats
 import octavo
 
 FP8 = formats.FP8
 GUARD = 64
 WILD_PAGE = 2_147_480_000
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+DTYPES = [torch.bfloat16, torch.float16]
+if not devices.current:
+    DTYPES.insert(0, torch.float32)
+#: The default: the most precise one that the device takes.
+DTYPE = torch.float16 if devices.current else torch.float32
 
 
 def raw(tensor):
@@ -54,7 +59,7 @@ class Step:
         heads=(4, 2),
         dims=(64, 64),
         block_size=16,
-        dtype=torch.float32,
+        dtype=DTYPE,
         out_dtype=None,
         causal=True,
         scale=None,
@@ -259,16 +264,18 @@ class Step:
 
     def check(self):
         """FlashAttention's rule for KV caches: at most 3 times the error of plain attention in the
-        same precision. Its further 1e-5 is cut to 1e-6. The lse is held to float32 in every dtype.
+        same precision, and 1e-5 more. On a device that is the precision of q, which the weights go
+        through. The CPU is held to that of out, and to 1e-6. The lse is always held to float32.
         """
+        precision, slack = (self.q.dtype, 1e-5) if devices.current else (self.out.dtype, 1e-6)
         for seq, query_len in enumerate(self.query_lens):
             if query_len == 0:
                 continue
             out, lse = self.plain(seq, torch.float64)
-            rough_out = self.plain(seq, self.out.dtype)[0]
+            rough_out = self.plain(seq, precision)[0]
             rough_lse = self.plain(seq, torch.float32)[1]
             for got, exact, rough in ((self.out, out, rough_out), (self.lse, lse, rough_lse)):
-                tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + 1e-6
+                tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + slack
                 torch.testing.assert_close(
                     got[self.rows(seq)].double(), exact, rtol=0, atol=tolerance
                 )

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import octavo
 from support import DTYPES, Step, raw
 
+pytestmark = pytest.mark.any_device
+
 MIXED = [(1, 700), (0, -5), (5, 18), (70, 90), (3, 1), (2, 0)]
 
 

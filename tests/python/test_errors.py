@@ -11,6 +11,8 @@ import torch
 import octavo
 from support import Step
 
+pytestmark = [pytest.mark.any_device, pytest.mark.host_metadata]
+
 
 @pytest.fixture
 def step():

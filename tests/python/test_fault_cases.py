@@ -12,6 +12,8 @@ import torch
 import octavo
 from support import DTYPES, Memory, Step, raw
 
+pytestmark = pytest.mark.any_device
+
 
 def first_channel(step):
     assert (step.out == step.out[:, :1, :1]).all()

@@ -9,6 +9,8 @@ import formats
 import octavo
 from support import DTYPES, Memory, MlaStep, Step, random_lists, raw
 
+pytestmark = pytest.mark.any_device
+
 MIXED = [(1, 70), (0, 9), (3, 130), (30, 41), (1, 1100)]
 
 

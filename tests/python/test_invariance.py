@@ -8,6 +8,8 @@ import torch
 import octavo
 from support import DTYPES, Step
 
+pytestmark = pytest.mark.any_device
+
 SHAPES = [(1, 3000), (5, 2100), (30, 1700), (256, 1100), (300, 400)]
 
 

@@ -8,6 +8,8 @@ import torch
 import octavo
 from support import DTYPES, WILD_PAGE, Memory, MlaStep, random_lists, raw
 
+pytestmark = pytest.mark.any_device
+
 HEADS = [1, 2, 3, 4, 5, 8, 12, 16, 20, 64, 128]
 MIXED = [(1, 70), (0, 9), (4, 130), (19, 19), (1, 1100), (2, 0)]
 SMALL = (48, 32)

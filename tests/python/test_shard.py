@@ -6,6 +6,8 @@ import torch
 import octavo
 from support import MlaStep, Step, random_lists, raw
 
+pytestmark = pytest.mark.any_device
+
 # The first two leave some ranks without a key.
 SEQS = [(1, 1), (3, 3), (5, 11), (0, 7), (40, 150), (2, 2300)]
 LAYERS = {

@@ -12,6 +12,8 @@ import torch
 import octavo
 from support import DTYPES, FP8, Step, raw
 
+pytestmark = pytest.mark.any_device
+
 TREE = [-1, 0, 0, 1, 1, 2, 5]
 SEQS = [(1, 2300), (7, 1500), (0, 9), (70, 1200), (300, 330), (5, 2)]
 VARIANTS = {
