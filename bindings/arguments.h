@@ -61,6 +61,7 @@ class Array {
   /// moving it.
   void check_unmoved(const Check& check) const;
 
+  [[nodiscard]] nb::handle source() const { return source_; }
   [[nodiscard]] const MutableView& view() const { return view_; }
   [[nodiscard]] std::int64_t size(int axis) const { return view_.shape[axis]; }
 

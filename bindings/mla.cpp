@@ -155,11 +155,10 @@ void bind_mla(nb::module_& module, nb::class_<AnyPlan>& plans) {
       .def("run", run, "q"_a, "kv_cache"_a, nb::kw_only(), "scale"_a, "indices"_a = nb::none(),
            "out"_a = nb::none(), "lse"_a = nb::none(),
            "Attend, and return ``out``. The arguments are those of ``mla_attention``.")
-      .def(
-          "describe",
-          [](const Owned& self) { return dict_of(self.checked(Check("describe")).describe()); },
-          "As ``Binding.describe``. If the spec has a ``topk``, keys are counted along a full "
-          "list.");
+      .def("check", check_binding<MlaPlan>, kCheckDoc)
+      .def("describe", describe_binding<MlaPlan>,
+           "As ``Binding.describe``. If the spec has a ``topk``, keys are counted along a full "
+           "list.");
   def_paged_plan<MlaPlan>(plans, "MlaSpec", "MlaBinding");
 
   module.def("mla_attention", mla_attention, "q"_a, "kv_cache"_a, "query_lens"_a, "kv_lens"_a,

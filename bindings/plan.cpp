@@ -48,10 +48,6 @@ ArrayObject run(const AttentionBinding& self, const ArrayObject& q, const ArrayO
   return args.result;
 }
 
-auto describe(const AttentionBinding& self) {
-  return dict_of(self.checked(Check("describe")).describe());
-}
-
 void bind_binding(nb::module_& module) {
   nb::class_<AttentionBinding>(module, "Binding", R"(One step, ready to run for each layer.
 
@@ -71,7 +67,8 @@ Two tokens that the table sends to one slot are refused. The scales are as in ``
 
 ``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no
 array is allocated.)")
-      .def("describe", describe,
+      .def("check", check_binding<Plan>, kCheckDoc)
+      .def("describe", describe_binding<Plan>,
            "Report each live sequence's segments, tiles, padded heads and tasks.");
 }
 

@@ -9,6 +9,7 @@
 
 #include "batch.h"
 #include "call.h"
+#include "options.h"
 
 namespace octavo::python {
 
@@ -22,12 +23,37 @@ struct OwnedBinding {
   Array scratch;
   nb::object batch;
 
+  /// For a call that has no array of its own.
+  [[nodiscard]] Call call() const { return {scratch.source(), scratch.view()}; }
+
   [[nodiscard]] const Binding& checked(const Check& check) const {
     scratch.check_unmoved(check);
     nb::cast<const OwnedBatch&>(batch).check_table(check);
     return binding;
   }
 };
+
+inline constexpr const char* kCheckDoc =
+    R"(Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+nothing to wait for: ``bind`` itself raises.)";
+
+template <class Plan>
+void check_binding(const OwnedBinding<Plan>& self) {
+  const auto& binding = self.checked(Check("check"));
+  const Call call = self.call();
+  binding.check();
+}
+
+template <class Plan>
+auto describe_binding(const OwnedBinding<Plan>& self) {
+  const auto& binding = self.checked(Check("describe"));
+  return dict_of([&] {
+    const Call call = self.call();
+    return binding.describe();
+  }());
+}
 
 struct AnyPlan {
   template <class Plan>

@@ -3,6 +3,7 @@
 #include "bound_step.h"
 #include "core/validate.h"
 #include "cpu/operations.h"
+#include "cuda/operations.h"
 #include "octavo/runtime.h"
 
 namespace octavo {
@@ -73,8 +74,7 @@ void Binding::append(const View& k, const View& v, const MutableView& k_cache,
                   v_cache, scales);
   bound.check_output("k_cache", k_cache, {});
   bound.check_output("v_cache", v_cache, {});
-  cpu::append(bound.spec, {{k, k_cache, scales.k}, {v, v_cache, scales.v}}, bound.slots(),
-              bound.step.threads());
+  bound.append({{k, k_cache, scales.k}, {v, v_cache, scales.v}});
 }
 
 void Binding::run(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
@@ -82,11 +82,13 @@ void Binding::run(const View& q, const View& k_cache, const View& v_cache, const
   run_step(BoundStep(Check("run"), bound_), q, k_cache, v_cache, out, options);
 }
 
+void Binding::check() const { BoundStep(Check("check"), bound_).check_faults(); }
+
 Description Binding::describe() const { return BoundStep(Check("describe"), bound_).describe(); }
 
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
                const MutableView& out, const RunOptions& options, const Variant& variant) {
-  const Check check("attention");
+  const Check check("attention", q.device);
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"q_heads"}, {"head_dim"}});
   const AttentionSpec spec = spec_of(check, k_cache, v_cache, q.dtype, q.shape[1], variant);
   run_step(BoundStep(check, spec, batch, q, k_cache.shape[0]), q, k_cache, v_cache, out, options);
@@ -94,17 +96,17 @@ void attention(const View& q, const View& k_cache, const View& v_cache, const Ba
 
 void append_kv(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
                const View& slots, const KvScales& scales) {
-  const Check check("append_kv");
+  const Check check("append_kv", k_cache.device);
   check.dtype("k", k.dtype, kFloatDTypes);
   const AttentionSpec spec = spec_of(check, k_cache, v_cache, k.dtype, std::nullopt);
   validate_append(check, spec, k_cache.shape[0], {"tokens"}, k, v, k_cache, v_cache, scales);
   validate_slots(check, slots, k.shape[0], {{"k_cache", k_cache}, {"v_cache", v_cache}});
-  cpu::append(spec, {{k, k_cache, scales.k}, {v, v_cache, scales.v}}, slots, num_threads());
+  append_to_slots(check, spec, {{k, k_cache, scales.k}, {v, v_cache, scales.v}}, slots);
 }
 
 void merge_states(std::span<const View> outs, std::span<const View> lses, const MutableView& out,
                   const MutableView& lse) {
-  const Check check("merge_states");
+  const Check check("merge_states", out.device);
   if (outs.empty() || outs.size() != lses.size()) {
     check.fail("outs has ", outs.size(), " parts and lses ", lses.size(),
                ", but they must have the same number, and at least one");
@@ -123,6 +125,7 @@ void merge_states(std::span<const View> outs, std::span<const View> lses, const 
     check.output("out", out, {{{"outs", i}, outs[i]}, {{"lses", i}, lses[i]}});
     check.output("lse", lse, {{{"outs", i}, outs[i]}, {{"lses", i}, lses[i]}, {"out", out}});
   }
+  if (out.device.is_cuda()) return cuda::merge(check, outs, lses, out, lse);
   cpu::merge(outs, lses, out, lse, num_threads());
 }
 

@@ -10,32 +10,44 @@
 #include "core/validate.h"
 #include "cpu/operations.h"
 #include "cpu/tiling.h"
+#include "cuda/operations.h"
+
 #include "octavo/runtime.h"
 
 namespace octavo {
 namespace {
 
 // The tightest limits that admit the batch. Bad lengths are clamped, and refused before any use.
+// Where the host cannot read the lengths, the shapes bound them.
 Limits limits_of(const Check& check, const LayerSpec& spec, const Batch& batch, const View& q,
                  std::int64_t num_blocks) {
   Limits limits{.num_blocks = num_blocks,
                 .max_seqs = validate_batch_shape(check, batch),
-                .max_threads = num_threads()};
-  for (std::int64_t i = 0; i < limits.max_seqs; ++i) {
-    const std::int64_t query_len = integer_at(batch.query_lens, i);
-    if (query_len <= 0) continue;
-    limits.max_tokens = std::min(limits.max_tokens + std::min(query_len, kMaxTokens), kMaxTokens);
-    limits.max_kv_len = std::clamp(integer_at(batch.kv_lens, i), limits.max_kv_len, kMaxKvLen);
+                .device = check.device()};
+  if (lengths_on_host(batch)) {
+    for (std::int64_t i = 0; i < limits.max_seqs; ++i) {
+      const std::int64_t query_len = integer_at(batch.query_lens, i);
+      if (query_len <= 0) continue;
+      limits.max_tokens = std::min(limits.max_tokens + std::min(query_len, kMaxTokens), kMaxTokens);
+      limits.max_kv_len = std::clamp(integer_at(batch.kv_lens, i), limits.max_kv_len, kMaxKvLen);
+    }
+  } else {
+    limits.max_tokens = std::min(q.shape[0], kMaxTokens);
+    limits.max_kv_len =
+        std::min(std::min(batch.block_table.shape[1], kMaxKvLen) * spec.block_size, kMaxKvLen);
   }
   validate_limits(check, limits);
   validate_batch(check, spec, limits, batch);
   check.range("sum(query_lens)", limits.max_tokens, 0, q.shape[0], "the number of rows of q");
+  if (limits.device.is_cuda()) return cuda::resolve(check, spec, limits);
+  limits.max_threads = num_threads();
   return limits;
 }
 
 }  // namespace
 
 std::size_t BoundStep::scratch_bytes(const LayerSpec& spec, const Limits& limits) {
+  if (limits.device.is_cuda()) return cuda::Step(spec, limits, nullptr).bytes;
   return Step(spec, limits, cpu::backend(spec, limits), nullptr).bytes();
 }
 
@@ -53,6 +65,11 @@ std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
                 {"parents", batch.parents},
                 {"q_starts", batch.q_starts},
                 {"kv_starts", batch.kv_starts}});
+  if (limits.device.is_cuda()) {
+    cuda::Queue queue(check);
+    cuda::bind(queue, {spec, limits, scratch.data()}, batch, split);
+    return scratch;
+  }
   const auto threads = std::min<std::int64_t>(limits.max_threads.value_or(1), num_threads());
   Step(spec, limits, cpu::backend(spec, limits), scratch.data())
       .write(batch, static_cast<int>(threads), split);
@@ -61,13 +78,16 @@ std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
 
 BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Limits& bounds,
                      std::span<std::byte> scratch, const View& block_table)
-    : check(call),
+    : check(call.on(bounds.device)),
       spec(layer),
       limits(bounds),
       table(block_table),
-      scratch_(scratch),
-      step(spec, limits, cpu::backend(spec, limits), scratch_.data()) {
-  step.verify(check, table);
+      scratch_(scratch) {
+  if (limits.device.is_cuda()) {
+    gpu_.emplace(check);
+  } else {
+    step().verify(check, table);
+  }
 }
 
 BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Batch& batch, const View& q,
@@ -75,12 +95,19 @@ BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Batch& bat
     : check(call),
       spec(layer),
       limits(limits_of(check, spec, batch, q, num_blocks)),
-      table(batch.block_table),
-      own_scratch_(std::make_unique_for_overwrite<std::byte[]>(scratch_bytes(spec, limits))),
-      scratch_(own_scratch_.get(), scratch_bytes(spec, limits)),
-      step(spec, limits, cpu::backend(spec, limits), scratch_.data()) {
-  step.write(batch, static_cast<int>(limits.max_threads.value_or(1)), /*split=*/true);
+      table(batch.block_table) {
+  const std::size_t bytes = scratch_bytes(spec, limits);
+  if (limits.device.is_cuda()) {
+    scratch_ = {gpu_.emplace(check).allocate(bytes), bytes};
+    cuda::bind(*gpu_, gpu_step(), batch, /*split=*/true);
+  } else {
+    own_scratch_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    scratch_ = {own_scratch_.get(), bytes};
+    step().write(batch, static_cast<int>(limits.max_threads.value_or(1)), /*split=*/true);
+  }
 }
+
+Step BoundStep::step() const { return {spec, limits, cpu::backend(spec, limits), scratch_.data()}; }
 
 void BoundStep::check_output(Name name, const View& view,
                              std::initializer_list<NamedView> inputs) const {
@@ -93,12 +120,12 @@ void BoundStep::check_scratch(std::initializer_list<NamedView> inputs) const {
 }
 
 void BoundStep::check_table() const {
-  for (const Request& request : step.requests())
+  for (const Request& request : step().requests())
     validate_pages(check, spec, limits, table, request.table_row, request.grid.keys);
 }
 
 View BoundStep::slots() const {
-  for (const Request& request : step.requests()) {
+  for (const Request& request : step().requests()) {
     const Sequence& sequence = request.sequence;
     if (sequence.context() < 0) {
       check.fail("kv_lens[", request.table_row, "] is ", sequence.kv_len,
@@ -109,15 +136,19 @@ View BoundStep::slots() const {
                      local_keys(spec.shard, own.begin, own.end));
     }
   }
-  return step.slots(check, table);
+  return step().slots(check, table);
+}
+
+void BoundStep::append(std::initializer_list<Store> stores) const {
+  if (gpu_) return cuda::append(*gpu_, gpu_step(), stores);
+  cpu::append(spec, stores, slots(), step().threads());
 }
 
 void BoundStep::append_latent(const NamedView& rows, Name cache_name,
                               const MutableView& cache) const {
   validate_latent_append(check, spec, limits.num_blocks, tokens(), rows, {cache_name, cache});
   check_output(cache_name, cache, {});
-  cpu::append(spec, {{.rows = with_head_axis(rows.view), .cache = with_head_axis(cache)}}, slots(),
-              step.threads());
+  append({{.rows = with_head_axis(rows.view), .cache = with_head_axis(cache)}});
 }
 
 void BoundStep::attend(const View& q, const View& k_cache, const View& v_cache,
@@ -138,8 +169,10 @@ void BoundStep::attend(const View& q, const View& k_cache, const View& v_cache,
   const float scale =
       options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(spec.head_dim))));
   if (!std::isfinite(scale)) check.fail("scale is ", scale, ", but must be finite");
+  if (gpu_)
+    return cuda::run(*gpu_, gpu_step(), {q, k_cache, v_cache, indices, scale, options, out});
   if (indices) {
-    validate_lists(check, spec, limits, step.requests(), table, *indices);
+    validate_lists(check, spec, limits, step().requests(), table, *indices);
   } else {
     check_table();
   }
@@ -153,17 +186,31 @@ void BoundStep::attend(const View& q, const View& k_cache, const View& v_cache,
             .scale = scale,
             .options = options,
             .output = {out, options.lse},
-            .step = step});
+            .step = step()});
+}
+
+void BoundStep::check_faults() const {
+  if (!gpu_) return;
+  const cuda::Step bound = gpu_step();
+  cuda::check_seal(check, &bound.header->seal, bound.plan);
 }
 
 Description BoundStep::describe() const {
-  Description description{.tokens = step.tokens(),
-                          .threads = step.threads(),
-                          .tasks = step.totals().tasks,
+  if (gpu_) return cuda::describe(check, gpu_step());
+  const Step bound = step();
+  Description description{.tokens = bound.tokens(),
+                          .threads = bound.threads(),
+                          .tasks = bound.totals().tasks,
                           .sequences = {}};
-  for (const Request& request : step.requests())
-    description.sequences.push_back(octavo::describe(spec, request, step.visibility(request)));
+  for (const Request& request : bound.requests())
+    description.sequences.push_back(octavo::describe(spec, request, bound.visibility(request)));
   return description;
+}
+
+void append_to_slots(const Check& check, const LayerSpec& spec, std::initializer_list<Store> stores,
+                     const View& slots) {
+  if (check.device().is_cuda()) return cuda::append(check, spec, stores, slots);
+  cpu::append(spec, stores, slots, num_threads());
 }
 
 }  // namespace octavo

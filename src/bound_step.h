@@ -10,11 +10,14 @@
 #include "core/check.h"
 #include "core/layer_spec.h"
 #include "core/step.h"
+#include "core/store.h"
+#include "cuda/runtime.h"
+#include "cuda/step.h"
 #include "octavo/plan.h"
 
 namespace octavo {
 
-/// A step in scratch, for the length of one call.
+/// A step in scratch on either device, for the length of one call.
 class BoundStep {
  public:
   static std::size_t scratch_bytes(const LayerSpec& spec, const Limits& limits);
@@ -36,8 +39,12 @@ class BoundStep {
   BoundStep& operator=(const BoundStep&) = delete;
   ~BoundStep() = default;
 
-  /// The rows of an array that has one for each live token, and then any padding.
-  [[nodiscard]] Dim tokens() const { return {"tokens", step.tokens(), true}; }
+  /// The rows of an array that has one for each live token, and then any padding. On a GPU,
+  /// only the kernels know how many that is.
+  [[nodiscard]] Dim tokens() const { return {"tokens", gpu_ ? 0 : step().tokens(), true}; }
+
+  /// For the CPU alone.
+  [[nodiscard]] Step step() const;
 
   /// Checks that an array to be written overlaps none of the inputs, nor the scratch or the table.
   void check_output(Name name, const View& view, std::initializer_list<NamedView> inputs) const;
@@ -46,8 +53,8 @@ class BoundStep {
   /// Checks the pages that a step without lists reads. The table may have changed since bind.
   void check_table() const;
 
-  /// The slot of each live token, or -1 where another rank owns it.
-  [[nodiscard]] View slots() const;
+  /// Stores the live tokens. The caller has checked the arrays.
+  void append(std::initializer_list<Store> stores) const;
 
   /// Stores rows that all heads share.
   void append_latent(const NamedView& rows, Name cache_name, const MutableView& cache) const;
@@ -56,6 +63,9 @@ class BoundStep {
   void attend(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
               const RunOptions& options, const std::optional<View>& indices,
               std::initializer_list<NamedView> inputs) const;
+
+  /// Throws what the GPU has found wrong since bind.
+  void check_faults() const;
 
   [[nodiscard]] Description describe() const;
 
@@ -68,11 +78,18 @@ class BoundStep {
   BoundStep(const Check& call, const LayerSpec& layer, const Limits& bounds,
             std::span<std::byte> scratch, const View& block_table);
 
+  /// The slot of each live token, or -1 where it is not stored.
+  [[nodiscard]] View slots() const;
+
+  [[nodiscard]] cuda::Step gpu_step() const { return {spec, limits, scratch_.data()}; }
+
+  mutable std::optional<cuda::Queue> gpu_;
   std::unique_ptr<std::byte[]> own_scratch_;
   std::span<std::byte> scratch_;
-
- public:
-  const Step step;
 };
+
+/// Stores checked arrays without a step, on the device of `check`.
+void append_to_slots(const Check& check, const LayerSpec& spec, std::initializer_list<Store> stores,
+                     const View& slots);
 
 }  // namespace octavo

@@ -29,7 +29,7 @@ void run_step(const BoundStep& bound, const View& q, const View& weights, const 
                     .k_cache = with_head_axis(k_cache),
                     .table = bound.table,
                     .out = out,
-                    .step = bound.step});
+                    .step = bound.step()});
 }
 
 }  // namespace
@@ -45,7 +45,7 @@ void IndexerBinding::run(const View& q, const View& weights, const View& k_cache
 
 void indexer_topk(const View& q, const View& weights, const View& k_cache, const Batch& batch,
                   const MutableView& out) {
-  const Check check("indexer_topk");
+  const Check check("indexer_topk", q.device);
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"heads"}, {"head_dim"}});
   check.array("k_cache", k_cache, {q.dtype}, {{"blocks"}, {"block_size"}, {"head_dim"}});
   check.array("out", out, {DType::kInt32}, {{"tokens"}, {"topk"}});

@@ -3,8 +3,6 @@
 #include "bound_step.h"
 #include "core/access.h"
 #include "core/validate.h"
-#include "cpu/operations.h"
-#include "octavo/runtime.h"
 
 namespace octavo {
 namespace {
@@ -53,11 +51,13 @@ void MlaBinding::run(const View& q, const View& kv_cache, const MutableView& out
   run_step(BoundStep(Check("run"), bound_), q, kv_cache, out, options);
 }
 
+void MlaBinding::check() const { BoundStep(Check("check"), bound_).check_faults(); }
+
 Description MlaBinding::describe() const { return BoundStep(Check("describe"), bound_).describe(); }
 
 void mla_attention(const View& q, const View& kv_cache, const Batch& batch, const MutableView& out,
                    const MlaOptions& options) {
-  const Check check("mla_attention");
+  const Check check("mla_attention", q.device);
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"heads"}, {"head_dim"}});
   check.array("out", out, {q.dtype, DType::kFloat32}, {{"tokens"}, {"heads"}, {"v_dim"}});
   MlaSpec spec = spec_of(check, q, kv_cache, out.shape[2]);
@@ -73,7 +73,7 @@ void mla_attention(const View& q, const View& kv_cache, const Batch& batch, cons
 
 void append_mla(const View& kv, const MutableView& kv_cache, const View& slots,
                 std::int64_t v_dim) {
-  const Check check("append_mla");
+  const Check check("append_mla", kv_cache.device);
   check.array("kv", kv, kFloatDTypes, {{"tokens"}, {"head_dim"}});
   MlaSpec spec = spec_of(check, kv, kv_cache, v_dim);
   if (spec.kv_format == KvFormat::kPlain) spec.v_dim = spec.head_dim;
@@ -81,8 +81,8 @@ void append_mla(const View& kv, const MutableView& kv_cache, const View& slots,
   validate_latent_append(check, spec, kv_cache.shape[0], {"tokens"}, {"kv", kv},
                          {"kv_cache", kv_cache});
   validate_slots(check, slots, kv.shape[0], {{"kv_cache", kv_cache}});
-  cpu::append(spec, {{.rows = with_head_axis(kv), .cache = with_head_axis(kv_cache)}}, slots,
-              num_threads());
+  append_to_slots(check, spec, {{.rows = with_head_axis(kv), .cache = with_head_axis(kv_cache)}},
+                  slots);
 }
 
 }  // namespace octavo

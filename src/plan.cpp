@@ -2,6 +2,7 @@
 
 #include "bound_step.h"
 #include "core/validate.h"
+#include "cuda/operations.h"
 #include "octavo/runtime.h"
 
 namespace octavo {
@@ -12,7 +13,8 @@ BasicPlan<Spec, Result>::BasicPlan(const Spec& spec, const Limits& limits)
   const Check check("Plan");
   validate_spec(check, spec);
   validate_limits(check, limits);
-  limits_.max_threads = limits.max_threads.value_or(num_threads());
+  if (limits.device.is_cuda()) limits_ = cuda::resolve(check, spec, limits);
+  limits_.max_threads = limits_.max_threads.value_or(num_threads());
 }
 
 template <class Spec, class Result>
@@ -24,7 +26,8 @@ template <class Spec, class Result>
 Result BasicPlan<Spec, Result>::bind(std::span<std::byte> scratch, const Batch& batch) const {
   return Result({.spec = spec_,
                  .limits = limits_,
-                 .scratch = BoundStep::bind(Check("bind"), spec_, limits_, scratch, batch, split_),
+                 .scratch = BoundStep::bind(Check("bind", limits_.device), spec_, limits_, scratch,
+                                            batch, split_),
                  .table = batch.block_table});
 }
 

@@ -54,6 +54,8 @@ class MlaBinding {
   void run(const View& q, const View& kv_cache, const MutableView& out,
            const MlaOptions& options) const;
 
+  void check() const;
+
   /// If the spec has a topk, keys are counted along a full list.
   [[nodiscard]] Description describe() const;
 

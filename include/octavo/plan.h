@@ -2,6 +2,11 @@
 //
 // bind, append and run allocate nothing. Each checks all of its arguments before it writes, and
 // throws std::invalid_argument (or TypeError) with the caller's memory unchanged.
+//
+// On a GPU they put work on the stream of a StreamScope and do not wait. append and run launch the
+// same kernels for every batch, so a captured graph runs whichever step was bound last. Metadata
+// may lie on the GPU or on the host; the latter takes an allocation and a copy, which no graph can
+// hold.
 #pragma once
 
 #include <cstddef>
@@ -88,6 +93,11 @@ class Binding {
   void run(const View& q, const View& k_cache, const View& v_cache, const MutableView& out,
            const RunOptions& options = {}) const;
 
+  /// On a GPU, waits for the stream, and throws std::invalid_argument if a kernel has met bad
+  /// metadata since bind. That sequence was treated as padding. On the CPU, bind itself throws.
+  void check() const;
+
+  /// On a GPU, it waits for the stream.
   [[nodiscard]] Description describe() const;
 
  private:

@@ -19,8 +19,8 @@ struct Shard {
   [[nodiscard]] constexpr std::int64_t local(std::int64_t length) const {
     if (world == 1) return length;
     const std::int64_t round = interleave * world;
-    return (length / round * interleave) +
-           std::clamp<std::int64_t>((length % round) - (rank * interleave), 0, interleave);
+    const std::int64_t rest = std::max<std::int64_t>((length % round) - (rank * interleave), 0);
+    return (length / round * interleave) + (rest < interleave ? rest : interleave);
   }
 
   [[nodiscard]] constexpr bool owns(std::int64_t position) const {
@@ -29,6 +29,7 @@ struct Shard {
 
   /// The position of the rank's key number `key`.
   [[nodiscard]] constexpr std::int64_t position(std::int64_t key) const {
+    if (world == 1) return key;
     return (((key / interleave * world) + rank) * interleave) + (key % interleave);
   }
 };

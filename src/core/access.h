@@ -32,7 +32,8 @@ BasicView<Void> with_head_axis(BasicView<Void> view) {
   return view;
 }
 
-OCTAVO_PORTABLE inline std::int64_t stride_bytes(const View& view, int axis) {
+template <class Void>
+OCTAVO_PORTABLE std::int64_t stride_bytes(const BasicView<Void>& view, int axis) {
   return view.strides[axis] * dtype_size(view.dtype);
 }
 

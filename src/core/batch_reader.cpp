@@ -28,10 +28,6 @@ void for_each_range(const Batch& batch, std::int64_t index, const Body& body) {
   }
 }
 
-KeyRange inclusive(std::int64_t first, std::int64_t last) {
-  return {.begin = static_cast<std::int32_t>(first), .end = static_cast<std::int32_t>(last + 1)};
-}
-
 // Returns the keys that the sequence needs.
 KeyRange validate_ranges(const Check& check, const LayerSpec& spec, const Batch& batch,
                          std::int64_t index, const Sequence& sequence) {
@@ -39,7 +35,7 @@ KeyRange validate_ranges(const Check& check, const LayerSpec& spec, const Batch&
   KeyRange of_last_query;
   std::int64_t previous = -1;
   for_each_range(batch, index, [&](std::int64_t i, std::int64_t first, std::int64_t last) {
-    if (first <= previous || last < first || last >= kMaxKvLen) {
+    if (!may_follow(previous, first, last)) {
       check.fail("ranges[", index, "][", i, "] is (", first, ", ", last,
                  "), but a range must start at ", previous + 1,
                  " or later, after the one before, "
@@ -70,8 +66,7 @@ void validate_tree(const Check& check, const View& parents, std::int64_t index,
                            : "an earlier token, counted from the first of its sequence");
     branches = branches || parent != query - 1;
   }
-  if (branches &&
-      (sequence.causal == 0 || sequence.context() < 0 || sequence.query_len > kMaxTreeNodes)) {
+  if (branches && !may_be_tree(sequence)) {
     check.fail("parents makes sequence ", index, " a tree of ", sequence.query_len, " tokens over ",
                sequence.kv_len,
                " keys, but a tree must be causal, have a key for each token, and at most ",

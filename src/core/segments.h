@@ -11,7 +11,7 @@ namespace octavo {
 
 /// Segments of equal length that start on tile boundaries and cover the needed keys once.
 struct SegmentGrid {
-  KeyRange keys;
+  KeyRange keys = {};
   std::int32_t origin = 0;
   std::int32_t length = 0;
   std::int32_t count = 0;

@@ -8,6 +8,22 @@
 
 namespace octavo {
 
+std::uint64_t hash_of_plan(const LayerSpec& spec, const Limits& limits) {
+  const Variant& variant = spec.variant;
+  const std::int64_t facts[] = {
+      // The spec.
+      spec.q_heads, spec.kv_heads, spec.head_dim, spec.v_dim(), spec.block_size,
+      static_cast<std::int64_t>(spec.dtype), static_cast<std::int64_t>(spec.kv_format),
+      variant.window.left.value_or(-1), variant.window.right.value_or(-1),
+      variant.chunk.value_or(-1), variant.chunk_lookback, variant.clamp_ranges ? 1 : 0,
+      spec.shard.rank, spec.shard.world, spec.shard.interleave,
+      static_cast<std::int64_t>(spec.kind), spec.topk,
+      // The limits.
+      limits.num_blocks, limits.max_tokens, limits.max_seqs, limits.max_kv_len,
+      limits.max_threads.value_or(1)};
+  return hash(&facts);
+}
+
 Step::Step(const LayerSpec& spec, const Limits& limits, const Backend& backend, std::byte* scratch)
     : spec_(spec), limits_(limits), backend_(backend) {
   Carver carver(scratch);
@@ -28,9 +44,7 @@ void Step::write(const Batch& batch, int threads, bool split) const {
     Request& request = requests_[count++];
     request = {.sequence = read_sequence(batch, i, tokens, marks_ + tokens),
                .table_row = i,
-               .first_token = tokens,
-               .tile = {},
-               .grid = {}};
+               .first_token = tokens};
     request.tile = backend_.tile_shape(spec_, request.sequence.query_len);
     request.grid =
         segment_grid(visibility(request), request.tile.keys, request.tile.min_segment, split);
@@ -39,7 +53,7 @@ void Step::write(const Batch& batch, int threads, bool split) const {
   header_->requests = count;
   header_->tokens = tokens;
   header_->threads = threads;
-  header_->totals = schedule(spec_, std::span(requests_, count), threads, backend_.max_partials);
+  header_->totals = schedule(spec_, std::span(requests_, count), threads, backend_.policy);
   header_->shared_slot = write_slots(batch.block_table);
   header_->checksum = checksum(batch.block_table);
 }
@@ -49,9 +63,8 @@ template <class Body>
 void Step::for_each_slot(const View& table, const Body& body) const {
   const auto block_size = static_cast<std::int32_t>(spec_.block_size);
   const auto slot_of = [&](const Request& request, std::int32_t position) -> std::int64_t {
-    const KeyRange own = request.sequence.own();
-    if (position < own.begin || position >= own.end || !spec_.shard.owns(position)) return -1;
-    const auto key = static_cast<std::int32_t>(spec_.shard.local(position));
+    const std::int32_t key = stored_key(spec_.shard, request.sequence, position);
+    if (key < 0) return -1;
     const std::int64_t page = integer_at(table, request.table_row, key / block_size);
     // A sparse step need not see its own keys, so only append refuses such a page.
     if (page < 0 || page >= limits_.num_blocks) return -1;
@@ -75,22 +88,14 @@ std::int64_t Step::write_slots(const View& table) const {
 
 std::uint64_t Step::checksum(const View& table) const {
   const Header& header = *header_;
-  const Variant& variant = spec_.variant;
-  const std::int64_t facts[] = {
-      header.requests, header.tokens, header.threads, header.totals.tasks, header.totals.split_rows,
-      header.shared_slot,
-      // The plan.
-      spec_.q_heads, spec_.kv_heads, spec_.head_dim, spec_.v_dim(), spec_.block_size,
-      static_cast<std::int64_t>(spec_.dtype), static_cast<std::int64_t>(spec_.kv_format),
-      variant.window.left.value_or(-1), variant.window.right.value_or(-1),
-      variant.chunk.value_or(-1), variant.chunk_lookback, variant.clamp_ranges ? 1 : 0,
-      spec_.shard.rank, spec_.shard.world, spec_.shard.interleave,
-      static_cast<std::int64_t>(spec_.kind), spec_.topk, limits_.num_blocks, limits_.max_tokens,
-      limits_.max_seqs, limits_.max_kv_len, limits_.max_threads.value_or(1),
-      // The table.
-      reinterpret_cast<std::intptr_t>(table.data), static_cast<std::int64_t>(table.dtype),
-      table.shape[0], table.shape[1], table.strides[0], table.strides[1]};
-  return hash(&facts) ^ hash(requests_, header.requests) ^ hash(marks_, tokens());
+  const std::int64_t facts[] = {header.requests, header.tokens, header.threads, header.totals.tasks,
+                                header.totals.split_rows, header.shared_slot,
+                                // The table.
+                                reinterpret_cast<std::intptr_t>(table.data),
+                                static_cast<std::int64_t>(table.dtype), table.shape[0],
+                                table.shape[1], table.strides[0], table.strides[1]};
+  return hash(&facts) ^ hash_of_plan(spec_, limits_) ^ hash(requests_, header.requests) ^
+         hash(marks_, tokens());
 }
 
 void Step::verify(const Check& check, const View& table) const {
@@ -121,12 +126,7 @@ View Step::slots(const Check& check, const View& table) const {
 }
 
 Visibility Step::visibility(const Request& request) const {
-  const Sequence list{.query_len = request.sequence.query_len,
-                      .kv_len = static_cast<std::int32_t>(spec_.topk)};
-  return {.variant = spec_.variant,
-          .sequence = spec_.sparse() ? list : request.sequence,
-          .marks = marks_ + request.first_token,
-          .shard = spec_.sparse() ? Shard{} : spec_.shard};
+  return visibility_of(spec_, request, marks_, spec_.topk);
 }
 
 std::span<const Request> Step::requests() const {

@@ -7,7 +7,7 @@
 
 #include "core/check.h"
 #include "core/layer_spec.h"
-#include "core/schedule.h"
+#include "core/scheduler.h"
 #include "octavo/batch.h"
 #include "octavo/limits.h"
 
@@ -18,8 +18,11 @@ struct Backend {
   TileShape (*tile_shape)(const LayerSpec& spec, std::int32_t query_len) = nullptr;
   std::size_t workspace_bytes = 0;  ///< For each thread.
   std::size_t shared_bytes = 0;     ///< For results that pass from one task to another.
-  std::int64_t max_partials = 0;    ///< States of one row over one segment that fit there.
+  Policy policy;
 };
+
+/// Of all that a bound step depends on.
+std::uint64_t hash_of_plan(const LayerSpec& spec, const Limits& limits);
 
 /// Scratch holds, in order: the header, the requests, the tokens' marks, the write slots, room to
 /// sort those, the shared bytes, and each thread's workspace. Only the first four outlast a call.

@@ -53,8 +53,15 @@ void validate_variant(const Check& check, const Variant& variant) {
 void validate_scale(const Check& check, const AttentionSpec& spec, const char* name,
                     const Scale& scale) {
   const auto* per_head = std::get_if<View>(&scale);
-  if (per_head != nullptr)
-    check.array(name, *per_head, {DType::kFloat32}, {{"kv_heads", spec.kv_heads}});
+  if (per_head != nullptr) {
+    // The host cannot turn a GPU's single scale into a number.
+    const bool is_single = !on_host(*per_head) && per_head->shape[0] == 1;
+    check.metadata(name, *per_head, {DType::kFloat32},
+                   {{"kv_heads", is_single ? 1 : spec.kv_heads}});
+    if (!on_host(*per_head) && spec.kv_format == KvFormat::kPlain)
+      check.fail(name, " is an array, but a ", spec.dtype, " cache is stored without a scale");
+    if (!on_host(*per_head)) return;
+  }
   for (std::int64_t head = 0; head < (per_head != nullptr ? spec.kv_heads : 1); ++head) {
     const Name item{name, per_head != nullptr ? head : -1};
     const float value = scale_of(scale, head);
@@ -120,7 +127,7 @@ void validate_slots(const Check& check, const View& slots, std::int64_t tokens,
   check.range("the number of tokens", tokens, 0, kMaxTokens);
   check.integers("slots", slots, {{"tokens", tokens}});
   for (const NamedView& cache : caches) check.output(cache.name, cache.view, {{"slots", slots}});
-  for (std::int64_t token = 0; token < slots.shape[0]; ++token) {
+  for (std::int64_t token = 0; on_host(slots) && token < slots.shape[0]; ++token) {
     const std::int64_t slot = integer_at(slots, token);
     if (slot >= num_blocks * block_size) {
       check.fail("slots[", token, "] is ", slot, ", but must be below ", num_blocks * block_size,
@@ -136,8 +143,8 @@ void validate_scales(const Check& check, const AttentionSpec& spec, const KvScal
 
 void validate_per_head(const Check& check, const AttentionSpec& spec, Name name, const View& values,
                        bool may_be_absent) {
-  check.array(name, values, {DType::kFloat32}, {{"q_heads", spec.q_heads}});
-  for (std::int64_t head = 0; head < spec.q_heads; ++head) {
+  check.metadata(name, values, {DType::kFloat32}, {{"q_heads", spec.q_heads}});
+  for (std::int64_t head = 0; on_host(values) && head < spec.q_heads; ++head) {
     const float value = float_at(values, head);
     if (std::isfinite(value) || (may_be_absent && value < 0)) continue;
     check.fail(Name(name.text, head), " is ", value, ", but must be finite",

@@ -70,6 +70,28 @@ OCTAVO_PORTABLE constexpr Sequence make_sequence(std::int64_t query_len, std::in
           .kv_start = static_cast<std::int32_t>(std::min(kv_start, kv_len))};
 }
 
+OCTAVO_PORTABLE constexpr bool may_be_tree(const Sequence& sequence) {
+  return sequence.causal != 0 && sequence.context() >= 0 && sequence.query_len <= kMaxTreeNodes;
+}
+
+/// Where append stores the query at `position`, or -1 if it is padding or another rank's.
+OCTAVO_PORTABLE constexpr std::int32_t stored_key(const Shard& shard, const Sequence& sequence,
+                                                  std::int32_t position) {
+  const KeyRange own = sequence.own();
+  if (position < own.begin || position >= own.end || !shard.owns(position)) return -1;
+  return static_cast<std::int32_t>(shard.local(position));
+}
+
+/// Whether a batch's range may come after one that ends at `previous`.
+OCTAVO_PORTABLE constexpr bool may_follow(std::int64_t previous, std::int64_t first,
+                                          std::int64_t last) {
+  return previous < first && first <= last && last < kMaxKvLen;
+}
+
+OCTAVO_PORTABLE constexpr KeyRange inclusive(std::int64_t first, std::int64_t last) {
+  return {.begin = static_cast<std::int32_t>(first), .end = static_cast<std::int32_t>(last + 1)};
+}
+
 /// What a batch says about one token.
 struct Mark {
   KeyRange range;  ///< The positions of the bidirectional range that it lies in, or none.

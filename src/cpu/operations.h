@@ -5,19 +5,13 @@
 #include <initializer_list>
 #include <span>
 
+#include "core/store.h"
 #include "cpu/problem.h"
 #include "octavo/tensor.h"
 
 namespace octavo::cpu {
 
 void run(const Problem& problem);
-
-/// New rows, [tokens, heads, channels], and the cache that they go to.
-struct Store {
-  View rows;
-  MutableView cache;
-  Scale scale = 1.0F;
-};
 
 /// Stores the first `slots.shape[0]` tokens.
 void append(const LayerSpec& spec, std::initializer_list<Store> stores, const View& slots,

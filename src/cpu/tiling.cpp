@@ -30,6 +30,18 @@ constexpr std::int64_t kHeadGroupBytes = 256 << 10;
 // Starting, storing and folding a segment costs about as much as 20 keys.
 constexpr std::int32_t kMinSegment = 512;
 
+// Threads take tasks as they come free, so a step ends about half a task after its even share.
+constexpr double kTasksPerThread = 16;
+
+// Heads are cut only to give each thread this many tasks: in a token-major cache, only all heads
+// together are one stream of memory.
+constexpr double kHeadTasksPerThread = 1.9;
+
+// Some 30 microseconds of one core, against 3 or so to start a task.
+constexpr double kMinTaskCost = 1'200'000;
+
+constexpr std::int64_t kRowsPerLoad = 4;
+
 // A batch that needs more than this has rows enough for every thread without splitting.
 constexpr std::size_t kPartialsBudget = std::size_t{16} << 20;
 
@@ -91,7 +103,11 @@ Backend backend(const LayerSpec& spec, const Limits& limits) {
   return {.tile_shape = tile_shape,
           .workspace_bytes = Workspace(spec, nullptr).carver.bytes(),
           .shared_bytes = is_indexer ? score_bytes(limits) : partials * Partial::bytes(spec),
-          .max_partials = partials};
+          .policy = {.tasks_per_worker = kTasksPerThread,
+                     .head_tasks_per_worker = kHeadTasksPerThread,
+                     .min_task_cost = kMinTaskCost,
+                     .rows_per_load = kRowsPerLoad,
+                     .max_partials = partials}};
 }
 
 int wide_panel_rows(const Kernels& kernels, std::int64_t rows) {

@@ -2,9 +2,20 @@
 # absent.cpp. tests/cuda builds the same kernels for an emulator.
 
 target_sources(octavo PRIVATE
-  fault.cpp)
+  fault.cpp
+  operations.cpp
+  step.cpp
+  support.cpp)
 
 set(kernels
+  append.cu
+  attend_64.cu
+  attend_128.cu
+  attend_256.cu
+  attend_576.cu
+  bind.cu
+  lists.cu
+  merge.cu
 )
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
 set(OCTAVO_CUDA_KERNELS ${kernels} PARENT_SCOPE)

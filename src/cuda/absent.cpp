@@ -1,6 +1,7 @@
 // Stands in for the runtime and the kernels in a build without CUDA. No Queue can be made, so
 // nothing else here is ever called.
 
+#include "cuda/arguments.h"
 #include "cuda/runtime.h"
 
 namespace octavo::cuda {
@@ -23,5 +24,23 @@ int Queue::resident_blocks(const Kernel&) const { return 0; }
 std::byte* Queue::allocate(std::size_t) { return nullptr; }
 void Queue::upload(std::initializer_list<View*>) {}
 void Queue::download(void*, const void*, std::size_t) const {}
+
+Kernel kernel_for(const TallyArguments&) { return {}; }
+Kernel kernel_for(const ReadArguments&) { return {}; }
+Kernel kernel_for(const ScheduleArguments&) { return {}; }
+Kernel kernel_for(const ListArguments&) { return {}; }
+Kernel kernel_for(const FinishArguments&) { return {}; }
+Kernel kernel_for(const SlotArguments&) { return {}; }
+Kernel kernel_for(const AppendArguments&) { return {}; }
+Kernel kernel_for(const MergeArguments&) { return {}; }
+
+template <int kKeyChannels>
+Kernel attend_kernel(const LayerSpec&) {
+  return {};
+}
+template Kernel attend_kernel<64>(const LayerSpec&);
+template Kernel attend_kernel<128>(const LayerSpec&);
+template Kernel attend_kernel<256>(const LayerSpec&);
+template Kernel attend_kernel<576>(const LayerSpec&);
 
 }  // namespace octavo::cuda

@@ -148,6 +148,7 @@ void Queue::upload(std::initializer_list<View*> views) {
 }
 
 void Queue::download(void* to, const void* from, std::size_t bytes) const {
+  if (bytes == 0) return;
   auto* const stream = static_cast<cudaStream_t>(stream_);
   require(check_, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
   require(check_, cudaStreamSynchronize(stream));

@@ -43,6 +43,8 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
+  [[nodiscard]] const Check& check() const { return check_; }
+
   /// With no blocks, it does nothing.
   template <class Arguments>
   void launch(std::int64_t blocks, const Arguments& arguments) const {

@@ -58,7 +58,9 @@ TEST(Schedule, TasksCoverEachRowAndSegmentOnce) {
       visits.emplace_back(request.sequence.query_len * spec.q_heads * request.grid.count);
     }
     const std::int64_t budget = pick(random, 0, 3000);
-    const Totals totals = schedule(spec, requests, pick(random, 1, 64), budget);
+    Policy policy = cpu::backend(spec, {}).policy;
+    policy.max_partials = budget;
+    const Totals totals = schedule(spec, requests, pick(random, 1, 64), policy);
 
     for (std::int64_t index = 0; index < totals.tasks; ++index) {
       const Task task = task_at(spec, requests, index);

@@ -30,6 +30,10 @@ struct alignas(16) Floats {
   float at[4];
 };
 
+struct alignas(8) Pair {
+  float at[2];
+};
+
 /// Keeps the first fault that any thread reports.
 OCTAVO_DEVICE void report(Seal* seal, const Fault& fault) {
   if (ptx::atomic_cas(&seal->fault.kind, Fault::kNone, fault.kind) != Fault::kNone) return;

@@ -55,4 +55,14 @@ struct Team {
   }
 };
 
+/// The start of a kernel whose blocks are teams, and need no other shared memory.
+template <class Parameters, int kBlockThreads>
+struct TeamBody {
+  using Arguments = Parameters;
+  using Threads = Team<kBlockThreads>;
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kMinBlocks = 1;
+  static constexpr int kSharedBytes = Threads::kSharedBytes;
+};
+
 }  // namespace octavo::cuda

@@ -1,0 +1,159 @@
+// What each kernel of the paged operations takes. A view of rank 0 is an absent array.
+#pragma once
+
+#include <cstdint>
+
+#include "core/access.h"
+#include "cuda/runtime.h"
+#include "cuda/step.h"
+
+namespace octavo::cuda {
+
+/// Divides numbers from 0 to 2^31 - 1 with one multiplication.
+class Divisor {
+ public:
+  explicit Divisor(std::int64_t divisor) : value(static_cast<std::int32_t>(divisor)) {
+    while (std::int64_t{1} << (shift_ - 31) < divisor) ++shift_;
+    factor_ = static_cast<std::uint32_t>(ceil_div<std::uint64_t>(1ULL << shift_, divisor));
+  }
+
+  friend OCTAVO_PORTABLE std::int32_t operator/(std::int32_t number, const Divisor& divisor) {
+    const std::uint64_t product =
+        std::uint64_t{static_cast<std::uint32_t>(number)} * divisor.factor_;
+    return static_cast<std::int32_t>(product >> divisor.shift_);
+  }
+
+  std::int32_t value;
+
+ private:
+  std::uint32_t factor_;
+  int shift_ = 31;
+};
+
+/// One number for all heads, unless there is an array of them.
+struct PerHead {
+  float number = 0;
+  View array = {};
+
+  OCTAVO_PORTABLE float operator[](std::int64_t head) const {
+    return array.rank == 0 ? number : float_at(array, array.shape[0] == 1 ? 0 : head);
+  }
+};
+
+// bind is three kernels: one finds each sequence's tokens, one reads each sequence, one schedules.
+
+struct TallyArguments {
+  Step step;
+  std::int32_t sequences;
+  View query_lens;
+};
+
+struct ReadArguments {
+  Step step;
+  View kv_lens;
+  View block_table;
+  bool all_causal;
+  View causal;
+  View ranges;
+  View parents;
+  View q_starts;
+  View kv_starts;
+  bool split;
+};
+
+struct ScheduleArguments {
+  Step step;
+};
+
+/// Turns a sparse step's positions into the step's lists of slots.
+struct ListArguments {
+  Step step;
+  View indices;
+  std::int64_t rows;  ///< That every array of tokens has.
+};
+
+/// Where finished rows go.
+struct Output {
+  MutableView out;
+  MutableView lse;
+  PerHead sinks;
+  PerHead v_scale;
+  std::int64_t rows;  ///< That every array of tokens has.
+};
+
+struct AttendArguments {
+  Step step;
+  View q;
+  View k_cache;
+  View v_cache;
+  Divisor group;
+  Divisor block_size;
+  float scale;
+  PerHead k_scale;
+  View alibi_slopes;
+  Output output;
+};
+
+/// Folds the partials of split requests, and clears the rows of padding.
+struct FinishArguments {
+  Step step;
+  Output output;
+};
+
+/// Copies append_kv's slots, with kSkipped for a bad one and for all but the last of equal ones.
+struct SlotArguments {
+  View slots;
+  std::int64_t end;
+  Claims claims;
+  std::int32_t* kept;
+};
+
+struct AppendArguments {
+  struct Part {
+    View rows;
+    MutableView cache;
+    PerHead scale;
+  };
+
+  Part parts[2];
+  KvFormat format;
+  Divisor block_size;
+  const std::int32_t* slots = nullptr;
+  Step::Header* header = nullptr;  ///< Without one, every row counts.
+  std::uint64_t plan = 0;
+};
+
+struct MergeArguments {
+  static constexpr int kMaxParts = 64;
+
+  /// Strides are in bytes, for tokens and for heads.
+  struct Rows {
+    const std::byte* data;
+    std::int64_t strides[2];
+  };
+
+  Rows outs[kMaxParts];
+  Rows lses[kMaxParts];
+  int parts;
+  DType dtype;
+  MutableView out;
+  MutableView lse;
+};
+
+Kernel kernel_for(const TallyArguments&);
+Kernel kernel_for(const ReadArguments&);
+Kernel kernel_for(const ScheduleArguments&);
+Kernel kernel_for(const ListArguments&);
+Kernel kernel_for(const FinishArguments&);
+Kernel kernel_for(const SlotArguments&);
+Kernel kernel_for(const AppendArguments&);
+Kernel kernel_for(const MergeArguments&);
+
+/// Each size of key has a file of its own, so that they compile side by side.
+template <int kKeyChannels>
+Kernel attend_kernel(const LayerSpec& spec);
+
+Kernel attend_kernel(const LayerSpec& spec);
+inline Kernel kernel_for(const AttendArguments& call) { return attend_kernel(call.step.spec); }
+
+}  // namespace octavo::cuda

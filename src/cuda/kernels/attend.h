@@ -1,0 +1,292 @@
+// Paged attention. Blocks stay resident and take the step's tasks as they come free, so the launch
+// is the same for every batch, and decode and prefill share one kernel.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "cuda/kernels/pipeline.h"
+#include "cuda/kernels/products.h"
+
+namespace octavo::cuda {
+
+/// Two blocks, each with a Job besides, fit on a multiprocessor of an A100.
+inline constexpr int kTileBytes = 80 << 10;
+
+/// One task: a tile of rows of one KV head, over some segments.
+template <DType kType, HeadSize kHead, bool kFp8, int kTileRows>
+class Worker {
+  using Warp = Products<kType, kHead, kTileRows>;
+  using Stream = Pipeline<kType, kHead, kFp8, Warp::kBytes, kTileBytes - Warp::kBytes>;
+  using Scores = typename Warp::Scores;  // NOLINT(readability-redundant-typename)
+  using Sums = typename Warp::Sums;      // NOLINT(readability-redundant-typename)
+  static constexpr int kKeys = Stream::kKeys;
+  static constexpr int kRows = Scores::kOwnRows;
+  static_assert(kRows * (Sums::kOwnColumns + 2) <= kThreadStateFloats);
+
+ public:
+  OCTAVO_DEVICE Worker(const AttendArguments& call, Job& job)
+      : call_(call), job_(job), warp_(call, job), stream_(call, job) {}
+
+  OCTAVO_DEVICE void run() {
+    for (int segment = job_.first_segment; segment < job_.end_segment; ++segment) {
+      sums_ = {};
+      OCTAVO_UNROLL
+      for (Normalizer& normalizer : normalizers_) normalizer = no_keys();
+      const KeyRange keys = job_.grid[segment] & job_.keys;
+      for (int first = keys.begin / kKeys * kKeys; first < keys.end && !keys.empty();
+           first += kKeys)
+        attend({.begin = first, .end = first + kKeys});
+      deliver(segment);
+    }
+    // A task without keys has not waited for its queries.
+    ptx::wait_copies<0>();
+  }
+
+ private:
+  // Lane r works out what the warp's row r needs, and hands it to the threads that hold that row.
+  [[nodiscard]] OCTAVO_DEVICE Row lane_row() const {
+    return job_.row(call_, Warp::first_row() + (lane_index() % Warp::kRows));
+  }
+
+  OCTAVO_DEVICE void attend(KeyRange tile) {
+    const int keys = stream_.keys();
+    const bool on_edge = !job_.unmasked.covers(tile);
+    const KeyMask seen = on_edge ? job_.visibility(call_).seen(lane_row().query, tile) : 0;
+    Scores scores = warp_.score(keys);
+    const int values = stream_.values(keys);
+    Warp::gather(scores);
+    make_logits(scores, tile);
+    if (on_edge) {
+      mask(scores, seen);
+      // Only a tile of several queries has keys that one row sees and another does not.
+      if (job_.first_member + job_.rows > call_.group.value)
+        spoil(ptx::ballot((seen & Stream::scrub(values, job_.spoiled)) != 0));
+    }
+    softmax(scores);
+    Warp::accumulate(scores, values, sums_);
+  }
+
+  OCTAVO_DEVICE void make_logits(Scores& scores, KeyRange tile) const {
+    const auto& softcap = call_.step.spec.variant.softcap;
+    float scale = job_.scale;
+    if (!kHead.latent() && softcap) {
+      const float slope = scale / *softcap;
+      OCTAVO_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        scores.each(row, [&](float& score, int) { score = tanhf(score * slope); });
+      scale = *softcap;
+    }
+    scale *= kLog2E;
+    OCTAVO_UNROLL
+    for (int row = 0; row < kRows; ++row)
+      scores.each(row, [&](float& score, int) { score *= scale; });
+    if (!kHead.latent() && call_.alibi_slopes.rank != 0) add_alibi(scores, tile);
+  }
+
+  OCTAVO_DEVICE void add_alibi(Scores& scores, KeyRange tile) const {
+    const Shard& shard = call_.step.spec.shard;
+    const Row own = lane_row();
+    const float slope = -kLog2E * float_at(call_.alibi_slopes, own.head);
+    const std::int32_t query = job_.request.sequence.context() + own.query;
+    OCTAVO_UNROLL
+    for (int first = 0; first < kKeys; first += kLanes) {
+      const auto key = static_cast<std::int32_t>(shard.position(tile.begin + first + lane_index()));
+      OCTAVO_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const float row_slope = ptx::shuffle(slope, Scores::row_of(row));
+        const std::int32_t position = ptx::shuffle(query, Scores::row_of(row));
+        OCTAVO_UNROLL
+        for (int column = 0; column < std::min(+kKeys, +kLanes) / 4; ++column) {
+          const auto distance =
+              static_cast<float>(position - ptx::shuffle(key, Scores::column_of(column)));
+          float& score = scores(row, (first / 4) + column);
+          score = fmaf(row_slope, fabsf(distance), score);
+        }
+      }
+    }
+  }
+
+  OCTAVO_DEVICE static void mask(Scores& scores, KeyMask seen) {
+    OCTAVO_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const KeyMask own = ptx::shuffle(seen, Scores::row_of(row)) >> Scores::column_of(0);
+      scores.each(row, [&](float& score, int column) {
+        if ((own >> ((column / 2 * 8) + (column % 2)) & 1) == 0) score = -INFINITY;
+      });
+    }
+  }
+
+  // The rows that saw a value which was scrubbed.
+  OCTAVO_DEVICE void spoil(std::uint32_t rows) {
+    if (rows == 0) return;
+    OCTAVO_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      if ((rows >> Scores::row_of(row) & 1) != 0)
+        sums_.each(row, [](float& sum, int) { sum = NAN; });
+    }
+  }
+
+  // Turns logits into weights. A row's four threads keep their own parts of its sum until the end.
+  OCTAVO_DEVICE void softmax(Scores& scores) {
+    float rescale[kRows];
+    bool risen = false;
+    OCTAVO_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Normalizer& normalizer = normalizers_[row];
+      float top = normalizer.max;
+      scores.each(row, [&](float score, int) { top = fmaxf(top, score); });
+      top = fmaxf(top, ptx::shuffle_xor(top, 1));
+      top = fmaxf(top, ptx::shuffle_xor(top, 2));
+      risen |= top != normalizer.max;
+      rescale[row] = ptx::exp2(normalizer.max - top);
+      normalizer = {.max = top, .sum = normalizer.sum * rescale[row]};
+    }
+    // Deep in a long row the maxima seldom rise, and a factor of 1 would change no bit.
+    if (ptx::ballot(risen) != 0) {
+      OCTAVO_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        sums_.each(row, [&](float& sum, int) { sum *= rescale[row]; });
+    }
+    OCTAVO_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Normalizer& normalizer = normalizers_[row];
+      scores.each(row, [&](float& score, int) {
+        score = ptx::exp2(score - normalizer.max);
+        normalizer.sum += score;
+      });
+    }
+  }
+
+  // The rows' results over one segment.
+  OCTAVO_DEVICE void deliver(int segment) {
+    const Request& request = job_.request;
+    OCTAVO_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      float& sum = normalizers_[row].sum;
+      sum += ptx::shuffle_xor(sum, 1);
+      sum += ptx::shuffle_xor(sum, 2);
+      const int index = Warp::first_row() + Scores::row_of(row);
+      if (index >= job_.rows) continue;
+      if (request.split()) {
+        store_partial(row, job_.row(call_, index), segment);
+        continue;
+      }
+      if (segment > 0) fold_total(row);
+      if (segment + 1 < request.grid.count) {
+        keep_total(row);
+      } else {
+        finish(row, job_.row(call_, index));
+      }
+    }
+  }
+
+  OCTAVO_DEVICE static bool speaks_for_row() { return Warp::channel_of(0) == 0; }
+
+  // Calls `body(channel, first, second)` for the pairs of a row's sums that the head has.
+  template <class Body>
+  OCTAVO_DEVICE void for_each_pair(int row, const Body& body) {
+    const auto channels = static_cast<int>(call_.output.out.shape[2]);
+    OCTAVO_UNROLL
+    for (int column = 0; column < Sums::kOwnColumns; column += 2) {
+      const int channel = Warp::channel_of(column);
+      if (channel < channels) body(channel, sums_(row, column), sums_(row, column + 1));
+    }
+  }
+
+  OCTAVO_DEVICE void store_partial(int row, Row place, int segment) {
+    const Step& step = call_.step;
+    const std::int64_t partial =
+        job_.request.first_partial +
+        (((place.query * step.spec.q_heads) + place.head) * job_.request.grid.count) + segment;
+    if (speaks_for_row()) step.partial_normalizers[partial] = normalizers_[row];
+    float* const values = step.partial_values + (partial * call_.output.out.shape[2]);
+    for_each_pair(row, [&](int channel, float first, float second) {
+      ptx::store(values + channel, Pair{{first, second}});
+    });
+  }
+
+  // Each thread has floats of its own in the workspace, so it needs no barrier.
+  [[nodiscard]] OCTAVO_DEVICE float& total(int row, int column) const {
+    float* const own = call_.step.workspaces + ptx::thread_index() +
+                       (ptx::block_index() * kThreadStateFloats * kAttendThreads);
+    return own[((column * kRows) + row) * kAttendThreads];
+  }
+
+  OCTAVO_DEVICE void keep_total(int row) {
+    total(row, 0) = normalizers_[row].max;
+    total(row, 1) = normalizers_[row].sum;
+    sums_.each(row, [&](float sum, int column) { total(row, 2 + column) = sum; });
+  }
+
+  OCTAVO_DEVICE void fold_total(int row) {
+    Normalizer earlier{.max = total(row, 0), .sum = total(row, 1)};
+    const Blend blend(earlier, normalizers_[row]);
+    normalizers_[row] = earlier;
+    sums_.each(row, [&](float& sum, int column) { sum = blend(total(row, 2 + column), sum); });
+  }
+
+  OCTAVO_DEVICE void finish(int row, Row place) {
+    const Ending ending(call_.output, job_.request.first_token + place.query, job_.kv_head,
+                        place.head, normalizers_[row], speaks_for_row());
+    for_each_pair(
+        row, [&](int channel, float first, float second) { ending.write(channel, first, second); });
+  }
+
+  const AttendArguments& call_;
+  Job& job_;
+  Warp warp_;
+  Stream stream_;
+  Sums sums_;
+  Normalizer normalizers_[kRows];
+};
+
+template <DType kType, HeadSize kHead, bool kFp8>
+struct Attend {
+  using Arguments = AttendArguments;
+  static constexpr int kThreads = kAttendThreads;
+  static constexpr int kMinBlocks = 2;
+  static constexpr int kSharedBytes = kTileBytes + sizeof(Job);
+
+  OCTAVO_DEVICE static void run(const Arguments& call) {
+    Step::Header* const header = call.step.header;
+    if (!is_usable(header, call.step.plan, call.output.rows)) return;
+    Job& job = *reinterpret_cast<Job*>(ptx::shared_memory() + kTileBytes);
+    for (std::int32_t task = ptx::block_index();;) {
+      if (warp_index() == 0) job.take(call, task);
+      ptx::sync_block();
+      if (job.rows == 0) return;
+      work(call, job);
+      if (ptx::thread_index() == 0)
+        task = ptx::block_count() + ptx::atomic_add(&header->tasks_taken, 1);
+      task = ptx::shuffle(task, 0);
+      ptx::sync_block();
+    }
+  }
+
+  OCTAVO_DEVICE static void work(const Arguments& call, Job& job) {
+    constexpr int kWideRows = kHead.wide_rows();
+    const int rows = job.request.tile.rows;
+    if (rows == kNarrowRows) {
+      Worker<kType, kHead, kFp8, kNarrowRows>(call, job).run();
+    } else if (rows == kMediumRows || kWideRows == kMediumRows) {
+      Worker<kType, kHead, kFp8, kMediumRows>(call, job).run();
+    } else {
+      Worker<kType, kHead, kFp8, kWideRows>(call, job).run();
+    }
+  }
+};
+
+template <int kKeyChannels>
+Kernel attend_kernel(const LayerSpec& spec) {
+  constexpr HeadSize kHead{kKeyChannels, std::min(kKeyChannels, kLatent)};
+  const bool fp8 = spec.kv_format != KvFormat::kPlain;
+  if (spec.dtype == DType::kBFloat16) {
+    return fp8 ? kernel_of<Attend<DType::kBFloat16, kHead, true>>()
+               : kernel_of<Attend<DType::kBFloat16, kHead, false>>();
+  }
+  return fp8 ? kernel_of<Attend<DType::kFloat16, kHead, true>>()
+             : kernel_of<Attend<DType::kFloat16, kHead, false>>();
+}
+
+}  // namespace octavo::cuda

@@ -1,0 +1,3 @@
+#include "cuda/kernels/attend.h"
+
+template octavo::cuda::Kernel octavo::cuda::attend_kernel<576>(const LayerSpec&);

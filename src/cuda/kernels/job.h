@@ -1,0 +1,83 @@
+// A task of the attention kernel, as all of a block's threads read it from shared memory. There it
+// costs no registers, which the sums need.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/arguments.h"
+#include "cuda/kernels/bound.h"
+#include "cuda/kernels/row_state.h"
+
+namespace octavo::cuda {
+
+/// One of a task's rows.
+struct Row {
+  std::int32_t query;
+  std::int32_t head;
+};
+
+struct Job {
+  /// The first warp calls this, and its first thread writes.
+  OCTAVO_DEVICE void take(const AttendArguments& call, std::int32_t index) {
+    const Step& step = call.step;
+    const LayerSpec& spec = step.spec;
+    if (index >= step.header->totals.tasks) {
+      if (lane_index() == 0) rows = 0;
+      return;
+    }
+    const Request& owner = owner_of<&Request::first_task>(step, index);
+    if (lane_index() != 0) return;
+    request = owner;
+    const Task task = task_of(spec, request, index);
+    rows = task.rows;
+    kv_head = task.first_head;
+    first_query = static_cast<std::int32_t>(task.first_row / call.group.value);
+    first_member = static_cast<std::int32_t>(task.first_row % call.group.value);
+    first_segment = task.first_segment;
+    end_segment = task.first_segment + task.segments;
+    scale = call.scale * call.k_scale[kv_head];
+    grid = request.grid;
+    entries = step.pages + (request.table_row * step.columns);
+    // The token's list becomes its sequence. If that is not full, its last segments are empty.
+    if (spec.sparse()) {
+      const std::int32_t token = request.first_token + first_query;
+      entries = step.lists + (token * spec.topk);
+      list_length = step.list_lengths[token];
+      grid = segment_grid(visibility(call), request.tile.keys, request.tile.min_segment,
+                          request.grid.count > 1);
+    }
+    const Sight sight = visibility(call).sight(first_query, row(call, rows - 1).query);
+    keys =
+        sight.any & KeyRange{.begin = grid[first_segment].begin, .end = grid[end_segment - 1].end};
+    unmasked = sight.all;
+  }
+
+  [[nodiscard]] OCTAVO_DEVICE Visibility visibility(const AttendArguments& call) const {
+    return visibility_of(call.step.spec, request, call.step.marks, list_length);
+  }
+
+  /// Past the task's rows, its last.
+  [[nodiscard]] OCTAVO_DEVICE Row row(const AttendArguments& call, int index) const {
+    const std::int32_t member = first_member + std::min(index, rows - 1);
+    const std::int32_t queries = member / call.group;
+    return {.query = first_query + queries,
+            .head = member + ((kv_head - queries) * call.group.value)};
+  }
+
+  Request request;
+  std::int32_t rows;  ///< Or 0, once the step has no more tasks.
+  std::int32_t kv_head;
+  std::int32_t first_query;
+  std::int32_t first_member;  ///< Of the first query's group of heads.
+  std::int32_t first_segment;
+  std::int32_t end_segment;
+  float scale;
+  SegmentGrid grid;
+  KeyRange keys;  ///< All that the task reads.
+  KeyRange unmasked;
+  const std::int32_t* entries;  ///< The sequence's pages, or the token's slots.
+  std::int32_t list_length;
+  std::uint8_t spoiled[64];  ///< For each key of a tile, whether its value is not finite.
+};
+
+}  // namespace octavo::cuda

@@ -1,0 +1,71 @@
+#include "cuda/support.h"
+
+#include <cstdint>
+#include <limits>
+
+#include "core/access.h"
+#include "cuda/tiling.h"
+
+namespace octavo::cuda {
+namespace {
+
+constexpr int kAlignment = 16;
+
+template <class... Parts>
+[[noreturn]] void refuse(const Check& check, const Parts&... parts) {
+  check.fail("CUDA does not support ", parts...);
+}
+
+void validate_size(const Check& check, const char* name, std::int64_t size, std::int64_t step) {
+  if (size % step != 0)
+    refuse(check, "a ", name, " of ", size, "; in this format it must be a multiple of ", step);
+}
+
+}  // namespace
+
+void validate_storage(const Check& check, const LayerSpec& spec, std::int64_t num_blocks) {
+  if (spec.kind == LayerSpec::Kind::kIndexer) refuse(check, "the indexer");
+  if (spec.dtype == DType::kFloat32)
+    check.fail<TypeError>("CUDA does not support the dtype float32; use bfloat16 or float16");
+  if (spec.kv_format == KvFormat::kNvfp4) refuse(check, "the kv_format 'nvfp4'");
+  const std::int64_t step = kAlignment / (spec.kv_format == KvFormat::kFp8E4M3 ? 1 : 2);
+  validate_size(check, "head_dim", spec.head_dim, step);
+  validate_size(check, spec.latent() ? "v_dim" : "v_head_dim", spec.v_dim(), step);
+  if (spec.kv_format == KvFormat::kFp8DsMla &&
+      (spec.v_dim() != kLatent || spec.head_dim > kLatent + kRope)) {
+    refuse(check, "'fp8_ds_mla' with a head_dim of ", spec.head_dim, " and a v_dim of ",
+           spec.v_dim(), "; it takes a latent of ", kLatent, " and a rope of up to ", kRope);
+  }
+  constexpr std::int64_t kMaxSlots = std::numeric_limits<std::int32_t>::max();
+  if (num_blocks > kMaxSlots / spec.block_size) {
+    refuse(check, num_blocks, " pages of ", spec.block_size, " tokens; a cache holds at most ",
+           kMaxSlots, " tokens");
+  }
+}
+
+void validate_spec(const Check& check, const LayerSpec& spec, std::int64_t num_blocks) {
+  validate_storage(check, spec, num_blocks);
+  const HeadSize most = spec.latent() ? head_size(spec) : HeadSize{kLargestHead, kLargestHead};
+  if (spec.head_dim > most.key)
+    refuse(check, "a head_dim of ", spec.head_dim, "; the largest is ", most.key);
+  if (spec.v_dim() > most.value) {
+    refuse(check, spec.latent() ? "a v_dim of " : "a v_head_dim of ", spec.v_dim(),
+           "; the largest is ", most.value);
+  }
+}
+
+void validate_rows(const Check& check, std::initializer_list<NamedView> arrays) {
+  for (const auto& [name, view] : arrays) {
+    const int last = view.rank - 1;
+    std::int64_t bits = reinterpret_cast<std::intptr_t>(view.data);
+    bits |= view.shape[last] * dtype_size(view.dtype);
+    for (int axis = 0; axis < last; ++axis)
+      bits |= view.shape[axis] > 1 ? stride_bytes(view, axis) : 0;
+    if (view.shape[0] > 0 && bits % kAlignment != 0) {
+      refuse(check, "the layout of ", name, ", whose rows start or end on multiples of only ",
+             bits & -bits, " bytes; they need multiples of ", kAlignment);
+    }
+  }
+}
+
+}  // namespace octavo::cuda
