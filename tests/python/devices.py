@@ -7,6 +7,7 @@ import os
 import sys
 import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -121,7 +122,7 @@ def bytes_of(tensor):
 class Twin:
     """The device's copy of a storage. While somebody holds it, it keeps its address."""
 
-    alive = weakref.WeakValueDictionary()
+    alive: ClassVar = weakref.WeakValueDictionary()
 
     def __init__(self, host):
         self.host, self.buffer = host, current.allocate(len(host))

@@ -230,9 +230,17 @@ class Step:
         self.scratch = self.memory.array(plan.scratch_bytes, dtype=torch.uint8)
         return plan.bind(self.scratch, self.batch())
 
+    def caches(self):
+        return {"k_cache": self.k_cache, "v_cache": self.v_cache}
+
+    def append_arguments(self):
+        return {"k": self.k, "v": self.v, **self.caches(), **self.scales}
+
+    def run_arguments(self):
+        return {"q": self.q, **self.caches(), "out": self.out, "lse": self.lse, **self.options}
+
     def run(self, binding=None):
-        binding = binding or self.bind()
-        binding.run(self.q, self.k_cache, self.v_cache, out=self.out, lse=self.lse, **self.options)
+        (binding or self.bind()).run(**self.run_arguments())
         self.memory.check_guards()
         return self
 
@@ -315,11 +323,15 @@ class MlaStep(Step):
         counts = torch.zeros(len(entries), self.kv_lens[seq] + 1, dtype=torch.int64)
         return counts.scatter_add(1, entries, torch.ones_like(entries))[:, 1:]
 
-    def run(self, binding=None):
-        options = {"scale": self.options["scale"], "indices": self.indices}
-        (binding or self.bind()).run(self.q, self.kv_cache, out=self.out, lse=self.lse, **options)
-        self.memory.check_guards()
-        return self
+    def caches(self):
+        return {"kv_cache": self.kv_cache}
+
+    def append_arguments(self):
+        return {"kv": self.kv, **self.caches()}
+
+    def run_arguments(self):
+        arrays = {"q": self.q, **self.caches(), "out": self.out, "lse": self.lse}
+        return arrays | {"scale": self.options["scale"], "indices": self.indices}
 
 
 def random_lists(seqs, topk, gaps=0.2):

@@ -24,6 +24,7 @@ namespace {
 using boost::context::detail::fcontext_t;
 using boost::context::detail::jump_fcontext;
 using boost::context::detail::make_fcontext;
+using boost::context::detail::ontop_fcontext;
 using boost::context::detail::transfer_t;
 
 // The odd part keeps the tops of the stacks out of each other's cache sets.
@@ -108,15 +109,21 @@ std::mt19937 generator;
 std::set<Stop> met;
 Stop dropped;
 
-// Each side of a switch tells the other where to keep its context.
-void keep(transfer_t from) { *static_cast<fcontext_t*>(from.data) = from.fctx; }
+// Through a function on top, a switch ends in a return, which the processor predicts. A plain jump
+// would spoil its record of calls, and make every later return a miss.
+void switch_to(fcontext_t other, fcontext_t& own) {
+  ontop_fcontext(other, &own, [](transfer_t from) {
+    *static_cast<fcontext_t*>(from.data) = from.fctx;
+    return from;
+  });
+}
 
 void resume(int thread, fcontext_t& own) {
   place.thread = thread;
-  keep(jump_fcontext(threads[thread].context, &own));
+  switch_to(threads[thread].context, own);
 }
 
-void leave() { keep(jump_fcontext(scheduler, &threads[place.thread].context)); }
+void leave() { switch_to(scheduler, threads[place.thread].context); }
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
@@ -153,7 +160,7 @@ void check_aligned(const void* at, std::size_t bytes, Site site) {
 }
 
 void start(transfer_t from) {
-  keep(from);
+  jump_fcontext(from.fctx, nullptr);
   launch->entry->run(launch->arguments.data());
   for (const Copy& copy : threads[place.thread].copies) check_untouched(copy);
   meet(kExit, nullptr, {});
@@ -176,7 +183,8 @@ void run_warp(int warp) {
 void run_block() {
   std::memset(place.shared.data(), kPoison, round_up<std::size_t>(place.shared.size(), 128));
   for (int i = 0; i < launch->threads; ++i) {
-    threads[i].context = make_fcontext(stacks.data() + ((i + 1) * kStackBytes), kStackBytes, start);
+    std::byte* const top = stacks.data() + ((i + 1) * kStackBytes);
+    threads[i].context = jump_fcontext(make_fcontext(top, kStackBytes, start), nullptr).fctx;
     threads[i].copies.clear();
     threads[i].groups = 0;
   }
@@ -240,9 +248,8 @@ std::vector<std::string> sites() {
 }
 
 void drop(const std::string& site) {
-  for (const Stop& stop : met) {
-    if (text(stop) == site) dropped = stop;
-  }
+  const auto found = std::ranges::find_if(met, [&](const Stop& stop) { return text(stop) == site; });
+  dropped = found != met.end() ? *found : Stop{};
 }
 
 void meet(const Collective& collective, void* operands, Site site) {

@@ -52,7 +52,7 @@ void reset(std::uint32_t seed);
 /// The barriers and waits that kernels have met, each as "name at file:line".
 std::vector<std::string> sites();
 
-/// Plants a fault: from now on, one of sites() does nothing.
+/// Plants a fault: from now on, one of sites() does nothing. Any other text takes it out again.
 void drop(const std::string& site);
 
 // The rest is for the running thread.

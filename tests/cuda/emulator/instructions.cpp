@@ -177,9 +177,16 @@ void mma(DType dtype, float (&sums)[4], const std::uint32_t (&a)[4], std::uint64
 }
 
 std::uint32_t narrow(DType dtype, float value) {
-  if (dtype == DType::kFloat16 || std::isnan(value)) return kHalf.encode(value);
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const auto bits = [](float x) { return std::bit_cast<std::uint32_t>(x); };
+  const auto without = [](int places, std::uint32_t x) {
+    return (x + (1 << (places - 1)) - 1 + ((x >> places) & 1)) >> places;
+  };
+  if (std::isnan(value)) return 0x7fff;
+  if (dtype == DType::kBFloat16) return without(16, bits(value));
+  const float size = std::min(std::abs(value), 0x1p16F);
+  // The last place of 0.5 is that of a subnormal half.
+  return (std::signbit(value) ? 0x8000 : 0) |
+         (size < 0x1p-14F ? bits(size + 0.5F) - bits(0.5F) : without(13, bits(size * 0x1p-112F)));
 }
 
 float widen(DType dtype, std::uint32_t bits) {
