@@ -13,6 +13,8 @@ import octavo
 
 __all__ = ["context_parallel", "gather_heads", "head_shard", "key_shard"]
 
+_ROW_FLOATS = 4  # On a GPU, rows start on multiples of 16 bytes.
+
 
 def head_shard(
     q_heads: int, kv_heads: int = 1, *, group: dist.ProcessGroup | None = None
@@ -69,14 +71,16 @@ def context_parallel(
     v_dim = spec.v_dim if isinstance(spec, octavo.MlaSpec) else spec.v_head_dim
     # A row of the state is its output and then its lse. Each rank merges an equal share of rows.
     rows = q.shape[:2].numel()
-    states = q.new_empty(world, -(-rows // world), 1, v_dim + 1, dtype=torch.float32)
-    own, spare = states.view(-1, v_dim + 1).tensor_split([rows])
+    width = (v_dim // _ROW_FLOATS + 1) * _ROW_FLOATS
+    states = q.new_empty(world, -(-rows // world), 1, width, dtype=torch.float32)
+    own, spare = states.view(-1, width).tensor_split([rows])
+    own = own.unflatten(0, q.shape[:2])
     spare.fill_(-torch.inf)
 
     # A rank that fails still takes part, or its next call would be paired with the wrong one.
     refusal = None
     try:
-        _run_own_keys(binding, q, caches, options, own.unflatten(0, q.shape[:2]), (rank, world))
+        _run_own_keys(binding, q, caches, options, own[..., : v_dim + 1], (rank, world))
     except (TypeError, ValueError) as error:
         refusal = error
     refuser = q.new_tensor(-1 if refusal is None else rank, dtype=torch.int32)
@@ -90,7 +94,7 @@ def context_parallel(
     def gather(share: torch.Tensor) -> torch.Tensor:
         return torch.unflatten(torch.cat(_all_gather(share, group))[:rows, 0], 0, q.shape[:2])
 
-    out, lse = octavo.merge_states(list(parts[..., :-1]), list(parts[..., -1]))
+    out, lse = octavo.merge_states(list(parts[..., :v_dim]), list(parts[..., v_dim]))
     out = gather(out.to(q.dtype))
     return (out, gather(lse)) if return_lse else out
 

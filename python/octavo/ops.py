@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
-from torch.nn.functional import pad
 
 import octavo
 
@@ -71,6 +70,7 @@ def _bind_pages(
         max_tokens=max(len(q), 1),
         max_seqs=max(seqs, 1),
         max_kv_len=max(width, 1) * spec.block_size,
+        device=q.device,
     )
     return plan.bind(scratch, octavo.Batch(query_lens, kv_lens, block_table, **masks))
 
@@ -86,7 +86,13 @@ def _bind_states(
     save_slots: Tensor | None,
 ) -> Any:
     seqs = query_lens.numel()
-    plan = octavo.Plan(spec, num_slots=len(state), max_tokens=max(len(x), 1), max_seqs=max(seqs, 1))
+    plan = octavo.Plan(
+        spec,
+        num_slots=len(state),
+        max_tokens=max(len(x), 1),
+        max_seqs=max(seqs, 1),
+        device=x.device,
+    )
     batch = octavo.Batch(
         query_lens, state_slots=state_slots, has_state=has_state, save_slots=save_slots
     )
@@ -161,7 +167,10 @@ def attention(
 def batch_slots(
     query_lens: Tensor, kv_lens: Tensor, block_table: Tensor, *, block_size: int, tokens: int
 ) -> Tensor:
-    """The ``slots`` at which ``Binding.append`` would store a step, padded to ``tokens`` by -1."""
+    """The ``slots`` at which ``Binding.append`` would store a step, padded to ``tokens`` by -1.
+
+    On a GPU it waits for nothing, so a token that would be refused gets -1 instead.
+    """
     seqs, width = _shape("block_table", block_table, 2)
     batch = {"query_lens": query_lens, "kv_lens": kv_lens, "block_table": block_table}
     for name, x in batch.items():
@@ -169,25 +178,40 @@ def batch_slots(
             raise TypeError(f"{name} is {x.dtype}, but must be int32 or int64")
         if x is not block_table and x.shape != (seqs,):
             raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{seqs}]")
+    query_lens, kv_lens = (x.to(block_table.device, torch.int64) for x in (query_lens, kv_lens))
     fits = (query_lens > 0) & (query_lens <= kv_lens) & (kv_lens <= width * block_size)
+    if block_table.is_cpu:
+        _check_lengths(query_lens, kv_lens, fits, width * block_size, tokens)
+    if block_table.numel() == 0:
+        return query_lens.new_full((tokens,), -1)
+    ends = query_lens.clamp(0, tokens + 1).cumsum(0)
+    index = torch.arange(tokens, device=ends.device)
+    rows = torch.searchsorted(ends, index, right=True).clamp_(max=seqs - 1)
+    live = fits[rows] & (index < ends[-1]) & (ends[-1] <= tokens)
+    positions = (index + (kv_lens - ends)[rows]) * live
+    pages = block_table[rows, positions // block_size].long()
+    for row in rows[live & (pages < 0)].tolist() if block_table.is_cpu else ():
+        raise ValueError(f"block_table[{row}] has a negative entry, but the step writes that page")
+    return (pages * block_size + positions % block_size).masked_fill_(~live | (pages < 0), -1)
+
+
+def _check_lengths(
+    query_lens: Tensor, kv_lens: Tensor, fits: Tensor, longest: int, tokens: int
+) -> None:
     for seq in (~fits & (query_lens != 0)).nonzero().flatten().tolist():
         raise ValueError(
             f"query_lens[{seq}] is {int(query_lens[seq])} and kv_lens[{seq}] {int(kv_lens[seq])}, "
-            f"but 0 <= query_len <= kv_len <= {width * block_size}, a row of block_table, must hold"
+            f"but 0 <= query_len <= kv_len <= {longest}, a row of block_table, must hold"
         )
     if (live := int(query_lens.sum())) > tokens:
         raise ValueError(f"tokens is {tokens}, but must be at least sum(query_lens), {live}")
-    rows = torch.repeat_interleave(query_lens)
-    positions = torch.arange(live) + (kv_lens - query_lens.cumsum(0))[rows]
-    pages = block_table[rows, positions // block_size].long()
-    for row in rows[pages < 0].tolist():
-        raise ValueError(f"block_table[{row}] has a negative entry, but the step writes that page")
-    return pad(pages * block_size + positions % block_size, (0, tokens - live), value=-1)
 
 
 @batch_slots.register_fake
-def _(query_lens: Tensor, *_: Tensor, block_size: int, tokens: int) -> Tensor:
-    return query_lens.new_empty(tokens, dtype=torch.int64)
+def _(
+    query_lens: Tensor, kv_lens: Tensor, block_table: Tensor, *, block_size: int, tokens: int
+) -> Tensor:
+    return block_table.new_empty(tokens, dtype=torch.int64)
 
 
 @_op("k_cache", "v_cache")

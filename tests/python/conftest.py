@@ -1,3 +1,4 @@
+import sys
 import zlib
 
 import pytest
@@ -104,6 +105,21 @@ def pretrained():
 
 
 @pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command; return its exit code or message, its stdout and its stderr."""
+    from octavo.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
 def logits(monkeypatch):
     """The logits that the sampler is given, by request and position."""
     import torch
@@ -112,9 +128,9 @@ def logits(monkeypatch):
 
     seen, pick = {}, Sampler.pick
 
-    def record(self, row, request, position):
-        seen[request, position] = row
-        return pick(self, row, request, position)
+    def record(self, rows):
+        seen.update({place: row.to("cpu", copy=True) for place, row in rows.items()})
+        return pick(self, rows)
 
     monkeypatch.setattr(Sampler, "pick", record)
     return lambda request, prompt, new: torch.stack(

@@ -2,8 +2,15 @@
 
 import random
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+import octavo
+
+needs_gpu = pytest.mark.skipif(
+    not (octavo._core._cuda()[1] and torch.cuda.is_available()), reason="there is no GPU"
+)
 
 VOCAB = 97
 _MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}

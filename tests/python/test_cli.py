@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import octavo
-from models import tiny_model
-from octavo.cli import main
+from models import needs_gpu, tiny_model
 from octavo.cli.prompts import read_prompts
 from octavo.cli.streaming import Answer
 from octavo.cli.terminal import printable
@@ -40,20 +40,6 @@ def folder(model, tokenizer, tmp_path_factory):
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return path
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """Run the command; return its exit code or message, its stdout and its stderr."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.slow
@@ -216,6 +202,14 @@ def test_prompt_files_that_cannot_be_read(tmp_path, name, content, message):
         read_prompts(tmp_path / name)
 
 
+@needs_gpu
+def test_generate_on_a_gpu(cli, folder):
+    code, out, _ = cli("generate", "-m", folder, "--device", "cuda", "-n", 4, "--json")
+    report = json.loads(out)
+    assert (code, report["device"], report["new_tokens"]) == (0, "cuda:0", 12)
+    assert report["replayed_steps"] == report["steps"]
+
+
 def test_info(cli):
     report = json.loads(cli("info", "--json")[1])
     assert (report["octavo"], report["isa"], report["threads"]) == (
@@ -224,6 +218,39 @@ def test_info(cli):
         2,
     )
     assert report["build"] in cli("info")[1]
+
+
+@pytest.mark.parametrize(
+    ("status", "lines"),
+    [
+        (("", [], "not in this build"), ["not built", "none: not in this build"]),
+        (("80 90", [], "no driver"), ["sm_80, sm_90", "none: no driver"]),
+        (("90", ["A (sm_90)", "B (sm_90)"], ""), ["sm_90", "A (sm_90); B (sm_90)"]),
+    ],
+)
+def test_info_tells_of_cuda(cli, monkeypatch, status, lines):
+    monkeypatch.setattr(octavo._core, "_cuda", lambda: status)
+    *_, built, gpus, note = cli("info")[1].splitlines()
+    assert [line.split(maxsplit=1)[1] for line in (built, gpus)] == lines
+    assert "compiled and emulated but has not run on a GPU" in note
+    cuda = json.loads(cli("info", "--json")[1])["cuda"]
+    assert (cuda["gpus"], cuda["problem"], cuda["note"]) == (status[1], status[2] or None, note)
+
+
+@pytest.mark.parametrize("command", ["generate", "bench"])
+@pytest.mark.parametrize(
+    ("device", "gpus", "in_torch", "message"),
+    [
+        ("gpu", ["A"], True, "--device is 'gpu', but must be cpu, cuda or cuda:N"),
+        ("cuda", [], True, "--device is cuda, but no GPU can be used: no driver"),
+        ("cuda", ["A"], False, "cannot use CUDA here"),
+        ("cuda:1", ["A"], True, "--device is cuda:1, but the last GPU is cuda:0"),
+    ],
+)
+def test_a_device_that_cannot_be_used(cli, monkeypatch, command, device, gpus, in_torch, message):
+    monkeypatch.setattr(octavo._core, "_cuda", lambda: ("90", gpus, "no driver"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: in_torch)
+    assert message in cli(command, "--device", device)[0]
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch):

@@ -43,13 +43,13 @@ def needle(monkeypatch, logits, lone_runs):
         prompts = PROMPTS[:requests]
         expected = [lone(prompt) for prompt in [*prompts, FOLLOW_UP]]
         layout = octavo.CacheLayout(KV_BLOCKS, KV_BLOCK_SIZE, KERNEL_BLOCK_SIZE, shared=shared)
-        steps, bind, attend = [], KvCache.bind, Attention.run
+        steps, describe, attend = [], KvCache.describe, Attention.run
 
         def record(cache, live, *lengths):
-            layers = bind(cache, live, *lengths)
-            [pages] = (bound.storage for bound in layers if isinstance(bound.layer, Attention))
+            layers = zip(cache._layers, cache._storage, strict=True)
+            [pages] = (storage for layer, storage in layers if isinstance(layer, Attention))
             steps.append((len(live), cache.pools[None].table(live)[0], pages))
-            return layers
+            return describe(cache, live, *lengths)
 
         def attend_and_write_padding(layer, binding, storage, out, q, k, v, *options):
             if len(k) == BUCKET:
@@ -62,7 +62,7 @@ def needle(monkeypatch, logits, lone_runs):
                     octavo.append_kv(k_pad, v_pad, *storage, slots)
             attend(layer, binding, storage, out, q, k, v, *options)
 
-        monkeypatch.setattr(KvCache, "bind", record)
+        monkeypatch.setattr(KvCache, "describe", record)
         monkeypatch.setattr(Attention, "run", attend_and_write_padding)
         runner = Runner(hybrid(padding), buckets=[BUCKET, 1600], layout=layout)
         updates = runner.stream(prompts, NEW)

@@ -1,19 +1,26 @@
 """The contenders for attention."""
 
 import itertools
-from collections.abc import Callable
+import logging
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import octavo
-from octavo.bench.contenders import Call, bind, check_close, seeded
+from octavo.bench.contenders import Call, WrongResultError, bind, check_close, seeded
 from octavo.bench.pool import Pool
 from octavo.bench.shapes import Shape
 
+_log = logging.getLogger("octavo.bench")
 _MAX_LAYERS = 4096
+
+_Attend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def _queries(shape: Shape) -> torch.Tensor:
@@ -28,7 +35,7 @@ def _check(name: str, shape: Shape, out: torch.Tensor, k: torch.Tensor, v: torch
     for query in {0, count // 2, count - 1}:
         visible = shape.visible(seq, query)
         keys = slice(visible.start - first, visible.stop - first)
-        rows = q[query - count].double().view(shape.kv_heads, -1, shape.head_dim)
+        rows = q[query - count].to(k.device, torch.float64).view(shape.kv_heads, -1, shape.head_dim)
         scores = rows @ k[:, keys].double().mT * shape.head_dim**-0.5
         if shape.softcap:
             scores = shape.softcap * (scores / shape.softcap).tanh()
@@ -62,6 +69,7 @@ def octavo_attention(shape: Shape, pool: Pool) -> Call:
         table[seq, columns[seq]] = pages[seq]
     q = torch.full((tokens, shape.q_heads, shape.head_dim), torch.nan, dtype=torch.bfloat16)
     q[: sum(shape.query_lens)] = _queries(shape)
+    q = q.to(pool.device)
     out = torch.empty_like(q)
 
     spec = octavo.AttentionSpec(
@@ -81,6 +89,7 @@ def octavo_attention(shape: Shape, pool: Pool) -> Call:
         max_seqs=seqs,
         max_kv_len=keys,
         max_threads=shape.threads,
+        device=pool.device,
     )
     plan = plan if shape.split else plan._unsplit()
     padding = (0,) * (seqs - live)
@@ -98,44 +107,86 @@ def octavo_attention(shape: Shape, pool: Pool) -> Call:
     return lambda: binding.run(q, *next(cycle), out=out)
 
 
-def torch_attention(shape: Shape, pool: Pool) -> dict[str, Call]:
-    """Each way of giving SDPA the needed keys, contiguous; queries and masks are ready made."""
-    shape = replace(shape, softcap=None)  # SDPA has none, so it is let off that work.
-    batch, count, needed = len(shape.kv_lens), shape.query_lens[0], shape.needed(0)
-    at_most = _MAX_LAYERS if shape.from_dram else 1
-    layers = pool.layers(batch, shape.kv_heads, len(needed), shape.head_dim, at_most=at_most)
-    cycle = itertools.cycle(layers)
-    q = _queries(shape).view(batch, count, shape.q_heads, -1).transpose(1, 2).contiguous()
+class _Sdpa:
+    """SDPA is given the needed keys, contiguous; queries and masks are ready made."""
 
-    mask = torch.full((count, len(needed)), -torch.inf)
-    for query in range(count):
-        keys = shape.visible(0, query)
-        mask[query, keys.start - needed.start : keys.stop - needed.start] = 0
+    def __init__(self, shape: Shape, pool: Pool) -> None:
+        self._shape = shape = replace(shape, softcap=None)  # SDPA has none, so it is let off that.
+        batch, count, needed = len(shape.kv_lens), shape.query_lens[0], shape.needed(0)
+        at_most = _MAX_LAYERS if shape.from_dram else 1
+        layers = pool.layers(batch, shape.kv_heads, len(needed), shape.head_dim, at_most=at_most)
+        self._first, self._layers = layers[0], itertools.cycle(layers)
+        q = _queries(shape).view(batch, count, shape.q_heads, -1).transpose(1, 2)
+        self._q = q.contiguous().to(pool.device)
 
-    calls: dict[str, Call] = {}
-    for folded, dtype in itertools.product((True, False), (torch.bfloat16, torch.float32)):
-        # Folding puts a group's heads into the query length, so that they share each load of KV.
-        rows = q.view(batch, shape.kv_heads, -1, shape.head_dim) if folded else q
+    def way(self, folded: bool, dtype: torch.dtype = torch.bfloat16) -> "partial[torch.Tensor]":
+        """Folding puts a group's heads into the query length, so they share each load of KV."""
+        shape, q = self._shape, self._q
+        count, needed = shape.query_lens[0], shape.needed(0)
+        rows = q.view(len(q), shape.kv_heads, -1, shape.head_dim) if folded else q
         is_causal = shape.causal and count == len(needed) and not (folded or shape.window)
+        visible = [shape.visible(0, query) for query in range(count)]
         bias = None
-        if mask.any() and not is_causal:
-            bias = mask.repeat(rows.shape[2] // count, 1).to(dtype)
-        attend = partial(
+        if not is_causal and any(keys != needed for keys in visible):
+            mask = torch.full((count, len(needed)), -torch.inf, dtype=dtype)
+            for query, keys in enumerate(visible):
+                mask[query, keys.start - needed.start : keys.stop - needed.start] = 0
+            bias = mask.to(q.device).repeat(rows.shape[2] // count, 1)
+        return partial(
             scaled_dot_product_attention,
             rows.to(dtype),
             attn_mask=bias,
             is_causal=is_causal,
             enable_gqa=not folded,
         )
-        if dtype == torch.float32:
-            attend = partial(_widened, attend)
-        name = ("folded" if folded else "enable_gqa") + (", fp32" if dtype == torch.float32 else "")
-        k, v = layers[0]
-        out = attend(k, v).reshape(q.shape).transpose(1, 2).flatten(0, 1)
-        _check(f"torch ({name})", shape, out, k[-1], v[-1])
-        calls[name] = partial(lambda attend: attend(*next(cycle)), attend)
+
+    def checked(self, name: str, attend: _Attend) -> Call:
+        k, v = self._first
+        out = attend(k, v).reshape(self._q.shape).transpose(1, 2).flatten(0, 1)
+        _check(f"torch ({name})", self._shape, out, k[-1], v[-1])
+        return lambda: attend(*next(self._layers))
+
+
+def torch_attention(shape: Shape, pool: Pool) -> dict[str, Call]:
+    """Each way of calling SDPA on the CPU."""
+    sdpa, ways = _Sdpa(shape, pool), dict[str, _Attend]()
+    for name, folded in (("folded", True), ("enable_gqa", False)):
+        ways[name] = sdpa.way(folded)
+        ways[f"{name}, fp32"] = partial(_widened, sdpa.way(folded, torch.float32))
+    return {name: sdpa.checked(name, attend) for name, attend in ways.items()}
+
+
+def _widened(attend: _Attend, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return attend(k.float(), v.float())
+
+
+def torch_back_ends(shape: Shape, pool: Pool, back_ends: Iterable[str]) -> dict[str, Call]:
+    """Each way of calling SDPA that one of these back ends takes, and gets right."""
+    sdpa = _Sdpa(shape, pool)
+    folded, grouped = sdpa.way(folded=True), sdpa.way(folded=False)
+    calls = {}
+    for back_end in back_ends:
+        ways = {"folded": folded}
+        if back_end != "math":  # It would copy the keys for each head.
+            ways["enable_gqa"] = grouped
+        if back_end == "flash_attention" and grouped.keywords["attn_mask"] is not None:
+            # This is the only mask that it takes on a GPU.
+            mask = causal_lower_right(shape.query_lens[0], len(shape.needed(0)))
+            ways["enable_gqa, lower right"] = partial(grouped, attn_mask=mask)
+        for way, attend in ways.items():
+            name, only = f"{back_end}, {way}", getattr(SDPBackend, back_end.upper())
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    calls[name] = sdpa.checked(name, partial(_confined, only, attend))
+            except WrongResultError as error:
+                _log.warning("%s, and is left out", error)
+            except RuntimeError as error:
+                _log.info("torch (%s) refuses %s: %s", name, shape, error)
+    if not calls:
+        raise ValueError(f"no back end of torch runs {shape}")
     return calls
 
 
-def _widened(attend: Callable[..., torch.Tensor], k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return attend(k.float(), v.float())
+def _confined(only: SDPBackend, attend: _Attend, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(only):
+        return attend(k, v)

@@ -26,6 +26,13 @@ class Case:
     vs_torch: float | None = None
     of_roofline: float | None = None
     comparisons: tuple[Comparison, ...] = ()
+    # Those of SDPA that torch may use on a GPU.
+    back_ends: tuple[str, ...] = (
+        "flash_attention",
+        "cudnn_attention",
+        "efficient_attention",
+        "math",
+    )
 
 
 def _even(batch: int, queries: int, context: int) -> Shape:
@@ -119,3 +126,24 @@ CASES = (
     *_hybrid(),
     Case("call at context 16", replace(_even(1, 1, 16), from_dram=False), vs_torch=1),
 )
+
+
+def _on_gpu() -> Iterator[Case]:
+    """Here `of_roofline` is the share of the copy bandwidth. The targets are an H100's."""
+    for (name, queries), context in product((("decode", 1), ("verify", 5)), (8192, 27000)):
+        yield Case(f"{name} b8 {context}", _even(8, queries, context), 1, 0.85)
+    verify = _even(1, 5, 27000)
+    other = Comparison("verify", verify, at_most=1.2)
+    yield Case("decode b1 27000", _even(1, 1, 27000), comparisons=(other,))
+    other = Comparison("unsplit", replace(verify, split=False), at_least=4.3)
+    yield Case("verify b1 27000", verify, comparisons=(other,))
+    for heads in (4, 16):
+        yield Case(f"MLA {heads} heads b32 8192", MlaShape(heads, 8192, batch=32), of_roofline=0.8)
+    for heads in (4, 16):
+        sparse = MlaShape(heads, 32768, topk=2048, batch=32)
+        yield Case(f"sparse MLA {heads} heads b32, 2048 of 32768", sparse, of_roofline=0.6)
+    yield Case("gated delta decode b64", RecurrentShape(False, 64, 1), of_roofline=0.6)
+    yield Case("prefill 8192", _even(1, 8192, 8192), 1, back_ends=("flash_attention",))
+
+
+GPU_CASES = tuple(_on_gpu())

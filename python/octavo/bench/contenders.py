@@ -28,4 +28,4 @@ def seeded(seed: int) -> torch.Generator:
 
 
 def bind(plan: "octavo.Plan[Any, Any]", batch: octavo.Batch) -> Any:
-    return plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8), batch)
+    return plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=plan.device), batch)

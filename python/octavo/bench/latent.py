@@ -20,41 +20,45 @@ _LISTS = 61
 _DTYPES = {"": torch.bfloat16, ", fp32": torch.float32}
 
 
-def _bind_decode(spec: Any, context: int) -> tuple[Any, torch.Tensor]:
-    pages = torch.randperm(context // _BLOCK_SIZE, generator=seeded(2), dtype=torch.int32)
-    plan = octavo.Plan(spec, num_blocks=len(pages), max_tokens=1, max_seqs=1, max_kv_len=context)
-    return bind(plan, octavo.Batch([1], [context], pages[None])), pages
+def _bind_decode(spec: Any, shape: MlaShape | IndexerShape, pool: Pool) -> tuple[Any, torch.Tensor]:
+    """The binding, and the pages of the last sequence."""
+    batch, blocks = shape.batch, shape.batch * shape.context // _BLOCK_SIZE
+    table = torch.randperm(blocks, generator=seeded(2), dtype=torch.int32).view(batch, -1)
+    limits = {"max_tokens": batch, "max_seqs": batch, "max_kv_len": shape.context}
+    plan = octavo.Plan(spec, num_blocks=blocks, device=pool.device, **limits)
+    return bind(plan, octavo.Batch([1] * batch, [shape.context] * batch, table)), table[-1]
 
 
 def _layers(shape: MlaShape | IndexerShape, pool: Pool) -> list[torch.Tensor]:
-    return pool.arrays(shape.context // _BLOCK_SIZE, _BLOCK_SIZE, shape.head_dim)
+    return pool.arrays(shape.batch * shape.context // _BLOCK_SIZE, _BLOCK_SIZE, shape.head_dim)
 
 
 def _query(shape: MlaShape | IndexerShape) -> torch.Tensor:
-    return torch.randn(1, shape.heads, shape.head_dim, generator=seeded(1)).bfloat16()
+    return torch.randn(shape.batch, shape.heads, shape.head_dim, generator=seeded(1)).bfloat16()
 
 
-def _lists(shape: MlaShape) -> list[Any]:
-    """In ascending order, as the indexer gives them."""
+def _lists(shape: MlaShape, pool: Pool) -> list[Any]:
+    """In ascending order, as the indexer gives them. The sequences differ by their pages."""
     if shape.topk is None:
         return [None]
     shuffled = (torch.randperm(shape.context, generator=seeded(i)) for i in range(_LISTS))
-    return [keys[None, : shape.topk].sort().values.int() for keys in shuffled]
+    chosen = (keys[: shape.topk].sort().values.int() for keys in shuffled)
+    return [keys.repeat(shape.batch, 1).to(pool.device) for keys in chosen]
 
 
 def _check_mla(
     name: str, shape: MlaShape, out: torch.Tensor, cache: torch.Tensor, indices: Any
 ) -> None:
-    keys = cache.flatten(0, 1)[slice(None) if indices is None else indices[0]].double()
-    weights = (_query(shape)[0].double() @ keys.T * _SCALE).softmax(-1)
-    check_close(name, shape, out[..., : shape.v_dim], weights @ keys[:, : shape.v_dim])
+    """Compare the last sequence, whose pages `cache` has in order."""
+    keys = cache.flatten(0, 1)[slice(None) if indices is None else indices[-1]].double()
+    weights = (_query(shape)[-1].to(keys) @ keys.T * _SCALE).softmax(-1)
+    check_close(name, shape, out[-1, ..., : shape.v_dim], weights @ keys[:, : shape.v_dim])
 
 
 def octavo_mla(shape: MlaShape, pool: Pool) -> Call:
-    binding, pages = _bind_decode(
-        octavo.MlaSpec(shape.heads, _BLOCK_SIZE, "bfloat16", topk=shape.topk), shape.context
-    )
-    q, layers, lists = _query(shape), _layers(shape, pool), _lists(shape)
+    spec = octavo.MlaSpec(shape.heads, _BLOCK_SIZE, "bfloat16", topk=shape.topk)
+    binding, pages = _bind_decode(spec, shape, pool)
+    q, layers, lists = _query(shape).to(pool.device), _layers(shape, pool), _lists(shape, pool)
     out = binding.run(q, layers[0], scale=_SCALE, indices=lists[0])
     _check_mla("octavo", shape, out, layers[0][pages], lists[0])
     layer, indices = itertools.cycle(layers), itertools.cycle(lists)
@@ -63,7 +67,7 @@ def octavo_mla(shape: MlaShape, pool: Pool) -> Call:
 
 def torch_mla(shape: MlaShape, pool: Pool) -> dict[str, Call]:
     """SDPA with the heads as its queries. Its fused kernel needs values as wide as the keys."""
-    layers, lists = _layers(shape, pool), _lists(shape)
+    layers, lists = _layers(shape, pool), _lists(shape, pool)
     gathered = torch.empty(shape.keys, shape.head_dim, dtype=torch.bfloat16)
 
     def attend(q: torch.Tensor, width: int, cache: torch.Tensor, indices: Any) -> torch.Tensor:
@@ -101,7 +105,7 @@ def _check_choice(
 
 def octavo_indexer(shape: IndexerShape, pool: Pool) -> Call:
     spec = octavo.IndexerSpec(shape.heads, shape.head_dim, _BLOCK_SIZE, "bfloat16", topk=shape.topk)
-    binding, pages = _bind_decode(spec, shape.context)
+    binding, pages = _bind_decode(spec, shape, pool)
     q, weights, layers = _query(shape), _weights(shape), _layers(shape, pool)
     out = binding.run(q, weights, layers[0])
     _check_choice("octavo", shape, out[0], layers[0][pages])

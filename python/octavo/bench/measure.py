@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import octavo
 from octavo import _core
@@ -36,7 +36,7 @@ _CONTENDERS: dict[
 
 @dataclass(frozen=True)
 class Timing:
-    """The best time of each contender of a case."""
+    """The time of each contender of a case."""
 
     case: Case
     seconds: float
@@ -52,12 +52,19 @@ class Measurement:
     flops_per_second: float
 
 
+class Timer(Protocol):
+    @property
+    def seconds(self) -> float: ...
+
+    def burst(self) -> None: ...
+
+
 class _Timer:
     """Keeps the best mean time of a call over bursts."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.best = float("inf")
+        self.seconds = float("inf")
 
     def burst(self) -> None:
         start = time.perf_counter()
@@ -65,30 +72,35 @@ class _Timer:
         while (elapsed := time.perf_counter() - start) < _BURST_SECONDS:
             self._call()
             count += 1
-        self.best = min(self.best, elapsed / count)
+        self.seconds = min(self.seconds, elapsed / count)
 
 
-class _Contest:
-    def __init__(self, case: Case, pool: Pool) -> None:
-        self._case = case
-        octavo_call, torch_calls = _CONTENDERS[type(case.shape)]
-        self._own = _Timer(octavo_call(case.shape, pool))
-        self._others = [_Timer(octavo_call(other.shape, pool)) for other in case.comparisons]
-        self._peers = {name: _Timer(call) for name, call in torch_calls(case.shape, pool).items()}
+class Contest:
+    """Octavo on a case and on those that it is compared with, and torch's ways as its `peers`."""
 
-    def take_turns(self, round_number: int) -> None:
-        if round_number == 2 and self._peers:
-            limit = _HOPELESS * min(peer.best for peer in self._peers.values())
-            self._peers = {name: peer for name, peer in self._peers.items() if peer.best <= limit}
-        for timer in (self._own, *self._others, *self._peers.values()):
+    def __init__(
+        self, case: Case, pool: Pool, timer: Callable[[Call], Timer], peers: dict[str, Call]
+    ) -> None:
+        self.case = case
+        octavo_call, _ = _CONTENDERS[type(case.shape)]
+        self._own = timer(octavo_call(case.shape, pool))
+        self._others = [timer(octavo_call(other.shape, pool)) for other in case.comparisons]
+        self.peers = {name: timer(call) for name, call in peers.items()}
+
+    def drop_hopeless(self) -> None:
+        limit = _HOPELESS * min((peer.seconds for peer in self.peers.values()), default=0)
+        self.peers = {name: peer for name, peer in self.peers.items() if peer.seconds <= limit}
+
+    def take_turns(self) -> None:
+        for timer in (self._own, *self._others, *self.peers.values()):
             timer.burst()
 
     def timing(self) -> Timing:
         seconds, variant = min(
-            ((peer.best, name) for name, peer in self._peers.items()), default=(None, None)
+            ((peer.seconds, name) for name, peer in self.peers.items()), default=(None, None)
         )
-        others = tuple(timer.best for timer in self._others)
-        return Timing(self._case, self._own.best, seconds, variant, others)
+        others = tuple(timer.seconds for timer in self._others)
+        return Timing(self.case, self._own.seconds, seconds, variant, others)
 
 
 def _keep_freed_memory() -> None:
@@ -112,16 +124,20 @@ def measure(
     flops = _PROBE_FLOPS_PER_THREAD * octavo.num_threads()
     multiplier = _Timer(partial(_core._multiply_registers, flops))
 
-    contests: list[_Contest] = []
+    contests: list[Contest] = []
     for turn in track(range(rounds * len(cases))):
         round_number, index = divmod(turn, len(cases))
         if round_number == 0:
-            contests.append(_Contest(cases[index], pool))
-        contests[index].take_turns(round_number)
+            case = cases[index]
+            _, torch_calls = _CONTENDERS[type(case.shape)]
+            contests.append(Contest(case, pool, _Timer, torch_calls(case.shape, pool)))
+        elif round_number == 2:
+            contests[index].drop_hopeless()
+        contests[index].take_turns()
         for probe in (*readers, multiplier):
             probe.burst()
     return Measurement(
         timings=tuple(contest.timing() for contest in contests),
-        bytes_per_second=size / min(reader.best for reader in readers),
-        flops_per_second=flops / multiplier.best,
+        bytes_per_second=size / min(reader.seconds for reader in readers),
+        flops_per_second=flops / multiplier.seconds,
     )

@@ -9,27 +9,36 @@ import torch
 _HUGE_PAGE = 2 << 20
 
 
-class Pool:
-    """Random bfloat16 values on huge pages, where the system grants them."""
+def _huge_pages(size_bytes: int) -> torch.Tensor:
+    memory = mmap.mmap(-1, size_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    raw = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -raw.data_ptr() % _HUGE_PAGE
+    return raw[start : start + size_bytes]
 
-    def __init__(self, size_bytes: int) -> None:
-        memory = mmap.mmap(-1, size_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        raw = torch.frombuffer(memory, dtype=torch.uint8)
-        start = -raw.data_ptr() % _HUGE_PAGE
-        self.bytes = raw[start : start + size_bytes]
+
+class Pool:
+    """Random bfloat16 values on huge pages, where the system grants them, or on a GPU."""
+
+    def __init__(self, size_bytes: int, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        if self.device.type == "cpu":
+            self.bytes = _huge_pages(size_bytes)
+        else:
+            self.bytes = torch.empty(size_bytes, dtype=torch.uint8, device=device)
         # An odd length, so that no two pages come out alike.
         noise = torch.randn(4_000_037, generator=torch.Generator().manual_seed(0)).bfloat16()
         # Without this bit, no byte is NaN in FP8 either.
         noise.view(torch.int16).bitwise_and_(~0x40)
+        noise = noise.to(device)
         for part in self.bytes.view(torch.bfloat16).split(len(noise)):
             part.copy_(noise[: len(part)])
 
     @cached_property
     def states(self) -> "Pool":
         """A second pool, for contenders that write. As float32, its values are as random."""
-        return Pool(len(self.bytes))
+        return Pool(len(self.bytes), self.device)
 
     def arrays(
         self, *shape: int, dtype: torch.dtype = torch.bfloat16, at_most: int | None = None

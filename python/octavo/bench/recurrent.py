@@ -23,19 +23,27 @@ class _Layer:
     options: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-def _projection(shape: RecurrentShape, *sizes: tuple[int, int]) -> list[torch.Tensor]:
+def _random(device: torch.device, seed: int, *sizes: int) -> torch.Tensor:
+    return torch.rand(sizes, generator=seeded(seed)).to(device)
+
+
+def _projection(
+    shape: RecurrentShape, device: torch.device, *sizes: tuple[int, int]
+) -> list[torch.Tensor]:
     """Slices of one array, each [tokens, heads, dim], as a model makes them."""
     widths = [heads * dim for heads, dim in sizes]
-    whole = torch.randn(shape.tokens, sum(widths), generator=seeded(1)).bfloat16()
+    whole = torch.randn(shape.tokens, sum(widths), generator=seeded(1)).to(device, torch.bfloat16)
     return [x.unflatten(1, size) for x, size in zip(whole.split(widths, 1), sizes, strict=True)]
 
 
-def _gated_delta(shape: RecurrentShape) -> _Layer:
+def _gated_delta(shape: RecurrentShape, device: torch.device) -> _Layer:
     from transformers.models.qwen3_next import modeling_qwen3_next as source
 
     heads, k_dim, v_dim = shape.state
-    q, k, v = _projection(shape, (shape.groups, k_dim), (shape.groups, k_dim), (heads, v_dim))
-    gates = torch.rand(2, shape.tokens, heads, generator=seeded(2))
+    q, k, v = _projection(
+        shape, device, (shape.groups, k_dim), (shape.groups, k_dim), (heads, v_dim)
+    )
+    gates = _random(device, 2, 2, shape.tokens, heads)
     inputs = q, k, v, -gates[0], gates[1].bfloat16()
     repeated = (x.repeat_interleave(heads // shape.groups, 1) for x in (q, k))
     batched = [x.unflatten(0, (shape.batch, -1)) for x in (*repeated, *inputs[2:])]
@@ -49,13 +57,13 @@ def _gated_delta(shape: RecurrentShape) -> _Layer:
     return _Layer(spec, inputs, lambda state: rule(*batched, initial_state=state, **options)[0])
 
 
-def _mamba2(shape: RecurrentShape) -> _Layer:
+def _mamba2(shape: RecurrentShape, device: torch.device) -> _Layer:
     from transformers.models.bamba import modeling_bamba as source
 
     heads, dim, size = shape.state
-    x, b, c = _projection(shape, (heads, dim), (shape.groups, size), (shape.groups, size))
-    dt = torch.rand(shape.tokens, heads, generator=seeded(2)).bfloat16()
-    a, d = -torch.rand(heads, generator=seeded(3)), torch.rand(heads, generator=seeded(4))
+    x, b, c = _projection(shape, device, (heads, dim), (shape.groups, size), (shape.groups, size))
+    dt = _random(device, 2, shape.tokens, heads).bfloat16()
+    a, d = -_random(device, 3, heads), _random(device, 4, heads)
     update, scan = source.mamba2_selective_state_update, source.mamba2_chunk_scan
 
     def peer(state: torch.Tensor) -> Any:
@@ -71,11 +79,11 @@ def _mamba2(shape: RecurrentShape) -> _Layer:
     return _Layer(spec, (x, dt, a, b, c), peer, {"D": d})
 
 
-def _layer(shape: RecurrentShape) -> _Layer:
+def _layer(shape: RecurrentShape, device: torch.device) -> _Layer:
     from transformers import logging
 
     logging.set_verbosity_error()  # It would say that its GPU kernels are missing.
-    return _mamba2(shape) if shape.mamba2 else _gated_delta(shape)
+    return (_mamba2 if shape.mamba2 else _gated_delta)(shape, device)
 
 
 def _states(shape: RecurrentShape, pool: Pool) -> list[torch.Tensor]:
@@ -83,9 +91,13 @@ def _states(shape: RecurrentShape, pool: Pool) -> list[torch.Tensor]:
 
 
 def octavo_recurrent(shape: RecurrentShape, pool: Pool) -> Call:
-    layer, states = _layer(shape), _states(shape, pool)
+    layer, states = _layer(shape, pool.device), _states(shape, pool)
     plan = octavo.Plan(
-        layer.spec, num_slots=shape.batch, max_tokens=shape.tokens, max_seqs=shape.batch
+        layer.spec,
+        num_slots=shape.batch,
+        max_tokens=shape.tokens,
+        max_seqs=shape.batch,
+        device=pool.device,
     )
     binding = bind(
         plan, octavo.Batch([shape.queries] * shape.batch, state_slots=range(shape.batch))
@@ -98,5 +110,5 @@ def octavo_recurrent(shape: RecurrentShape, pool: Pool) -> Call:
 
 
 def torch_recurrent(shape: RecurrentShape, pool: Pool) -> dict[str, Call]:
-    peer, state = _layer(shape).peer, itertools.cycle(_states(shape, pool))
+    peer, state = _layer(shape, pool.device).peer, itertools.cycle(_states(shape, pool))
     return {"transformers": lambda: peer(next(state))}

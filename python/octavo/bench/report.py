@@ -50,8 +50,9 @@ def report(measurement: Measurement) -> Report:
     return Report(bandwidth / 1e9, peak / 1e9, results)
 
 
-def _result(timing: Timing, bandwidth: float, peak: float) -> Result:
-    case, shape = timing.case, timing.case.shape
+def compared(timing: Timing) -> Result:
+    """The ratios of its times. Whether it is `met` goes by its comparisons alone."""
+    case = timing.case
     comparisons = tuple(
         Figure(other.label, seconds / timing.seconds, other.at_least, other.at_most)
         for other, seconds in zip(case.comparisons, timing.comparison_seconds, strict=True)
@@ -59,19 +60,27 @@ def _result(timing: Timing, bandwidth: float, peak: float) -> Result:
     result = Result(case.name, timing.seconds * 1e3, comparisons, all(x.met for x in comparisons))
     if timing.torch_seconds is None:
         return result
+    return replace(
+        result,
+        torch_milliseconds=timing.torch_seconds * 1e3,
+        torch_variant=timing.torch_variant,
+        vs_torch=Figure("vs torch", timing.torch_seconds / timing.seconds, case.vs_torch),
+    )
+
+
+def _result(timing: Timing, bandwidth: float, peak: float) -> Result:
+    case, shape, result = timing.case, timing.case.shape, compared(timing)
+    if result.vs_torch is None:
+        return result
     floor, bound_by = max((shape.bytes / bandwidth, "memory"), (shape.flops / peak, "compute"))
-    vs_torch = Figure("vs torch", timing.torch_seconds / timing.seconds, case.vs_torch)
     of_roofline = Figure("of roofline", floor / timing.seconds, case.of_roofline)
-    fast = (vs_torch.met and of_roofline.met) or of_roofline.value >= _AT_THE_LIMIT
+    fast = (result.vs_torch.met and of_roofline.met) or of_roofline.value >= _AT_THE_LIMIT
     return replace(
         result,
         met=fast and result.met,
-        torch_milliseconds=timing.torch_seconds * 1e3,
-        torch_variant=timing.torch_variant,
         gigaflops=shape.flops / 1e9,
         flops_per_byte=shape.flops / shape.bytes,
         from_dram=getattr(shape, "from_dram", True),
         bound_by=bound_by,
-        vs_torch=vs_torch,
         of_roofline=of_roofline,
     )

@@ -25,6 +25,8 @@ class Shape:
     # Sequences, tokens and keys that the arrays are padded to.
     padded_to: tuple[int, int, int] = (0, 0, 0)
 
+    written_bytes = 0
+
     def visible(self, seq: int, query: int) -> range:
         """The keys that one query sees."""
         kv_len = self.kv_lens[seq]
@@ -53,14 +55,16 @@ class Shape:
 
 @dataclass(frozen=True)
 class MlaShape:
-    """One token of MLA, in bfloat16 on shuffled pages."""
+    """One token of MLA for each of `batch` sequences, in bfloat16 on shuffled pages."""
 
     heads: int
     context: int
     topk: int | None = None
+    batch: int = 1
 
     head_dim = 576
     v_dim = 512
+    written_bytes = 0
 
     @property
     def keys(self) -> int:
@@ -68,11 +72,11 @@ class MlaShape:
 
     @property
     def bytes(self) -> int:
-        return self.keys * self.head_dim * 2
+        return self.batch * self.keys * self.head_dim * 2
 
     @property
     def flops(self) -> int:
-        return self.keys * self.heads * (self.head_dim + self.v_dim) * 2
+        return self.batch * self.keys * self.heads * (self.head_dim + self.v_dim) * 2
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,9 @@ class IndexerShape:
     context: int
     topk: int
 
+    batch = 1
     head_dim = 128
+    written_bytes = 0
 
     @property
     def bytes(self) -> int:
@@ -121,6 +127,11 @@ class RecurrentShape:
         return self.batch * math.prod(self.state) * 4
 
     @property
+    def written_bytes(self) -> int:
+        """They count too where the limit is a copy's bandwidth."""
+        return self.bytes
+
+    @property
     def flops(self) -> int:
         """A token updates the state and reads it out; the delta rule also predicts from it."""
         return self.tokens * math.prod(self.state) * (4 if self.mamba2 else 6)
@@ -133,7 +144,7 @@ class PoolShape:
     blocks: int
 
     request_blocks = 64
-    bytes = 0
+    bytes = written_bytes = 0
     flops = 0
 
 

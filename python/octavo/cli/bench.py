@@ -1,5 +1,8 @@
 """`octavo bench`."""
 
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -7,12 +10,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from octavo.bench.cases import CASES
+from octavo.bench.cases import CASES, GPU_CASES, Case
 from octavo.cli.info import facts
-from octavo.cli.terminal import JsonFlag, Threads, print_json, use_threads
+from octavo.cli.terminal import (
+    Device,
+    JsonFlag,
+    Threads,
+    describe_device,
+    find_device,
+    print_json,
+    use_threads,
+)
 
 if TYPE_CHECKING:
-    from octavo.bench.report import Figure, Report
+    import torch
+
+    from octavo.bench.report import Figure, Result
 
 
 def bench(
@@ -20,9 +33,15 @@ def bench(
         list[str] | None, typer.Argument(help="Run only the cases whose name holds one of these.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 7,
+    device: Device = "cpu",
     pool_mib: Annotated[
-        int, typer.Option(min=16, help="MiB of keys and values; far more than the caches hold.")
-    ] = 1024,
+        int | None,
+        typer.Option(
+            min=16,
+            help="MiB of keys and values; far more than the caches hold. "
+            "[default: 1024; 4096 on a GPU]",
+        ),
+    ] = None,
     plot: Annotated[bool, typer.Option("--plot", help="Draw the roofline and the ratios.")] = False,
     picture: Annotated[Path, typer.Option(help="Where --plot draws.")] = Path("octavo-bench.png"),
     model: Annotated[
@@ -40,13 +59,18 @@ def bench(
 ) -> None:
     """Time Octavo against torch and against this machine's roofline."""
     use_threads(threads)
+    if device != "cpu":
+        if plot or model is not None:
+            raise ValueError(f"--device is {device}, but --plot and --model are for the CPU")
+        cases = _choose_cases(GPU_CASES, names)
+        _bench_gpu(cases, rounds, (pool_mib or 4096) << 20, find_device(device), as_json)
+        return
     if model is not None:
         if plot:
             raise ValueError("--plot draws the kernels' cases, so it does not go with --model")
         _bench_model(model, names, context, as_json)
         return
-    chosen = _choose([case.name for case in CASES], names)
-    cases = [case for case in CASES if case.name in chosen]
+    cases = _choose_cases(CASES, names)
     if plot:
         # Whatever is missing shows before minutes of measuring.
         from octavo.bench.plot import plot as draw
@@ -56,16 +80,54 @@ def bench(
                 f"--picture is {picture}, but must be a .png, .svg or .pdf in a folder that exists"
             )
 
-    from rich.console import Console
-    from rich.progress import track
-
     from octavo.bench.measure import measure
     from octavo.bench.report import report
 
     machine = facts()
+    result = report(measure(cases, rounds, (pool_mib or 1024) << 20, _progress()))
+    setting = f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}"
+    if plot:
+        draw(result, f"Octavo in bfloat16 ({setting})", picture)
+    if as_json:
+        print_json({**machine, **asdict(result)})
+        return
+    _print_table(result.results, "of roofline")
+    print(
+        f"{setting}; roofline from "
+        f"{result.gigabytes_per_second:.1f} GB/s and {result.gigaflops_per_second:.0f} GFLOP/s. "
+        "Targets are in brackets; 80% of the roofline meets a case's first two."
+    )
+
+
+def _bench_gpu(
+    cases: list[Case], rounds: int, pool_bytes: int, device: "torch.device", as_json: bool
+) -> None:
+    from octavo.bench.gpu import measure_gpu
+
+    result, gpu = (
+        measure_gpu(cases, rounds, pool_bytes, device, _progress()),
+        describe_device(device),
+    )
+    if as_json:
+        print_json({**facts(), "gpu": gpu, **asdict(result)})
+    # Beside JSON, the table is for whoever watches.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        _print_table(result.results, "of copy")
+        print(
+            f"{gpu}, torch {facts()['torch']}; a copy reads and writes "
+            f"{result.gigabytes_per_second:.0f} GB/s. Targets are in brackets, and are an H100's."
+        )
+    if result.failures:
+        raise ValueError("; ".join(f"{name}: {why}" for name, why in result.failures.items()))
+
+
+def _progress() -> Callable[[range], Iterable[int]]:
+    from rich.console import Console
+    from rich.progress import track
+
     console = Console(stderr=True)
     # No refresh thread: it would take a core from the kernels.
-    progress = partial(
+    return partial(
         track,
         description="Measuring",
         auto_refresh=False,
@@ -73,19 +135,11 @@ def bench(
         transient=True,
         disable=not console.is_terminal,
     )
-    result = report(measure(cases, rounds, pool_mib << 20, progress))
-    setting = f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}"
-    if plot:
-        draw(result, f"Octavo in bfloat16 ({setting})", picture)
-    if as_json:
-        print_json({**machine, **asdict(result)})
-        return
-    _print_table(result)
-    print(
-        f"{setting}; roofline from "
-        f"{result.gigabytes_per_second:.1f} GB/s and {result.gigaflops_per_second:.0f} GFLOP/s. "
-        "Targets are in brackets; 80% of the roofline meets a case's first two."
-    )
+
+
+def _choose_cases(known: tuple[Case, ...], names: list[str] | None) -> list[Case]:
+    chosen = _choose([case.name for case in known], names)
+    return [case for case in known if case.name in chosen]
 
 
 def _choose(known: list[str], names: list[str] | None) -> list[str]:
@@ -126,12 +180,12 @@ def _cell(figure: "Figure | None", style: str = "{:.2f}x") -> str:
     return style.format(figure.value) + "".join(targets)
 
 
-def _print_table(report: "Report") -> None:
+def _print_table(results: Iterable["Result"], limit: str) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table("case", "ms", "vs torch", "of roofline", "time of", "targets", box=None)
-    for result in report.results:
+    table = Table("case", "ms", "vs torch", limit, "time of", "targets", box=None)
+    for result in results:
         table.add_row(
             result.case,
             f"{result.milliseconds:.3f}",

@@ -12,7 +12,15 @@ import typer
 
 import octavo
 from octavo.cli.prompts import Prompt, read_prompts
-from octavo.cli.terminal import JsonFlag, Threads, print_json, use_threads
+from octavo.cli.terminal import (
+    Device,
+    JsonFlag,
+    Threads,
+    describe_device,
+    find_device,
+    print_json,
+    use_threads,
+)
 
 _BUILT_IN_PROMPTS: list[Prompt] = [
     "Why is the sky blue? Answer in two sentences.",
@@ -67,7 +75,10 @@ def generate(
     chat: Annotated[
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,
-    dtype: Annotated[DType, typer.Option(help="Of the weights.")] = DType.float32,
+    device: Device = "cpu",
+    dtype: Annotated[
+        DType | None, typer.Option(help="Of the weights. [default: float32; bfloat16 on a GPU]")
+    ] = None,
     kv_dtype: Annotated[
         KvDType | None, typer.Option(help="Of the cache. [default: that of the weights]")
     ] = None,
@@ -87,6 +98,9 @@ def generate(
     compile: Annotated[
         bool, typer.Option("--compile", help="Compile the model first, for each bucket.")
     ] = False,
+    graphs: Annotated[
+        bool, typer.Option(help="On a GPU, replay a CUDA graph for each bucket.")
+    ] = True,
     kv_blocks: Annotated[
         int | None,
         typer.Option(
@@ -114,6 +128,8 @@ def generate(
     if kv_block_size and not kv_blocks:
         raise ValueError(f"--kv-block-size is {kv_block_size}, but needs --kv-blocks too")
     use_threads(threads)
+    place = find_device(device)
+    dtype = dtype or (DType.float32 if place.type == "cpu" else DType.bfloat16)
     if verbose:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("octavo").setLevel(logging.INFO)
@@ -124,21 +140,26 @@ def generate(
     from octavo.runner._settings import BLOCK_SIZE
 
     layout = octavo.CacheLayout(kv_blocks, kv_block_size or BLOCK_SIZE) if kv_blocks else None
-    network, tokenizer = load(model, dtype.value)
+    network, tokenizer = load(model, dtype.value, place)
     answers = [Answer(p, encode(tokenizer, p, i, chat), tokenizer) for i, p in enumerate(texts)]
     if compile:
         print("compiling the model for each bucket", file=sys.stderr)
-    runner = Runner(
-        network,
-        prefix_cache=prefix_cache,
-        buckets=sizes,
-        compile=compile,
-        layout=layout,
-        state_slots=state_slots,
-        kv_dtype=kv_dtype and kv_dtype.value,
-        speculate=speculate,
-        draft_model=load(draft_model, dtype.value)[0] if draft_model else None,
-    )
+    drafter = load(draft_model, dtype.value, place)[0] if draft_model else None
+    try:
+        runner = Runner(
+            network,
+            prefix_cache=prefix_cache,
+            buckets=sizes,
+            compile=compile,
+            layout=layout,
+            state_slots=state_slots,
+            kv_dtype=kv_dtype and kv_dtype.value,
+            speculate=speculate,
+            draft_model=drafter,
+            graphs=graphs,
+        )
+    except TypeError as error:  # A dtype that the device lacks.
+        raise ValueError(error) from error
 
     start = time.perf_counter()
     updates = runner.stream(
@@ -161,7 +182,7 @@ def generate(
             print(f"drafts accepted: {rate}", file=sys.stderr)
         print(
             f"{new_tokens} new tokens after {prompt_tokens} of prompt, in {seconds:.1f} s: "
-            f"{new_tokens / seconds:.1f} tokens/s ({isa}, {octavo.num_threads()} threads)",
+            f"{new_tokens / seconds:.1f} tokens/s ({describe_device(place)})",
             file=sys.stderr,
         )
         return
@@ -176,6 +197,7 @@ def generate(
             "new_tokens": new_tokens,
             "seconds": seconds,
             "tokens_per_second": new_tokens / seconds,
+            "device": str(place),
             "isa": isa,
             "threads": octavo.num_threads(),
             **runner.stats,

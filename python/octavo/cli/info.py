@@ -2,10 +2,13 @@
 
 import platform
 from importlib import metadata
+from typing import Any
 
 import octavo
 from octavo import _core
 from octavo.cli.terminal import JsonFlag, print_json
+
+_CUDA_NOTE = "The CUDA back end has been compiled and emulated but has not run on a GPU."
 
 
 def _version(package: str) -> str | None:
@@ -27,10 +30,26 @@ def facts() -> dict[str, str | int | None]:
     }
 
 
+def cuda_facts() -> dict[str, Any]:
+    architectures, gpus, problem = _core._cuda()
+    return {
+        "architectures": [f"sm_{number}" for number in architectures.split()],
+        "gpus": gpus,
+        "problem": problem or None,
+        "note": _CUDA_NOTE,
+    }
+
+
 def info(as_json: JsonFlag = False) -> None:
-    """Print the build, the instruction set and the threads."""
+    """Print the build, the instruction set, the threads and the GPUs."""
+    cuda = cuda_facts()
     if as_json:
-        print_json(facts())
+        print_json({**facts(), "cuda": cuda})
         return
-    for name, value in facts().items():
+    lines = facts() | {
+        "cuda": ", ".join(cuda["architectures"]) or "not built",
+        "gpus": "; ".join(cuda["gpus"]) or f"none: {cuda['problem']}",
+    }
+    for name, value in lines.items():
         print(f"{name:14}{value or 'not installed'}")
+    print(cuda["note"])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -15,7 +16,17 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FALLBACK_MODEL = "openai-community/gpt2"
 
 
-def load(name: str | None, dtype: str) -> tuple[PreTrainedModel, Any]:
+def load(
+    name: str | None, dtype: str, device: torch.device | str = "cpu"
+) -> tuple[PreTrainedModel, Any]:
+    model, tokenizer = _load_or_default(name, dtype)
+    try:
+        return model.to(device), tokenizer
+    except torch.OutOfMemoryError as error:
+        raise OSError(f"model {model.name_or_path!r} does not fit in {device}'s memory") from error
+
+
+def _load_or_default(name: str | None, dtype: str) -> tuple[PreTrainedModel, Any]:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

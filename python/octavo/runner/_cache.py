@@ -4,12 +4,14 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 import octavo
-from octavo.runner._layers import BoundLayer, Layer
+from octavo.runner._device import Graphs, free_memory
+from octavo.runner._layers import BoundLayer
 from octavo.runner._settings import Settings
 from octavo.runner._sizing import STATES, base_layout, size_pools
 from octavo.runner._support import list_layers
@@ -22,8 +24,9 @@ class KvCache:
 
     def __init__(self, model: PreTrainedModel, lengths: Sequence[int], settings: Settings) -> None:
         self.settings = settings
+        self._name = type(model).__name__
         self._layers = layers = list_layers(model, settings)
-        self._memory = psutil.virtual_memory().available
+        self._memory = free_memory(settings)
         self._sizes = size_pools(layers, lengths, settings, self._memory, keep=True)
         self.state_slots = self._sizes.get(STATES, 0)
         base = base_layout(layers, settings)
@@ -44,15 +47,18 @@ class KvCache:
             )
             for window, layout in self.layouts.items()
         }
-        self._storage = [
-            layer.allocate(
-                self.state_slots if layer.recurrent else self.layouts[layer.window].kernel_blocks
-            )
-            for layer in layers
-        ]
+        with settings.device:
+            self._storage = [
+                layer.allocate(
+                    self.state_slots
+                    if layer.recurrent
+                    else self.layouts[layer.window].kernel_blocks
+                )
+                for layer in layers
+            ]
         self._admitted: set[int] = set()
         self._plan(max(lengths))
-        _log.info("%s: %s", type(model).__name__, self)
+        _log.info("%s: %s", self._name, self)
 
     def __str__(self) -> str:
         parts = [f"{layout} for window {window}" for window, layout in self.layouts.items()]
@@ -67,19 +73,22 @@ class KvCache:
         sizes = size_pools(self._layers, lengths, self.settings, self._memory, keep=False)
         if any(size > self._sizes[pool] for pool, size in sizes.items()):
             return False
-        self._plan(max(lengths))
+        if max(lengths) > self._longest:
+            self._plan(max(lengths))
         return True
 
     def _plan(self, longest: int) -> None:
-        self._plans: dict[Layer, tuple[Any, torch.Tensor]] = {}
-        for layer in set(self._layers):
-            limits = {"max_tokens": self.settings.max_tokens, "max_seqs": self.settings.max_seqs}
-            if layer.recurrent:
-                limits.update(num_slots=self.state_slots)
-            else:
-                limits.update(num_blocks=self.layouts[layer.window].live_blocks, max_kv_len=longest)
-            plan = octavo.Plan(layer.spec, **limits)
-            self._plans[layer] = plan, torch.empty(plan.scratch_bytes, dtype=torch.uint8)
+        settings = self.settings
+        if settings.captures:
+            longest = 1 << (longest - 1).bit_length()  # New plans cost new graphs.
+        plans = {}
+        for layer in dict.fromkeys(self._layers):
+            count = self.state_slots if layer.recurrent else self.layouts[layer.window].live_blocks
+            plan = layer.plan(settings, count, longest)
+            scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=settings.device)
+            plans[layer] = plan, scratch
+        self._plans, self._longest = plans, longest
+        self.graphs = Graphs(self._name, settings.device) if settings.captures else None
 
     def admit(self, request: int, tokens: list[int]) -> int | None:
         """Return how many tokens are cached, or None if the rest of the prefill has no room.
@@ -120,18 +129,27 @@ class KvCache:
         for request in list(self._admitted):
             self.free(request)
 
-    def bind(
+    def describe(
         self, requests: list[int], query_lens: list[int], kv_lens: list[int], drafts: list[int]
-    ) -> list[BoundLayer]:
-        batches = {
-            window: octavo.Batch(query_lens, kv_lens, pool.table(requests))
-            for window, pool in self.pools.items()
-        }
+    ) -> list[NDArray[Any]]:
+        """A step's lengths, tables and slots, for `bind` once they are on the device."""
+        arrays: list[NDArray[Any]] = [np.array(x, np.int32) for x in (query_lens, kv_lens)]
+        arrays += [pool.table(requests) for pool in self.pools.values()]
         if self.state_slots:
-            slots, has_state, saves = self.pools[None].state_step(requests, query_lens, drafts)
+            arrays += self.pools[None].state_step(requests, query_lens, drafts)
+        return arrays
+
+    def bind(self, step: Sequence[torch.Tensor]) -> list[BoundLayer]:
+        query_lens, kv_lens, *tables = step
+        if self.state_slots:
+            *tables, slots, has_state, saves = tables
             states = octavo.Batch(
                 query_lens, state_slots=slots, has_state=has_state, save_slots=saves
             )
+        batches = {
+            window: octavo.Batch(query_lens, kv_lens, table)
+            for window, table in zip(self.pools, tables, strict=True)
+        }
         bindings = {
             layer: plan.bind(scratch, states if layer.recurrent else batches[layer.window])
             for layer, (plan, scratch) in self._plans.items()

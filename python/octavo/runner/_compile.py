@@ -27,7 +27,7 @@ def _cut(inputs: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
 
 @_cut.register_fake
 def _(inputs: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype)
+    return inputs[0].new_empty(shape, dtype=dtype)
 
 
 def _call_next(calls: Calls, *inputs: Any) -> Tensor:
@@ -72,8 +72,10 @@ class CompiledDecoder(torch.nn.Module):
         # Of transformers' ways to run experts, this one has fixed shapes and copies no weights.
         model.config.get_text_config()._experts_implementation = "grouped_mm"
         self._pieces: dict[str, Callable[..., Any]] = {}
+        self._device = model.device
+        plain = torch.autocast(model.device.type, enabled=False)
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with torch.inference_mode(False), torch.no_grad(), plain:
                 self._programs = {n: self._compile(model.base_model, layers, n) for n in buckets}
         except Exception as error:  # Each stage of torch's compiler has errors of its own.
             reason = str(error).strip().partition("\n")[0]
@@ -105,7 +107,9 @@ class CompiledDecoder(torch.nn.Module):
             self._output_type = type(output)
             return output.last_hidden_state
 
-        example = tuple(torch.zeros(1, size, dtype=torch.int64) for _ in range(2))
+        example = tuple(
+            torch.zeros(1, size, dtype=torch.int64, device=self._device) for _ in range(2)
+        )
         program = torch.export.export(_Traced(decoder, run), example, strict=False)
         whole, pieces = _split(program.graph_module, arguments)
         for name in pieces:

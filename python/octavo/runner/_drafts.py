@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Protocol
 
+import torch
+
 from octavo.runner._model import PagedModel
 from octavo.runner._scheduler import Chunk, Request
 
@@ -78,10 +80,13 @@ class DraftModel:
                 budget -= len(tokens)
             elif not pending:
                 self._drop(request)
-        results = self._model.forward([own for _, own in pairs]) if pairs else ()
-        for (chunk, own), logits in zip(pairs, results, strict=True):
+        if not pairs:
+            return
+        logits = torch.cat([*self._model.forward([own for _, own in pairs])])
+        guesses = iter(logits.argmax(1).tolist())
+        for chunk, own in pairs:
             if own.sampled:
-                chunk.drafts.append(int(logits.argmax()))
+                chunk.drafts.append(next(guesses))
             else:
                 self._commit(chunk.request)
             if len(chunk.drafts) < chunk.draft_room:

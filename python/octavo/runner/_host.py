@@ -10,12 +10,13 @@ from transformers import PreTrainedModel
 from octavo.runner._cache import KvCache
 from octavo.runner._model import PagedModel, twin
 from octavo.runner._settings import Settings
-from octavo.runner._support import list_layers
+from octavo.runner._support import check_device, list_layers
 
 
 class Host:
     def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
-        list_layers(model, settings)  # It refuses sizes that Octavo lacks.
+        for layer in dict.fromkeys(list_layers(model, settings)):
+            layer.plan(settings, 1, 1)  # It refuses what Octavo lacks on this device.
         self._model, self._settings = model, settings
         self._idle: list[KvCache] = []  # At most one.
         self._decoder: torch.nn.Module | None = None
@@ -43,7 +44,7 @@ class Host:
             yield PagedModel(self._model, cache, self._decoder)
         finally:
             cache.free_all()
-            if self._settings.prefix_cache:
+            if self._settings.prefix_cache or self._settings.captures:
                 idle[:] = [cache]
 
     def _follow_weights(self) -> None:
@@ -55,6 +56,8 @@ class Host:
             for weight in weights
         ]
         versions = [weight._version for weight in weights if not weight.is_inference()]
+        if places != self._places:
+            check_device(self._model, self._settings.device)
         if (places, versions) != (self._places, self._versions):
             self.clear_cache()
         if places != self._places and self._settings.compile:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import octavo
+from octavo.runner._settings import Settings
 
 Storage = Sequence[Tensor]
 
@@ -35,6 +36,19 @@ class Layer(ABC):
         """Of one kernel block, or one slot."""
         with torch.device("meta"):
             return sum(tensor.nbytes for tensor in self.allocate(1))
+
+    def plan(self, settings: Settings, count: int, longest: int) -> "octavo.Plan[Any, Any]":
+        """For a cache of `count` blocks or slots, and requests of up to `longest` tokens."""
+        own = (
+            {"num_slots": count} if self.recurrent else {"num_blocks": count, "max_kv_len": longest}
+        )
+        return octavo.Plan(
+            self.spec,
+            max_tokens=settings.max_tokens,
+            max_seqs=settings.max_seqs,
+            device=settings.device,
+            **own,
+        )
 
     @abstractmethod
     def allocate(self, count: int) -> Storage:

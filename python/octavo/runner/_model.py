@@ -3,15 +3,20 @@
 import copy
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from octavo.runner._cache import KvCache
+from octavo.runner._device import upload
+from octavo.runner._layers import BoundLayer
 from octavo.runner._mixers import FORWARDS, IMPLEMENTATION
 from octavo.runner._scheduler import Chunk
+from octavo.runner._settings import MAX_GRAPH_TOKENS
 
 
 def twin(model: PreTrainedModel) -> Any:
@@ -43,14 +48,17 @@ class PagedModel:
         self, model: PreTrainedModel, cache: KvCache, decoder: torch.nn.Module | None = None
     ) -> None:
         self.cache = cache
-        self.padded_tokens = 0
+        self.padded_tokens = self.replayed_steps = 0
         self._model = twin(model)
         if decoder is not None:
             setattr(self._model, model.base_model_prefix, decoder)
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Sequence[torch.Tensor]:
-        """Run the chunks as one flat batch, and return the logits of each one's `sampled` rows."""
+        """Run the chunks as one flat batch, and return the logits of each one's `sampled` rows.
+
+        The next step may overwrite them.
+        """
         tokens: list[int] = []
         positions: list[int] = []
         kept: list[int] = []
@@ -62,22 +70,47 @@ class PagedModel:
             positions += range(chunk.start, kv_lens[-1])
             kept += range(len(tokens) - chunk.sampled, len(tokens))
         requests, drafts = [c.request.index for c in chunks], [len(c.drafts) for c in chunks]
-        layers = deque(self.cache.bind(requests, query_lens, kv_lens, drafts))
-        buckets = self.cache.settings.buckets
-        padding = [] if buckets is None else [0] * (buckets.cover(len(tokens)) - len(tokens))
+        step = self.cache.describe(requests, query_lens, kv_lens, drafts)
+
+        settings = self.cache.settings
+        size = settings.padded(len(tokens))
+        padding = [0] * (size - len(tokens))
         self.padded_tokens += len(padding)
-        with torch.autocast("cpu", enabled=False):
+        graphs = self.cache.graphs if size <= MAX_GRAPH_TOKENS else None
+        rows = min(size, settings.max_seqs * (1 + settings.speculate)) if graphs else len(kept)
+        packed = tokens + padding + positions + padding + kept + [0] * (rows - len(kept))
+        inputs, *metadata = upload([np.array(packed, np.int64), *step], settings.device)
+
+        if graphs and graphs.lacks(size):
+            idle = self.cache.bind([torch.zeros_like(x) for x in metadata])
+            graphs.capture(size, inputs, partial(self._run, size, idle))
+        layers = self.cache.bind(metadata)
+        logits = graphs.replay(size, inputs) if graphs else None
+        if logits is None:
+            logits = self._run(size, layers, inputs)
+        else:
+            self.replayed_steps += 1
+        if settings.on_gpu:  # This waits for the step, as whoever reads the logits would.
+            for binding in {bound.layer: bound.binding for bound in layers}.values():
+                binding.check()
+        return logits[: len(kept)].split_with_sizes([chunk.sampled for chunk in chunks])
+
+    def _run(self, size: int, layers: Sequence[BoundLayer], inputs: torch.Tensor) -> torch.Tensor:
+        """`inputs` has `size` tokens, their positions, and then the rows to give logits for."""
+        tokens, positions, kept = inputs.tensor_split([size, 2 * size])
+        calls = deque(layers)
+        with torch.autocast(inputs.device.type, enabled=False):
             logits: torch.Tensor = self._model(
-                input_ids=torch.tensor([tokens + padding]),
-                position_ids=torch.tensor([positions + padding]),
-                logits_to_keep=torch.tensor(kept, dtype=torch.int64),
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                logits_to_keep=kept,
                 use_cache=False,
                 return_dict=True,
-                octavo_layers=layers,
+                octavo_layers=calls,
             ).logits[0]
         name = type(self._model).__name__
-        if layers:
-            raise ValueError(f"{name} is not supported: {len(layers)} of its layers bypass Octavo")
+        if calls:
+            raise ValueError(f"{name} is not supported: {len(calls)} of its layers bypass Octavo")
         if len(logits) != len(kept):
             raise ValueError(f"{name} is not supported: it ignores logits_to_keep")
-        return logits.split_with_sizes([chunk.sampled for chunk in chunks])
+        return logits

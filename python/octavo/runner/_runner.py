@@ -1,7 +1,7 @@
 """The loop that joins the scheduler, the model and the sampler."""
 
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ import octavo
 from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
 from octavo.runner._host import Host
 from octavo.runner._model import PagedModel
-from octavo.runner._sampling import Sampler
+from octavo.runner._sampling import Place, Sampler
 from octavo.runner._scheduler import Chunk, Request, Scheduler
 from octavo.runner._settings import KV_DTYPES, MAX_SEQS, Settings, flag, integer, step_sizes
 from octavo.runner._support import check_model
@@ -32,7 +32,8 @@ class Runner:
     """Generates with a loaded transformers causal LM, in one flat batch per step.
 
     Args:
-        model: Its weights are used in place, and nothing in it is changed.
+        model: Its weights are used in place, and nothing in it is changed. The cache and the
+            steps are where they are: on the CPU, or on one GPU.
         prefix_cache: Whether to keep full blocks for requests that start with the same tokens,
             those of later calls too.
         speculate: How many tokens to draft for each step to verify. The result stays the same.
@@ -51,11 +52,13 @@ class Runner:
         max_tokens: The most tokens in a step; by default the largest bucket, or 512. Longer
             prompts are prefilled in chunks.
         max_seqs: The most requests that run together.
+        graphs: Whether, on a GPU, steps of up to 512 tokens replay a CUDA graph of their bucket.
 
     Attributes:
         stats: Counts for the latest call: ``steps``, ``preemptions``, ``kv_blocks`` (of the largest
             pool), ``state_slots``, ``cached_tokens`` (of the prompts, from the prefix cache),
-            ``padded_tokens``, ``drafted``, ``accepted`` and ``acceptance_rate``.
+            ``padded_tokens``, ``replayed_steps`` (from a CUDA graph), ``drafted``, ``accepted`` and
+            ``acceptance_rate``.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class Runner:
         draft_model: PreTrainedModel | None = None,
         max_tokens: int | None = None,
         max_seqs: int = 64,
+        graphs: bool = True,
     ) -> None:
         check_model(model)
         if layout is not None and not isinstance(layout, octavo.CacheLayout):
@@ -93,6 +97,8 @@ class Runner:
             buckets=buckets,
             compile=compile,
             models=1 if draft_model is None else 2,
+            device=model.device,
+            graphs=flag("graphs", graphs),
         )
         self._model = model
         config = model.config.get_text_config()
@@ -213,16 +219,17 @@ class Runner:
         stats["state_slots"] = model.cache.state_slots
         while chunks := scheduler.next_step():
             drafter.propose(chunks, scheduler.running)
-            results = model.forward(chunks)
+            pick = _picker(chunks, model.forward(chunks), sampler, model.cache.settings.on_gpu)
             stats.update(
                 steps=stats["steps"] + 1,
                 preemptions=scheduler.preemptions,
                 cached_tokens=scheduler.cached_tokens,
                 padded_tokens=model.padded_tokens,
+                replayed_steps=model.replayed_steps,
             )
-            for chunk, logits in zip(chunks, results, strict=True):
+            for chunk in chunks:
                 request = chunk.request
-                new = _verify(chunk, logits, sampler, stops)
+                new = _verify(chunk, pick, stops)
                 accepted = sum(map(operator.eq, new, chunk.drafts))
                 stats["drafted"] += len(chunk.drafts)
                 stats["accepted"] += accepted
@@ -243,11 +250,25 @@ def _closing(updates: Iterator[Update], loans: ExitStack) -> Iterator[Update]:
         yield from updates
 
 
-def _verify(chunk: Chunk, logits: torch.Tensor, sampler: Sampler, stops: set[int]) -> list[int]:
+def _picker(
+    chunks: list[Chunk], results: Sequence[torch.Tensor], sampler: Sampler, together: bool
+) -> Callable[[Place], int]:
+    """A GPU picks for all rows together. The CPU saves those that follow a rejected draft."""
+    rows = {
+        (chunk.request.index, position): row
+        for chunk, logits in zip(chunks, results, strict=True)
+        for position, row in enumerate(logits, chunk.end)
+    }
+    if together:
+        return sampler.pick(rows).__getitem__
+    return lambda place: sampler.pick({place: rows[place]})[place]
+
+
+def _verify(chunk: Chunk, pick: Callable[[Place], int], stops: set[int]) -> list[int]:
     """Pick tokens as plain decoding would, for as long as the drafts foresaw them."""
     new: list[int] = []
-    for row, draft in zip(logits, [*chunk.drafts, None], strict=False):
-        new.append(sampler.pick(row, chunk.request.index, chunk.end + len(new)))
+    for draft in [*chunk.drafts, None][: chunk.sampled]:
+        new.append(pick((chunk.request.index, chunk.end + len(new))))
         if new[-1] != draft or new[-1] in stops:
             break
     return new

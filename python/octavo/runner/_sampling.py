@@ -2,9 +2,13 @@
 
 import math
 import operator
+from collections.abc import Mapping
 
 import numpy as np
 import torch
+from torch import Tensor
+
+Place = tuple[int, int]  # A request, and a position in it.
 
 
 class Sampler:
@@ -21,15 +25,29 @@ class Sampler:
         self._top_p = top_p
         self._entropy = np.random.SeedSequence(seed).entropy
 
-    def pick(self, logits: torch.Tensor, request: int, position: int) -> int:
-        top, best = logits.max(0)
-        if not top.isfinite():
-            raise ValueError(f"the model gave a logit of {float(top)} for prompts[{request}]")
-        if self._temperature == 0:
-            return int(best)
-        weights = ((logits.double() - top) / self._temperature).softmax(0)
+    def pick(self, rows: Mapping[Place, Tensor]) -> dict[Place, int]:
+        """A token for each row of logits. They come back from a GPU in one transfer."""
+        if not rows:
+            return {}
+        logits = torch.stack(list(rows.values()))
+        top, best = logits.max(1)
+        if self._temperature > 0:
+            best = self._draw(logits.double() - top[:, None], list(rows))
+        tops, tokens = torch.stack([top.double(), best.double()]).tolist()
+        for (request, _), logit in zip(rows, tops, strict=True):
+            if not math.isfinite(logit):
+                raise ValueError(f"the model gave a logit of {logit} for prompts[{request}]")
+        return dict(zip(rows, map(int, tokens), strict=True))
+
+    def _draw(self, logits: Tensor, places: list[Place]) -> Tensor:
+        # Dividing by a number would multiply by its inverse on a GPU, and that may overflow.
+        seeds = (np.random.SeedSequence(self._entropy, spawn_key=place) for place in places)
+        numbers = [[self._temperature], *([np.random.default_rng(x).random()] for x in seeds)]
+        temperature, draws = logits.new_tensor(numbers).tensor_split([1])
+        weights = (logits / temperature).softmax(1)
         if self._top_p < 1:
             ranked, order = weights.sort(descending=True, stable=True)
-            weights[order[1:][ranked.cumsum(0)[:-1] >= self._top_p]] = 0
-        seeds = np.random.SeedSequence(self._entropy, spawn_key=(request, position))
-        return int(np.random.default_rng(seeds).choice(len(weights), p=weights / weights.sum()))
+            ranked[:, 1:].masked_fill_(ranked.cumsum(1)[:, :-1] >= self._top_p, 0)
+            weights.scatter_(1, order, ranked)
+        bounds = weights.cumsum(1)
+        return torch.searchsorted(bounds / bounds[:, -1:], draws, right=True)[:, 0]

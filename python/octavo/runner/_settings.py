@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
+import torch
+
 import octavo
 
 BLOCK_SIZE = 16
@@ -12,6 +14,10 @@ MAX_TOKENS, MAX_SEQS = 2**24, 2**20  # Of any Plan.
 _MAX_BUCKETS = 2**20
 PLAIN_KV_DTYPES = ("float32", "bfloat16", "float16")
 KV_DTYPES = (*PLAIN_KV_DTYPES, "fp8", "nvfp4")
+# A larger step keeps a GPU busy for longer than Python takes to launch it.
+MAX_GRAPH_TOKENS = 512
+_GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, *range(64, MAX_GRAPH_TOKENS + 1, 64))
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,27 @@ class Settings:
     buckets: octavo.Buckets | None = None
     compile: bool = False
     models: int = 1  # That share the memory.
+    device: torch.device = _CPU
+    graphs: bool = True
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def captures(self) -> bool:
+        return self.graphs and self.on_gpu
 
     @property
     def kernel_block_size(self) -> int:
         return self.layout.kernel_block_size if self.layout else BLOCK_SIZE
+
+    def padded(self, tokens: int) -> int:
+        if self.buckets is not None:
+            return self.buckets.cover(tokens)
+        if self.captures and tokens <= MAX_GRAPH_TOKENS:
+            return min(size for size in (*_GRAPH_BUCKETS, self.max_tokens) if size >= tokens)
+        return tokens
 
 
 def step_sizes(

@@ -67,8 +67,8 @@ def check_model(model: PreTrainedModel, role: str = "model") -> None:
     check_config(model.config)
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         raise ValueError(f"{role} is a {name}, but must be a causal LM that takes logits_to_keep")
-    if model.device.type != "cpu":
-        raise ValueError(f"{role} is on {model.device}, but must be on the CPU")
+    if model.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{role} is on {model.device}, but must be on the CPU or CUDA")
     if model.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"{role} is {model.dtype}, but must be float32, bfloat16 or float16")
     for path, module in model.named_modules():
@@ -77,11 +77,25 @@ def check_model(model: PreTrainedModel, role: str = "model") -> None:
             raise ValueError(f"{role}.{path} is wrapped or quantized, but must be a plain Linear")
 
 
+def check_device(model: PreTrainedModel, device: torch.device) -> None:
+    for path, weight in model.named_parameters():
+        if weight.device != device:
+            raise ValueError(
+                f"{type(model).__name__}'s {path} is on {weight.device}, but all weights must be "
+                f"on {device}, where the model was when its runner was made"
+            )
+
+
 def list_layers(model: PreTrainedModel, settings: Settings) -> list[layers.Layer]:
     """The operations of one step, in the order in which the model calls them."""
     config = model.config.get_text_config()
     kv_dtype, block_size = settings.kv_dtype, settings.kernel_block_size
     dtype = kv_dtype if kv_dtype in PLAIN_KV_DTYPES else model.dtype
+    if settings.device.type == "cuda" and dtype in ("float32", torch.float32):
+        raise TypeError(
+            f"{'kv_dtype' if kv_dtype == 'float32' else 'the model'} is float32, but CUDA does "
+            "not support that; use bfloat16 or float16"
+        )
     if config.model_type in _LATENT_TYPES:
         return _latent_layers(config, dtype, kv_dtype, block_size)
 

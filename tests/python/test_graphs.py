@@ -1,0 +1,207 @@
+"""The runner's and the benchmark's use of CUDA graphs, on a stand-in for the GPU."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import octavo
+from fake_gpu import FakeGpu
+from models import check_against_eager, random_prompts, tiny_model
+from octavo.bench import attention, gpu
+from octavo.bench.cases import GPU_CASES
+from octavo.bench.measure import Timing
+from octavo.bench.shapes import MlaShape, RecurrentShape
+from octavo.runner import Runner
+from octavo.runner._support import MODEL_TYPES
+
+PROMPTS = random_prompts(1, 45, 16, 5)
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    stand_in = FakeGpu(monkeypatch)
+    yield stand_in
+    stand_in.graphs.clear()  # A module that was imported meanwhile may keep the stand-in.
+
+
+def capturable(model_type, **changes):
+    model = tiny_model(model_type, **changes)
+    model.config.get_text_config()._experts_implementation = "batched_mm"
+    return model
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(name, marks=() if name in ("gemma2", "bamba") else slow)
+        for name in MODEL_TYPES
+        if not name.endswith("_text")
+    ],
+)
+def test_every_step_is_a_replay(model_type, fake, logits):
+    model = capturable(model_type)
+    runner = Runner(model, speculate=2, buckets=[4, 24], max_seqs=3)
+    with torch.device("meta"):  # Where a tensor would land that is not put with the model.
+        outputs = runner.generate(PROMPTS, 6)
+    check_against_eager(model, PROMPTS, outputs, logits)
+    assert runner.stats["replayed_steps"] == runner.stats["steps"] > len(fake.graphs) == 2
+
+
+def test_graphs_last_as_long_as_what_they_point_to(fake, logits):
+    model = tiny_model("llama", num_hidden_layers=1)
+    runner = Runner(model, prefix_cache=False, buckets=[16], layout=octavo.CacheLayout(20, 16))
+
+    def captures(*lengths):
+        prompts, before = random_prompts(*lengths), len(fake.graphs)
+        check_against_eager(model, prompts, runner.generate(prompts, 2), logits)
+        return len(fake.graphs) - before
+
+    assert [captures(20), captures(31, 3), captures(32), captures(5)] == [1, 0, 1, 0]
+    model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight)
+    assert captures(5) == 1
+    runner.clear_cache()
+    assert captures(5) == 1
+
+
+def test_steps_are_padded_to_default_buckets_and_the_largest_run_eagerly(fake, logits):
+    model = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=1024)
+    runner, prompts = Runner(model, max_tokens=600), random_prompts(2, 3, 660)
+    check_against_eager(model, prompts, runner.generate(prompts, 2), logits)
+    # 600 tokens, then 67 as 128, then 1.
+    counts = [runner.stats[name] for name in ("steps", "replayed_steps", "padded_tokens")]
+    assert counts == [3, 2, 61]
+    assert fake.checks == 3
+
+
+def test_sampling_and_a_draft_model_give_the_tokens_of_the_cpu(request):
+    model, draft = (tiny_model("llama", num_hidden_layers=n) for n in (2, 1))
+    options = {"temperature": 0.8, "top_p": 0.9, "seed": 3}
+    expected = Runner(model).generate(PROMPTS, 6, **options)
+    request.getfixturevalue("fake")
+    runner = Runner(model, speculate=2, draft_model=draft, buckets=[32])
+    with torch.device("meta"):
+        assert runner.generate(PROMPTS, 6, **options) == expected
+    assert runner.stats["drafted"] > 0
+
+
+def test_a_model_that_waits_for_the_gpu_runs_eagerly_and_says_so_once(fake, logits, caplog):
+    model = tiny_model("qwen3_moe", num_hidden_layers=1)
+    model.set_experts_implementation("eager")
+    runner = Runner(model)
+    check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 3), logits)
+    assert (runner.stats["replayed_steps"], fake.graphs) == (0, [])
+    [message] = caplog.messages
+    assert "Qwen3MoeForCausalLM runs without CUDA graphs, because it waits for the GPU" in message
+
+
+def test_a_capture_that_fails_names_the_way_out(fake):
+    def hook(*_):
+        if fake.capturing:
+            raise RuntimeError("operation not permitted when stream is capturing\nand more")
+
+    model = tiny_model("llama", num_hidden_layers=1)
+    model.lm_head.register_forward_hook(hook)
+    with pytest.raises(ValueError, match=r"cannot be captured .* is capturing; graphs=False"):
+        Runner(model).generate(PROMPTS, 2)
+    runner = Runner(model, graphs=False)
+    runner.generate(PROMPTS, 2)
+    assert (runner.stats["replayed_steps"], runner.stats["padded_tokens"]) == (0, 0)
+
+
+def test_the_stand_in_replays_stale_values_as_a_gpu_would(fake, logits):
+    model, calls = tiny_model("llama", num_hidden_layers=1), []
+    model.lm_head.register_forward_hook(lambda *args: calls.append(0) or args[-1] * 0 + len(calls))
+    [new] = Runner(model, buckets=[1]).generate([[1]], 3)
+    assert logits(0, [1], new).unique().tolist() == [3]  # Two runs, and then the capture.
+
+
+def test_the_cache_is_sized_from_the_gpus_memory(fake):
+    fake.free = 12 * (2 * 16 * 2 * 24 * 4)
+    runner = Runner(tiny_model("llama", num_hidden_layers=1), graphs=False)
+    runner.generate(PROMPTS, 2)
+    assert runner.stats["kv_blocks"] == 6
+
+
+def test_weights_must_stay_on_one_device():
+    model = tiny_model("llama", num_hidden_layers=1)
+    runner = Runner(model)
+    model.lm_head.to("meta")
+    for call in (lambda: Runner(model), lambda: runner.generate(PROMPTS)):
+        with pytest.raises(ValueError, match=r"lm_head\.weight is on meta, but all .* on cpu"):
+            call()
+
+
+def shrunk(shape):
+    if isinstance(shape, RecurrentShape):
+        return replace(shape, batch=2)
+    if isinstance(shape, MlaShape):
+        return replace(shape, context=64, topk=shape.topk and 8, batch=2)
+    query_lens = tuple(min(count, 40) for count in shape.query_lens[:2])
+    return replace(shape, query_lens=query_lens, kv_lens=(40,) * len(query_lens), head_dim=16)
+
+
+SMALL_CASES = tuple(
+    replace(
+        case,
+        shape=shrunk(case.shape),
+        comparisons=tuple(replace(x, shape=shrunk(x.shape)) for x in case.comparisons),
+    )
+    for case in GPU_CASES
+)
+
+
+@pytest.fixture
+def bench(fake, monkeypatch, cli):
+    command = sys.modules["octavo.cli.bench"]
+    monkeypatch.setattr(command, "GPU_CASES", SMALL_CASES)
+    monkeypatch.setattr(command, "find_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(gpu, "_COPY_BYTES", 1 << 16)
+    monkeypatch.setattr(gpu, "_CALLS", 2)
+    return lambda *names: cli(
+        "bench", *names, "--device", "cuda", "--rounds", 1, "--pool-mib", 16, "--json"
+    )
+
+
+def test_the_benchmark_sets_every_case_beside_its_target(bench):
+    code, out, table = bench()
+    report = json.loads(out)
+    assert (code, report["failures"]) == (0, {})
+    assert [result["case"] for result in report["results"]] == [case.name for case in GPU_CASES]
+    assert all(f"(>= {x})" in table for x in ("85%", "80%", "60%", "1.00x", "4.30x"))
+    assert "(<= 1.20x)" in table
+    ways = report["torch_milliseconds"]
+    assert {"math, folded", "flash_attention, enable_gqa, lower right"} < {*ways["verify b8 8192"]}
+    assert all(way.startswith("flash") for way in ways["prefill 8192"])
+    assert report["results"][0]["torch_milliseconds"] == min(ways["decode b8 8192"].values())
+
+
+def test_a_wrong_case_fails_the_benchmark_and_spares_the_others(bench, monkeypatch):
+    monkeypatch.setattr(attention, "_layers", lambda *a, f=attention._layers: noisy(f(*a)))
+
+    def noisy(layers):
+        return [(k, torch.full_like(v, torch.nan)) for k, v in layers[:1]]
+
+    code, out, _ = bench("verify b1", "MLA 4 heads b32 8192")
+    assert "verify b1 27000: octavo is off by nan" in code
+    assert [result["case"] for result in json.loads(out)["results"]] == ["MLA 4 heads b32 8192"]
+
+
+@pytest.mark.parametrize(
+    ("name", "traffic", "share", "torch_ratio", "met"),
+    [
+        ("decode b8 8192", 8 * 8192 * 4096, 0.86, 1.01, True),
+        ("decode b8 8192", 8 * 8192 * 4096, 0.84, 1.5, False),
+        ("decode b8 8192", 8 * 8192 * 4096, 0.95, 0.99, False),
+        ("MLA 4 heads b32 8192", 32 * 8192 * 1152, 0.79, None, False),
+        ("sparse MLA 16 heads b32, 2048 of 32768", 32 * 2048 * 1152, 0.61, None, True),
+        ("gated delta decode b64", 2 * 64 * 32 * 128 * 128 * 4, 0.61, None, True),
+    ],
+)
+def test_a_case_on_a_gpu_must_meet_all_its_targets(name, traffic, share, torch_ratio, met):
+    [case] = (case for case in GPU_CASES if case.name == name)
+    result = gpu._result(Timing(case, 1, torch_ratio, "", ()), bandwidth=traffic / share)
+    assert (result.of_roofline.value, result.met) == (pytest.approx(share), met)
