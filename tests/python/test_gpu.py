@@ -122,10 +122,11 @@ def test_a_captured_op_equals_its_one_call_form(name):
 
 
 def test_batch_slots_is_captured_and_skips_what_it_cannot_refuse():
-    batch = on_gpu(test_ops.pages())
+    batch = on_gpu(test_ops.pages()) | {"block_size": 4, "tokens": 8}
+    ops.batch_slots(**batch)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        slots = ops.batch_slots(**batch, block_size=4, tokens=8)
+        slots = ops.batch_slots(**batch)
     graph.replay()
     assert slots.tolist() == [10, 11, 0, 1, 2, 6, -1, -1]
     batch["kv_lens"][0] = 99
