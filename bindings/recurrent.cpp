@@ -27,12 +27,12 @@ Activation activation_of(const Check& check, const std::optional<std::string>& n
 }
 
 /// The arrays of one call.
-class Call {
+class LayerCall {
  public:
   /// `dtype` is that of the activations, if the caller or the spec has stated one.
-  Call(const char* name, std::optional<DType> dtype) : check(name), dtype_(dtype) {}
-  Call(const char* name, const OptionalDType& dtype)
-      : Call(name, dtype ? std::optional(dtype_of(Check(name), *dtype)) : std::nullopt) {}
+  LayerCall(const char* name, std::optional<DType> dtype) : check(name), dtype_(dtype) {}
+  LayerCall(const char* name, const OptionalDType& dtype)
+      : LayerCall(name, dtype ? std::optional(dtype_of(Check(name), *dtype)) : std::nullopt) {}
 
   GatedDeltaSpec::Inputs gated_delta(nb::handle q, nb::handle k, nb::handle v, nb::handle g,
                                      nb::handle beta, std::optional<float> scale) {
@@ -60,7 +60,7 @@ class Call {
                                              : empty_like(like_, {size[0], size[1], size[2]});
     const MutableView out_view = arrays_.hold(Array::output(check, "out", result, dtype_));
     {
-      const nb::gil_scoped_release release;
+      const Call call(like_, values_);
       body(state_view, out_view);
     }
     return result;
@@ -106,7 +106,7 @@ ArrayObject gated_delta_rule(const ArrayObject& q, const ArrayObject& k, const A
                              bool normalize_qk, const OptionalFlags& has_state,
                              const OptionalIntegers& save_slots, const OptionalDType& dtype,
                              const OptionalArray& out) {
-  Call call("gated_delta_rule", dtype);
+  LayerCall call("gated_delta_rule", dtype);
   const OwnedBatch owned(call.check, query_lens, state_slots, has_state, save_slots);
   const Batch& batch = owned.batch(call.check);
   const auto inputs = call.gated_delta(q, k, v, g, beta, scale);
@@ -121,7 +121,7 @@ ArrayObject mamba2_scan(const ArrayObject& x, const ArrayObject& dt, const Array
                         const OptionalArray& d, const OptionalFlags& has_state,
                         const OptionalIntegers& save_slots, const OptionalDType& dtype,
                         const OptionalArray& out) {
-  Call call("mamba2_scan", dtype);
+  LayerCall call("mamba2_scan", dtype);
   const OwnedBatch owned(call.check, query_lens, state_slots, has_state, save_slots);
   const Batch& batch = owned.batch(call.check);
   const auto inputs = call.mamba2(x, dt, a, b, c, d);
@@ -135,7 +135,7 @@ ArrayObject causal_conv1d(const ArrayObject& x, const ArrayObject& weight, const
                           const OptionalArray& bias, const std::optional<std::string>& activation,
                           const OptionalFlags& has_state, const OptionalIntegers& save_slots,
                           const OptionalDType& dtype, const OptionalArray& out) {
-  Call call("causal_conv1d", dtype);
+  LayerCall call("causal_conv1d", dtype);
   const OwnedBatch owned(call.check, query_lens, state_slots, has_state, save_slots);
   const Batch& batch = owned.batch(call.check);
   const auto inputs = call.conv1d(x, weight, bias);
@@ -157,6 +157,8 @@ It is a view of its scratch. After another ``bind`` there with the same plan it 
 if its schedule is overwritten it raises. ``run`` releases the GIL.)") {
     spec.def_prop_ro("dtype", [](const Spec& self) { return dtype_name(self.dtype); })
         .def("__repr__", [fields](nb::handle self) { return repr_of(self, fields); });
+    binding.def_prop_ro("spec", [](const BindingOf<Spec>& self) { return self.plan.spec(); })
+        .def("check", check_binding<RecurrentPlan<Spec>>, kCheckDoc);
     plan.def(
         "__init__",
         [](AnyPlan* self, const Spec& own, std::int64_t num_slots, std::int64_t max_tokens,
@@ -223,7 +225,7 @@ void bind_gated_delta(nb::module_& module, nb::class_<AnyPlan>& plan) {
       [](const BindingOf<Spec>& self, const ArrayObject& q, const ArrayObject& k,
          const ArrayObject& v, const ArrayObject& g, const ArrayObject& beta,
          const ArrayObject& state, std::optional<float> scale, const OptionalArray& out) {
-        Call call("run", std::optional(self.plan.spec().dtype));
+        LayerCall call("run", std::optional(self.plan.spec().dtype));
         return call.run(self, call.gated_delta(q, k, v, g, beta, scale), state, out);
       },
       "q"_a, "k"_a, "v"_a, "g"_a, "beta"_a, "state"_a, nb::kw_only(), "scale"_a = nb::none(),
@@ -271,7 +273,7 @@ void bind_mamba2(nb::module_& module, nb::class_<AnyPlan>& plan) {
       [](const BindingOf<Spec>& self, const ArrayObject& x, const ArrayObject& dt,
          const ArrayObject& a, const ArrayObject& b, const ArrayObject& c, const ArrayObject& state,
          const OptionalArray& d, const OptionalArray& out) {
-        Call call("run", std::optional(self.plan.spec().dtype));
+        LayerCall call("run", std::optional(self.plan.spec().dtype));
         return call.run(self, call.mamba2(x, dt, a, b, c, d), state, out);
       },
       "x"_a, "dt"_a, "A"_a, "B"_a, "C"_a, "state"_a, nb::kw_only(), "D"_a = nb::none(),
@@ -321,7 +323,7 @@ void bind_conv1d(nb::module_& module, nb::class_<AnyPlan>& plan) {
       "run",
       [](const BindingOf<Spec>& self, const ArrayObject& x, const ArrayObject& weight,
          const ArrayObject& state, const OptionalArray& bias, const OptionalArray& out) {
-        Call call("run", std::optional(self.plan.spec().dtype));
+        LayerCall call("run", std::optional(self.plan.spec().dtype));
         return call.run(self, call.conv1d(x, weight, bias), state, out);
       },
       "x"_a, "weight"_a, "state"_a, nb::kw_only(), "bias"_a = nb::none(), "out"_a = nb::none(),

@@ -6,6 +6,10 @@
 // Every token takes the same float32 step. So the bits of a sequence's outputs and states depend
 // neither on its batch, nor on how it is cut into steps, nor on which states are saved.
 //
+// On a GPU, work goes on the stream of the thread's StreamScope. A batch's arrays may lie there or
+// on the host, from where bind uploads them. A sequence whose metadata only a kernel finds bad
+// becomes padding. k_dim and state_dim stop at 256 there, and width at 16.
+//
 // Arrays of tokens hold the sequences back to back, then padding. Those in the spec's dtype have
 // any strides with the last 1. Gates and parameters have any strides, and may also be float32.
 #pragma once
@@ -95,6 +99,7 @@ struct RecurrentLimits {
   /// The most sequences in a step.
   std::int64_t max_seqs = 0;
   /// The most threads that a step uses; by default, num_threads() when the plan is made.
+  /// On a GPU it counts thread blocks, by default as many as the GPU holds.
   std::optional<std::int64_t> max_threads = std::nullopt;
   /// Where the scratch and the arrays of data lie.
   Device device = {};
@@ -124,7 +129,8 @@ class RecurrentPlan {
 };
 
 /// One step, ready to run. It is a view of its scratch: after another bind on that scratch with
-/// the same plan it runs the new step, and after any other write there it throws.
+/// the same plan it runs the new step, and after any other write there it throws. On a GPU,
+/// check() throws in place of run, and a graph that captured run also replays the new step.
 template <class Spec>
 class RecurrentBinding {
  public:
@@ -134,6 +140,10 @@ class RecurrentBinding {
   // NOLINTNEXTLINE(readability-redundant-typename): Clang 14 needs it.
   void run(const typename Spec::Inputs& inputs, const MutableView& state,
            const MutableView& out) const;
+
+  /// Waits for a GPU's stream, and throws std::invalid_argument if a kernel has skipped bad
+  /// metadata since bind. On any device, it throws if the scratch no longer holds the binding.
+  void check() const;
 
  private:
   friend class RecurrentPlan<Spec>;

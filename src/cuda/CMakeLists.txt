@@ -4,6 +4,7 @@
 target_sources(octavo PRIVATE
   fault.cpp
   operations.cpp
+  recurrent.cpp
   step.cpp
   support.cpp)
 
@@ -14,8 +15,11 @@ set(kernels
   attend_256.cu
   attend_576.cu
   bind.cu
+  convolution.cu
   lists.cu
   merge.cu
+  recurrent_bind.cu
+  recurrent_scan.cu
 )
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
 set(OCTAVO_CUDA_KERNELS ${kernels} PARENT_SCOPE)

@@ -2,6 +2,7 @@
 // nothing else here is ever called.
 
 #include "cuda/arguments.h"
+#include "cuda/recurrent.h"
 #include "cuda/runtime.h"
 
 namespace octavo::cuda {
@@ -42,5 +43,9 @@ template Kernel attend_kernel<64>(const LayerSpec&);
 template Kernel attend_kernel<128>(const LayerSpec&);
 template Kernel attend_kernel<256>(const LayerSpec&);
 template Kernel attend_kernel<576>(const LayerSpec&);
+
+Kernel kernel_for(const RecurrentBindArguments&) { return {}; }
+Kernel kernel_for(const ScanArguments&) { return {}; }
+Kernel kernel_for(const ConvolutionArguments&) { return {}; }
 
 }  // namespace octavo::cuda

@@ -65,6 +65,9 @@ void throw_fault(const Check& check, const Fault& fault) {
     case Fault::kStateClash:
       check.fail("sequence ", index, " writes slot ", value, ", but a step may write a slot only ",
                  "once, and none that another sequence starts from", skipped);
+    case Fault::kNoChain:
+      check.fail(Name("parents", index), " is ", value, ", but must be ", bound,
+                 ": a recurrent layer takes chains of tokens, not trees", skipped);
   }
 }
 

@@ -26,6 +26,7 @@ struct Fault {
     kStateSlot,
     kSaveSlot,
     kStateClash,
+    kNoChain,
   };
 
   std::int32_t kind = kNone;

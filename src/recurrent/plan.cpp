@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
+#include "core/access.h"
 #include "core/scratch.h"
 #include "cpu/recurrent/operations.h"
+#include "cuda/recurrent.h"
 #include "octavo/limits.h"
 #include "octavo/recurrent.h"
 #include "octavo/runtime.h"
@@ -14,11 +17,10 @@
 namespace octavo {
 namespace {
 
-using recurrent::Layer;
 using recurrent::Step;
 
 template <class... Fields>
-decltype(Layer::spec) facts(Fields... fields) {
+recurrent::Facts facts(Fields... fields) {
   return {static_cast<std::int64_t>(fields)...};
 }
 
@@ -43,17 +45,55 @@ int threads_of(const RecurrentPlan<Spec>& plan) {
   return std::min(static_cast<int>(plan.limits().max_threads.value_or(1)), num_threads());
 }
 
+template <class Spec>
+bool on_gpu(const RecurrentPlan<Spec>& plan) {
+  return plan.limits().device.is_cuda();
+}
+
+template <class Spec>
+cuda::RecurrentStep gpu_step_in(const RecurrentPlan<Spec>& plan, std::byte* scratch) {
+  return {Carver(scratch), recurrent::identity_of(facts_of(plan.spec()), plan.limits()),
+          plan.limits(), cuda::kPieceTokens<Spec>};
+}
+
+void bind_on_gpu(const Check& check, cuda::Queue& queue, const cuda::RecurrentStep& step,
+                 const Batch& batch, std::int64_t tokens) {
+  if (recurrent::slots_on_host(batch))
+    recurrent::refuse_clashes(check, batch, std::vector<recurrent::Write>(tokens).data());
+  cuda::bind(queue, step, batch);
+}
+
+template <class Spec>
+void validate_layer(const Check& check, const Spec& spec) {
+  recurrent::validate_spec(check, spec);
+  if (check.device().is_cuda()) cuda::check_support(check, spec);
+}
+
 // The planned path, with every refusal under the name of the one call.
 template <class Spec>
 void run_once(const Check& check, const Spec& spec, const typename Spec::Inputs& inputs,
               const MutableView& state, const Batch& batch, const MutableView& out) {
-  recurrent::validate_spec(check, spec);
+  validate_layer(check, spec);
   const std::int64_t slots = std::clamp<std::int64_t>(state.shape[0], 0, kMaxStateSlots);
-  const RecurrentLimits limits = recurrent::validate_batch(
-      check, {.num_slots = slots, .max_tokens = kMaxTokens, .max_seqs = kMaxSeqs}, batch);
-  recurrent::validate_run(check, spec, inputs, {state, out, {}, slots, limits.max_tokens});
+  RecurrentLimits limits = recurrent::validate_batch(check,
+                                                     {.num_slots = slots,
+                                                      .max_tokens = kMaxTokens,
+                                                      .max_seqs = kMaxSeqs,
+                                                      .device = check.device()},
+                                                     batch);
+  // Where the host cannot count the tokens, the arrays' rows bound them.
+  if (!on_host(batch.query_lens))
+    limits.max_tokens = std::clamp<std::int64_t>(out.shape[0], 0, kMaxTokens);
+  const std::int64_t least_rows = on_host(batch.query_lens) ? limits.max_tokens : 0;
+  recurrent::validate_run(check, spec, inputs, {state, out, {}, slots, least_rows});
 
   const RecurrentPlan plan(spec, limits);
+  if (on_gpu(plan)) {
+    cuda::Queue queue(check);
+    const cuda::RecurrentStep step = gpu_step_in(plan, queue.allocate(plan.scratch_bytes()));
+    bind_on_gpu(check, queue, step, batch, limits.max_tokens);
+    return cuda::run(queue, spec, inputs, state, out, step);
+  }
   const auto scratch = std::make_unique_for_overwrite<std::byte[]>(plan.scratch_bytes());
   const Step step = step_in(plan, scratch.get());
   step.write(check, batch, threads_of(plan));
@@ -65,30 +105,38 @@ void run_once(const Check& check, const Spec& spec, const typename Spec::Inputs&
 template <class Spec>
 RecurrentPlan<Spec>::RecurrentPlan(const Spec& spec, const RecurrentLimits& limits)
     : spec_(spec), limits_(limits) {
-  const Check check("Plan");
-  recurrent::validate_spec(check, spec);
+  const Check check("Plan", limits.device);
+  validate_layer(check, spec);
   recurrent::validate_limits(check, limits);
-  limits_.max_threads = limits.max_threads.value_or(num_threads());
+  if (on_gpu(*this)) {
+    const cuda::Queue usable(check);
+  } else {
+    limits_.max_threads = limits.max_threads.value_or(num_threads());
+  }
 }
 
 template <class Spec>
 std::size_t RecurrentPlan<Spec>::scratch_bytes() const {
-  return step_in(*this, nullptr).bytes();
+  return on_gpu(*this) ? gpu_step_in(*this, nullptr).bytes : step_in(*this, nullptr).bytes();
 }
 
 template <class Spec>
 RecurrentBinding<Spec> RecurrentPlan<Spec>::bind(std::span<std::byte> scratch,
                                                  const Batch& batch) const {
-  const Check check("bind");
-  const Step step = step_in(*this, scratch.data());
-  scratch = needed_part(check, scratch, step.bytes());
-  recurrent::validate_batch(check, limits_, batch);
-  check.output("scratch", as_array(scratch),
+  const Check check("bind", limits_.device);
+  scratch = needed_part(check, scratch, scratch_bytes());
+  const std::int64_t tokens = recurrent::validate_batch(check, limits_, batch).max_tokens;
+  check.output("scratch", as_array(scratch).on(limits_.device),
                {{"query_lens", batch.query_lens},
                 {"state_slots", batch.state_slots},
                 {"has_state", batch.has_state},
                 {"save_slots", batch.save_slots}});
-  step.write(check, batch, threads_of(*this));
+  if (on_gpu(*this)) {
+    cuda::Queue queue(check);
+    bind_on_gpu(check, queue, gpu_step_in(*this, scratch.data()), batch, tokens);
+  } else {
+    step_in(*this, scratch.data()).write(check, batch, threads_of(*this));
+  }
   return {*this, scratch};
 }
 
@@ -96,13 +144,29 @@ template <class Spec>
 // NOLINTNEXTLINE(readability-redundant-typename): Clang 14 needs it.
 void RecurrentBinding<Spec>::run(const typename Spec::Inputs& inputs, const MutableView& state,
                                  const MutableView& out) const {
-  const Check check("run");
+  const Check check("run", plan_.limits().device);
+  const auto validate = [&](std::int64_t tokens) {
+    recurrent::validate_run(
+        check, plan_.spec(), inputs,
+        {state, out, as_array(scratch_).on(check.device()), plan_.limits().num_slots, tokens});
+  };
+  if (on_gpu(plan_)) {
+    validate(0);  // Only the kernel knows the step that it will find.
+    return cuda::run(cuda::Queue(check), plan_.spec(), inputs, state, out,
+                     gpu_step_in(plan_, scratch_.data()));
+  }
   const Step step = step_in(plan_, scratch_.data());
   step.verify(check);
-  recurrent::validate_run(
-      check, plan_.spec(), inputs,
-      {state, out, as_array(scratch_), plan_.limits().num_slots, step.tokens()});
+  validate(step.tokens());
   cpu::run(plan_.spec(), inputs, state, out, step);
+}
+
+template <class Spec>
+void RecurrentBinding<Spec>::check() const {
+  const Check check("check", plan_.limits().device);
+  if (!on_gpu(plan_)) return step_in(plan_, scratch_.data()).verify(check);
+  const cuda::RecurrentStep step = gpu_step_in(plan_, scratch_.data());
+  cuda::check_seal(check, &step.header->seal, step.plan);
 }
 
 template class RecurrentPlan<GatedDeltaSpec>;
@@ -114,7 +178,7 @@ template class RecurrentBinding<Conv1dSpec>;
 
 void gated_delta_rule(const GatedDeltaSpec::Inputs& inputs, const MutableView& state,
                       const Batch& batch, const MutableView& out, bool normalize_qk) {
-  const Check check("gated_delta_rule");
+  const Check check("gated_delta_rule", inputs.q.device);
   check.array("q", inputs.q, kFloatDTypes, {{"tokens"}, {"k_heads"}, {"k_dim"}});
   check.array("v", inputs.v, kFloatDTypes, {{"tokens"}, {"v_heads"}, {"v_dim"}});
   const GatedDeltaSpec spec{.k_heads = inputs.q.shape[1],
@@ -128,7 +192,7 @@ void gated_delta_rule(const GatedDeltaSpec::Inputs& inputs, const MutableView& s
 
 void mamba2_scan(const Mamba2Spec::Inputs& inputs, const MutableView& state, const Batch& batch,
                  const MutableView& out) {
-  const Check check("mamba2_scan");
+  const Check check("mamba2_scan", inputs.x.device);
   check.array("x", inputs.x, kFloatDTypes, {{"tokens"}, {"heads"}, {"head_dim"}});
   check.array("B", inputs.B, kFloatDTypes, {{"tokens"}, {"groups"}, {"state_dim"}});
   const Mamba2Spec spec{.heads = inputs.x.shape[1],
@@ -141,7 +205,7 @@ void mamba2_scan(const Mamba2Spec::Inputs& inputs, const MutableView& state, con
 
 void causal_conv1d(const Conv1dSpec::Inputs& inputs, const MutableView& state, const Batch& batch,
                    const MutableView& out, Activation activation) {
-  const Check check("causal_conv1d");
+  const Check check("causal_conv1d", inputs.x.device);
   check.array("x", inputs.x, kFloatDTypes, {{"tokens"}, {"channels"}});
   check.array("weight", inputs.weight, kFloatDTypes, {{"channels", inputs.x.shape[1]}, {"width"}});
   const Conv1dSpec spec{.channels = inputs.x.shape[1],

@@ -60,6 +60,12 @@ std::int32_t slot_after(const Batch& batch, const Sequence& sequence, std::int32
 
 }  // namespace
 
+std::uint64_t identity_of(const Facts& spec, const RecurrentLimits& limits) {
+  const std::int64_t sizes[] = {limits.num_slots, limits.max_tokens, limits.max_seqs,
+                                limits.max_threads.value_or(0)};
+  return hash(&spec) ^ hash(&sizes);
+}
+
 Step::Step(const Layer& layer, const RecurrentLimits& limits, std::byte* scratch)
     : layer_(layer),
       limits_(limits),
@@ -73,9 +79,8 @@ Step::Step(const Layer& layer, const RecurrentLimits& limits, std::byte* scratch
   bytes_ = carver.bytes();
 }
 
-// Sequences run in any order, so a slot that is written must belong to one of them alone.
-void Step::refuse_clashes(const Check& check, const Batch& batch) const {
-  Write* end = writes_;
+void refuse_clashes(const Check& check, const Batch& batch, Write* room) {
+  Write* end = room;
   for_each_sequence(batch, [&](const Sequence& sequence) {
     if (sequence.slot == kNoSlot) return;
     for (std::int32_t token = sequence.first_token; token < sequence.end_token; ++token) {
@@ -83,7 +88,7 @@ void Step::refuse_clashes(const Check& check, const Batch& batch) const {
       if (slot != kNoSlot) *end++ = {slot, batch.save_slots ? token : sequence.index};
     }
   });
-  const std::span writes(writes_, end);
+  const std::span writes(room, end);
   std::sort(writes.begin(), writes.end(),
             [](Write a, Write b) { return std::tie(a.slot, a.entry) < std::tie(b.slot, b.entry); });
 
@@ -108,7 +113,7 @@ void Step::refuse_clashes(const Check& check, const Batch& batch) const {
 }
 
 void Step::write(const Check& check, const Batch& batch, int threads) const {
-  refuse_clashes(check, batch);
+  refuse_clashes(check, batch, writes_);
   Header& header = *header_ = {};
   for_each_sequence(batch, [&](const Sequence& sequence) {
     const bool live = sequence.slot != kNoSlot;
@@ -141,11 +146,9 @@ std::int64_t Step::first_job(std::int64_t task) const {
 }
 
 std::uint64_t Step::checksum() const {
-  const std::int64_t limits[] = {limits_.num_slots, limits_.max_tokens, limits_.max_seqs,
-                                 limits_.max_threads.value_or(1)};
   Header header = *header_;
   header.checksum = 0;
-  return hash(&header) ^ hash(&layer_.spec) ^ hash(&limits) ^ hash(requests_, header.requests) ^
+  return hash(&header) ^ identity_of(layer_.spec, limits_) ^ hash(requests_, header.requests) ^
          hash(saves_, tokens());
 }
 

@@ -21,9 +21,15 @@ struct Parts {
   std::size_t workspace_bytes;  ///< For each thread.
 };
 
+/// A spec's kind and fields.
+using Facts = std::array<std::int64_t, 7>;
+
+/// A hash that tells a plan from any other.
+std::uint64_t identity_of(const Facts& spec, const RecurrentLimits& limits);
+
 /// What a step knows of its layer.
 struct Layer {
-  std::array<std::int64_t, 7> spec;  ///< Its kind and fields, which tell it from any other.
+  Facts spec;
   Parts parts;
 };
 
@@ -51,6 +57,16 @@ struct Task {
     return std::min(job + 1, end_job - 1);
   }
 };
+
+/// A slot that is written, and the entry of save_slots, or else of state_slots, that says so.
+struct Write {
+  std::int32_t slot;
+  std::int32_t entry;
+};
+
+/// Sequences run in any order, so a slot that is written must belong to one of them alone.
+/// @param room  For as many writes as the batch, which has been validated, has tokens.
+void refuse_clashes(const Check& check, const Batch& batch, Write* room);
 
 /// Scratch holds, in order: the header, the requests, each token's slot, room to sort those, and
 /// each thread's workspace. Only the first three outlast a call.
@@ -100,13 +116,6 @@ class Step {
     std::uint64_t checksum;
   };
 
-  /// A slot that is written, and the entry of save_slots, or else of state_slots, that says so.
-  struct Write {
-    std::int32_t slot;
-    std::int32_t entry;
-  };
-
-  void refuse_clashes(const Check& check, const Batch& batch) const;
   [[nodiscard]] std::int64_t first_job(std::int64_t task) const;
   [[nodiscard]] std::uint64_t checksum() const;
 

@@ -1,5 +1,6 @@
 #include "recurrent/validate.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/access.h"
@@ -34,13 +35,13 @@ void validate_tokens(const Check& check, const Batch& batch, std::int64_t num_sl
   };
   if (batch.save_slots) {
     check_length("save_slots", *batch.save_slots);
-    for (std::int64_t token = first; token < end; ++token) {
+    for (std::int64_t token = first; token < end && on_host(*batch.save_slots); ++token) {
       validate_slot(check, {"save_slots", token}, integer_at(*batch.save_slots, token), num_slots);
     }
   }
   if (batch.parents) {
     check_length("parents", *batch.parents);
-    for (std::int64_t token = first; token < end; ++token) {
+    for (std::int64_t token = first; token < end && on_host(*batch.parents); ++token) {
       const std::int64_t parent = integer_at(*batch.parents, token);
       if (parent != token - first - 1) {
         check.fail("parents[", token, "] is ", parent, ", but must be ", token - first - 1,
@@ -96,8 +97,8 @@ RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits
     check.fail("the batch has no state_slots, but a recurrent layer needs them");
   check.integers("state_slots", *batch.state_slots, {seqs});
   if (const auto* flags = std::get_if<View>(&batch.has_state)) {
-    check.array("has_state", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
-                {seqs});
+    check.metadata("has_state", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
+                   {seqs});
   }
   if (batch.save_slots) check.integers("save_slots", *batch.save_slots, {{"tokens"}});
   if (batch.parents) check.integers("parents", *batch.parents, {{"tokens"}});
@@ -107,13 +108,15 @@ RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits
   check.range("num_seqs", used.max_seqs, 0, seqs.size, "the length of query_lens");
   check.range("the number of sequences", used.max_seqs, 0, kMaxSeqs);
   check.range("the number of sequences", used.max_seqs, 0, limits.max_seqs, "the plan's max_seqs");
+  if (!on_host(batch.query_lens)) return used;
+  const View& slots = *batch.state_slots;
   used.max_tokens = 0;
   for (std::int64_t i = 0; i < used.max_seqs; ++i) {
     const std::int64_t query_len = integer_at(batch.query_lens, i);
     check.range({"query_lens", i}, query_len, 0, kMaxTokens);
     const std::int64_t first = used.max_tokens;
     used.max_tokens += query_len;
-    const std::int64_t slot = query_len > 0 ? integer_at(*batch.state_slots, i) : -1;
+    const std::int64_t slot = query_len > 0 && on_host(slots) ? integer_at(slots, i) : -1;
     if (slot < 0 || used.max_tokens > limits.max_tokens) continue;
     validate_slot(check, {"state_slots", i}, slot, limits.num_slots);
     validate_tokens(check, batch, limits.num_slots, first, used.max_tokens);
@@ -121,6 +124,15 @@ RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits
   check.range("sum(query_lens)", used.max_tokens, 0, kMaxTokens);
   check.range("sum(query_lens)", used.max_tokens, 0, limits.max_tokens, "the plan's max_tokens");
   return used;
+}
+
+bool slots_on_host(const Batch& batch) {
+  const std::initializer_list<NamedView> arrays = {{"", batch.query_lens},
+                                                   {"", batch.state_slots},
+                                                   {"", batch.has_state},
+                                                   {"", batch.save_slots}};
+  return std::all_of(arrays.begin(), arrays.end(),
+                     [](const NamedView& array) { return on_host(array.view); });
 }
 
 void validate_run(const Check& check, const GatedDeltaSpec& spec, const GatedDeltaSpec::Inputs& in,

@@ -13,10 +13,13 @@ void validate_spec(const Check& check, const Mamba2Spec& spec);
 void validate_spec(const Check& check, const Conv1dSpec& spec);
 void validate_limits(const Check& check, const RecurrentLimits& limits);
 
-/// Checks all of a batch that is not padding, except for clashes between slots, and returns the
-/// tightest limits that admit it.
+/// Checks all of a batch that is not padding, as far as the host can read it, except for clashes
+/// between slots. Returns the tightest limits that are known to admit it.
 RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits,
                                const Batch& batch);
+
+/// Whether the host can read all that tells which slots a batch reads and writes.
+bool slots_on_host(const Batch& batch);
 
 /// What a run writes, and the least that it must have room for.
 struct Outputs {

@@ -9,9 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import devices
 import octavo
-from support import DTYPES, Memory, Step, raw
+from support import Memory, Step, raw
 
+pytestmark = pytest.mark.any_device
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 WILD = 2_147_480_000
 
 
@@ -47,7 +51,7 @@ class Layer:
 
 
 class Delta(Layer):
-    Spec, call = octavo.GatedDeltaSpec, staticmethod(octavo.gated_delta_rule)
+    Spec, function = octavo.GatedDeltaSpec, "gated_delta_rule"
 
     def describe(self, k_heads, v_heads, k_dim, v_dim):
         keys, gate = (k_heads, k_dim), (v_heads,)
@@ -64,7 +68,7 @@ class Delta(Layer):
 
 
 class Mamba(Layer):
-    Spec, call = octavo.Mamba2Spec, staticmethod(octavo.mamba2_scan)
+    Spec, function = octavo.Mamba2Spec, "mamba2_scan"
 
     def describe(self, heads, groups, head_dim, state_dim):
         keys = (groups, state_dim)
@@ -79,7 +83,7 @@ class Mamba(Layer):
 
 
 class Conv(Layer):
-    Spec, call = octavo.Conv1dSpec, staticmethod(octavo.causal_conv1d)
+    Spec, function = octavo.Conv1dSpec, "causal_conv1d"
 
     def describe(self, channels, width):
         self.out, self.state = (channels,), (width - 1, channels)
@@ -132,7 +136,8 @@ class Case:
         return inputs | self.fixed | {"state": self.state, "out": self.out[rows]}
 
     def call(self, rows=slice(None), **changes):
-        return self.layer.call(**self.arrays(rows) | self.batch | self.layer.options | changes)
+        function = getattr(octavo, self.layer.function)
+        return function(**self.arrays(rows) | self.batch | self.layer.options | changes)
 
     def bind(self, **limits):
         self.plan = octavo.Plan(self.layer.spec, **self.limits | limits)
@@ -230,7 +235,14 @@ def test_any_sizes_and_saves(data):
 
 @pytest.mark.parametrize(
     "layer",
-    [Delta(1, 2, 128, 128), Delta(1, 1, 1024, 1), Mamba(2, 1, 64, 128), Conv(5, 64)],
+    [
+        Delta(1, 2, 128, 128),
+        Delta(1, 1, 256, 20, dtype=torch.bfloat16, normalize_qk=True),
+        Mamba(2, 1, 64, 128),
+        Mamba(1, 1, 5, 256, dtype=torch.float16),
+        Conv(5, 16),
+        *([] if devices.current else [Delta(1, 1, 1024, 1), Conv(5, 64)]),
+    ],
     ids=repr,
 )
 def test_model_sizes_and_limits(layer):
@@ -300,6 +312,7 @@ def test_strong_decay_gives_no_nan(layer, log_decay):
     case.check()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.skipif(octavo.cpu_isa().startswith(("neon", "portable")), reason="only x86 flushes")
 def test_a_fading_state_reaches_zero_instead_of_staying_subnormal():
     case = Case(Delta(1, 1, 16, 32), [(400, 0)])
@@ -340,6 +353,14 @@ def test_a_state_may_be_a_strided_view(layer):
     assert pool[..., 0].isnan().all()
 
 
+@pytest.mark.parametrize("layer", layers(torch.bfloat16)[::2], ids=repr)
+def test_bits_do_not_depend_on_alignment(layer):
+    sliced, case = Case(layer, [(1, 1), (19, 0)]).run(), Case(layer, [(1, 1), (19, 0)])
+    case.inputs = {name: x.contiguous() for name, x in case.inputs.items()}
+    assert (raw(case.run().out), raw(case.state)) == (raw(sliced.out), raw(sliced.state))
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("layer", layers(torch.bfloat16)[::2], ids=repr)
 def test_numpy_arrays_pass_bfloat16_as_bits(layer):
     expected, case = Case(layer, MIXED).run(), Case(layer, MIXED)

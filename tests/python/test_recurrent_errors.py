@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 
+import devices
 import octavo
 from support import Step, raw
 from test_recurrent import Case, Conv, Delta, Mamba
+
+pytestmark = [pytest.mark.any_device, pytest.mark.host_metadata]
 
 DELTA, MAMBA, CONV = Delta(2, 4, 8, 12), Mamba(4, 2, 8, 12), Conv(10, 4)
 SEQS = [(2, 0), (1, 1)]
@@ -58,6 +61,8 @@ def test_every_array_is_checked(layer):
             (array.half(), TypeError),
             (array.tolist(), TypeError),
         ]
+        if devices.current and name in ("q", "x"):
+            del faults[0]  # There the first array's rows set the number that the others must have.
         for bad, error in faults:
             arrays = case.arrays() | {name: bad}
             refused(case, lambda a=arrays: binding.run(**a), error, f"^run: {name} ")
@@ -120,11 +125,14 @@ def test_scratch_must_be_large_enough_apart_and_intact():
     inside = {"out": case.scratch[-200:].view(torch.float32).view(5, 10)}
     refused(case, lambda: binding.run(**case.arrays() | inside), ValueError, "scratch overlaps out")
 
+    if devices.current:
+        case.out.zero_()  # There run takes every row for padding.
     other = octavo.Plan(octavo.Conv1dSpec(10, 3), **case.limits)
     for overwrite in (lambda: other.bind(case.scratch, batch), case.scratch.zero_):
         case.plan.bind(case.scratch, batch)
         overwrite()
         refused(case, lambda: binding.run(**case.arrays()), ValueError, "no longer holds")
+        refused(case, binding.check, ValueError, "^check: scratch no longer holds")
 
 
 def test_a_refused_bind_leaves_the_binding_before_it():
