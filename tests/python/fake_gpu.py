@@ -5,12 +5,12 @@ a replay runs no Python of its caller: anything that reaches it other than throu
 stale. A captured call of a binding runs whatever is then bound in its scratch.
 """
 
+import inspect
 import time
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import create_autospec
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -105,6 +105,14 @@ class _Plan:
         )
 
 
+def _in_place_of(real, behaviour):
+    def call(*args, **kwargs):
+        inspect.signature(real).bind(*args, **kwargs)
+        return behaviour(*args, **kwargs)
+
+    return call
+
+
 class FakeGpu:
     def __init__(self, monkeypatch):
         self.graphs, self.capturing, self.checks, self.free = [], None, 0, 1 << 30
@@ -121,9 +129,9 @@ class FakeGpu:
             "memory_reserved": lambda device: 10,
             "memory_allocated": lambda device: 7,
         }.items():
-            # The real function's signature is checked.
-            fake = create_autospec(getattr(torch.cuda, name), side_effect=behaviour)
-            monkeypatch.setattr(torch.cuda, name, fake)
+            monkeypatch.setattr(
+                torch.cuda, name, _in_place_of(getattr(torch.cuda, name), behaviour)
+            )
         monkeypatch.setattr(torch.cuda, "Stream", _Stream)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", _Graph)
         monkeypatch.setattr(torch.cuda, "Event", _Event)
