@@ -129,8 +129,9 @@ class RecurrentPlan {
 };
 
 /// One step, ready to run. It is a view of its scratch: after another bind on that scratch with
-/// the same plan it runs the new step, and after any other write there it throws. On a GPU,
-/// check() throws in place of run, and a graph that captured run also replays the new step.
+/// the same plan it runs the new step, and after any other write there it throws. On a GPU, a
+/// graph that captured run also replays the new step. There only the start of the scratch is
+/// verified: if that is another plan's, run takes every row for padding, and check() throws.
 template <class Spec>
 class RecurrentBinding {
  public:

@@ -82,10 +82,10 @@ void run_once(const Check& check, const Spec& spec, const typename Spec::Inputs&
                                                       .device = check.device()},
                                                      batch);
   // Where the host cannot count the tokens, the arrays' rows bound them.
-  if (!on_host(batch.query_lens))
-    limits.max_tokens = std::clamp<std::int64_t>(out.shape[0], 0, kMaxTokens);
-  const std::int64_t least_rows = on_host(batch.query_lens) ? limits.max_tokens : 0;
-  recurrent::validate_run(check, spec, inputs, {state, out, {}, slots, least_rows});
+  const bool counted = on_host(batch.query_lens);
+  recurrent::validate_run(check, spec, inputs,
+                          {state, out, {}, slots, counted ? limits.max_tokens : 0});
+  if (!counted) limits.max_tokens = std::min(out.shape[0], kMaxTokens);
 
   const RecurrentPlan plan(spec, limits);
   if (on_gpu(plan)) {
@@ -109,7 +109,7 @@ RecurrentPlan<Spec>::RecurrentPlan(const Spec& spec, const RecurrentLimits& limi
   validate_layer(check, spec);
   recurrent::validate_limits(check, limits);
   if (on_gpu(*this)) {
-    const cuda::Queue usable(check);
+    const cuda::Queue queue(check);  // Refuses a GPU that cannot be used.
   } else {
     limits_.max_threads = limits.max_threads.value_or(num_threads());
   }
