@@ -32,7 +32,15 @@ const void* entry_of() {
   return reinterpret_cast<const void*>(entry<Body>);
 }
 
-OCTAVO_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+/// Read anew each time. The compiler would otherwise work out every address that follows from it
+/// ahead of a kernel's loop, and spill the results.
+OCTAVO_DEVICE int thread_index() {
+  unsigned index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return static_cast<int>(index);
+}
+
 OCTAVO_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 OCTAVO_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
@@ -88,10 +96,12 @@ OCTAVO_DEVICE std::uint32_t shared_address(const void* at) {
 /// Starts to copy 16 aligned bytes to shared memory. Unless `live`, it reads nothing and writes
 /// zeros.
 OCTAVO_DEVICE void copy_async(void* shared, const void* global, bool live) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(shared)), "l"(global), "r"(live ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred dead; setp.eq.b32 dead, %2, 0;"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, dead; }"
+      :
+      : "r"(shared_address(shared)), "l"(global), "r"(live ? 1 : 0)
+      : "memory");
 }
 
 /// Closes a group of this thread's copies, which may be empty.

@@ -33,10 +33,8 @@ class Worker {
       sums_ = {};
       OCTAVO_UNROLL
       for (Normalizer& normalizer : normalizers_) normalizer = no_keys();
-      const KeyRange keys = job_.grid[segment] & job_.keys;
-      for (int first = keys.begin / kKeys * kKeys; first < keys.end && !keys.empty();
-           first += kKeys)
-        attend({.begin = first, .end = first + kKeys});
+      const std::int32_t end = (job_.grid[segment] & job_.keys).end;
+      while (stream_.tile().begin < end) attend();
       deliver(segment);
     }
     // A task without keys has not waited for its queries.
@@ -49,13 +47,14 @@ class Worker {
     return job_.row(call_, Warp::first_row() + (lane_index() % Warp::kRows));
   }
 
-  OCTAVO_DEVICE void attend(KeyRange tile) {
+  OCTAVO_DEVICE void attend() {
+    const KeyRange tile = stream_.tile();
     const int keys = stream_.keys();
     const bool on_edge = !job_.unmasked.covers(tile);
     const KeyMask seen = on_edge ? job_.visibility(call_).seen(lane_row().query, tile) : 0;
-    Scores scores = warp_.score(keys);
+    const auto part = warp_.score(keys);
     const int values = stream_.values(keys);
-    Warp::gather(scores);
+    Scores scores = Warp::gather(part);
     make_logits(scores, tile);
     if (on_edge) {
       mask(scores, seen);
@@ -63,8 +62,16 @@ class Worker {
       if (job_.first_member + job_.rows > call_.group.value)
         spoil(ptx::ballot((seen & Stream::scrub(values, job_.spoiled)) != 0));
     }
-    softmax(scores);
-    Warp::accumulate(scores, values, sums_);
+    float rescale[kRows];
+    const bool risen = softmax(scores, rescale);
+    const typename Warp::Weights weights(scores);
+    // Deep in a long row the maxima seldom rise, and a factor of 1 would change no bit.
+    if (ptx::ballot(risen) != 0) {
+      OCTAVO_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        sums_.each(row, [&](float& sum, int) { sum *= rescale[row]; });
+    }
+    Warp::accumulate(weights, values, sums_);
   }
 
   OCTAVO_DEVICE void make_logits(Scores& scores, KeyRange tile) const {
@@ -87,6 +94,7 @@ class Worker {
   OCTAVO_DEVICE void add_alibi(Scores& scores, KeyRange tile) const {
     const Shard& shard = call_.step.spec.shard;
     const Row own = lane_row();
+    const int first_column = Scores::first_column();
     const float slope = -kLog2E * float_at(call_.alibi_slopes, own.head);
     const std::int32_t query = job_.request.sequence.context() + own.query;
     OCTAVO_UNROLL
@@ -94,12 +102,13 @@ class Worker {
       const auto key = static_cast<std::int32_t>(shard.position(tile.begin + first + lane_index()));
       OCTAVO_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const float row_slope = ptx::shuffle(slope, Scores::row_of(row));
-        const std::int32_t position = ptx::shuffle(query, Scores::row_of(row));
+        const float row_slope = ptx::shuffle(slope, Scores::first_row() + Scores::row_step(row));
+        const std::int32_t position =
+            ptx::shuffle(query, Scores::first_row() + Scores::row_step(row));
         OCTAVO_UNROLL
         for (int column = 0; column < std::min(+kKeys, +kLanes) / 4; ++column) {
-          const auto distance =
-              static_cast<float>(position - ptx::shuffle(key, Scores::column_of(column)));
+          const auto distance = static_cast<float>(
+              position - ptx::shuffle(key, first_column + Scores::column_step(column)));
           float& score = scores(row, (first / 4) + column);
           score = fmaf(row_slope, fabsf(distance), score);
         }
@@ -110,9 +119,10 @@ class Worker {
   OCTAVO_DEVICE static void mask(Scores& scores, KeyMask seen) {
     OCTAVO_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const KeyMask own = ptx::shuffle(seen, Scores::row_of(row)) >> Scores::column_of(0);
+      const KeyMask own =
+          ptx::shuffle(seen, Scores::first_row() + Scores::row_step(row)) >> Scores::first_column();
       scores.each(row, [&](float& score, int column) {
-        if ((own >> ((column / 2 * 8) + (column % 2)) & 1) == 0) score = -INFINITY;
+        if ((own >> Scores::column_step(column) & 1) == 0) score = -INFINITY;
       });
     }
   }
@@ -122,40 +132,29 @@ class Worker {
     if (rows == 0) return;
     OCTAVO_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      if ((rows >> Scores::row_of(row) & 1) != 0)
+      if ((rows >> Scores::first_row() >> Scores::row_step(row) & 1) != 0)
         sums_.each(row, [](float& sum, int) { sum = NAN; });
     }
   }
 
-  // Turns logits into weights. A row's four threads keep their own parts of its sum until the end.
-  OCTAVO_DEVICE void softmax(Scores& scores) {
-    float rescale[kRows];
+  // Turns logits into weights, and returns whether a maximum rose. A row's four threads keep their
+  // own parts of its sum until the end.
+  OCTAVO_DEVICE bool softmax(Scores& scores, float (&rescale)[kRows]) {
     bool risen = false;
     OCTAVO_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      Normalizer& normalizer = normalizers_[row];
-      float top = normalizer.max;
+      const auto [max, sum] = normalizers_[row];
+      float top = max;
       scores.each(row, [&](float score, int) { top = fmaxf(top, score); });
       top = fmaxf(top, ptx::shuffle_xor(top, 1));
       top = fmaxf(top, ptx::shuffle_xor(top, 2));
-      risen |= top != normalizer.max;
-      rescale[row] = ptx::exp2(normalizer.max - top);
-      normalizer = {.max = top, .sum = normalizer.sum * rescale[row]};
+      risen |= top != max;
+      rescale[row] = ptx::exp2(max - top);
+      float total = sum * rescale[row];
+      scores.each(row, [&](float& score, int) { total += score = ptx::exp2(score - top); });
+      normalizers_[row] = {.max = top, .sum = total};
     }
-    // Deep in a long row the maxima seldom rise, and a factor of 1 would change no bit.
-    if (ptx::ballot(risen) != 0) {
-      OCTAVO_UNROLL
-      for (int row = 0; row < kRows; ++row)
-        sums_.each(row, [&](float& sum, int) { sum *= rescale[row]; });
-    }
-    OCTAVO_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      Normalizer& normalizer = normalizers_[row];
-      scores.each(row, [&](float& score, int) {
-        score = ptx::exp2(score - normalizer.max);
-        normalizer.sum += score;
-      });
-    }
+    return risen;
   }
 
   // The rows' results over one segment.
@@ -166,7 +165,7 @@ class Worker {
       float& sum = normalizers_[row].sum;
       sum += ptx::shuffle_xor(sum, 1);
       sum += ptx::shuffle_xor(sum, 2);
-      const int index = Warp::first_row() + Scores::row_of(row);
+      const int index = Warp::first_row() + Scores::first_row() + Scores::row_step(row);
       if (index >= job_.rows) continue;
       if (request.split()) {
         store_partial(row, job_.row(call_, index), segment);
@@ -181,16 +180,17 @@ class Worker {
     }
   }
 
-  OCTAVO_DEVICE static bool speaks_for_row() { return Warp::channel_of(0) == 0; }
+  OCTAVO_DEVICE static bool speaks_for_row() { return Warp::first_channel() == 0; }
 
   // Calls `body(channel, first, second)` for the pairs of a row's sums that the head has.
   template <class Body>
   OCTAVO_DEVICE void for_each_pair(int row, const Body& body) {
-    const auto channels = static_cast<int>(call_.output.out.shape[2]);
+    const int first = Warp::first_channel();
+    const int left = static_cast<int>(call_.output.out.shape[2]) - first;
     OCTAVO_UNROLL
     for (int column = 0; column < Sums::kOwnColumns; column += 2) {
-      const int channel = Warp::channel_of(column);
-      if (channel < channels) body(channel, sums_(row, column), sums_(row, column + 1));
+      const int step = Warp::channel_step(column);
+      if (step < left) body(first + step, sums_(row, column), sums_(row, column + 1));
     }
   }
 
@@ -207,23 +207,28 @@ class Worker {
   }
 
   // Each thread has floats of its own in the workspace, so it needs no barrier.
-  [[nodiscard]] OCTAVO_DEVICE float& total(int row, int column) const {
-    float* const own = call_.step.workspaces + ptx::thread_index() +
-                       (ptx::block_index() * kThreadStateFloats * kAttendThreads);
-    return own[((column * kRows) + row) * kAttendThreads];
-  }
+  struct Total {
+    OCTAVO_DEVICE Total(const Step& step, int row)
+        : first(step.workspaces + ptx::thread_index() +
+                (((ptx::block_index() * kThreadStateFloats) + row) * kAttendThreads)) {}
+    OCTAVO_DEVICE float& operator[](int i) const { return first[i * kRows * kAttendThreads]; }
+
+    float* first;
+  };
 
   OCTAVO_DEVICE void keep_total(int row) {
-    total(row, 0) = normalizers_[row].max;
-    total(row, 1) = normalizers_[row].sum;
-    sums_.each(row, [&](float sum, int column) { total(row, 2 + column) = sum; });
+    const Total total(call_.step, row);
+    total[0] = normalizers_[row].max;
+    total[1] = normalizers_[row].sum;
+    sums_.each(row, [&](float sum, int column) { total[2 + column] = sum; });
   }
 
   OCTAVO_DEVICE void fold_total(int row) {
-    Normalizer earlier{.max = total(row, 0), .sum = total(row, 1)};
+    const Total total(call_.step, row);
+    Normalizer earlier{.max = total[0], .sum = total[1]};
     const Blend blend(earlier, normalizers_[row]);
     normalizers_[row] = earlier;
-    sums_.each(row, [&](float& sum, int column) { sum = blend(total(row, 2 + column), sum); });
+    sums_.each(row, [&](float& sum, int column) { sum = blend(total[2 + column], sum); });
   }
 
   OCTAVO_DEVICE void finish(int row, Row place) {

@@ -21,23 +21,30 @@ class Pipeline {
   static constexpr int kKeys = kHead.tile_keys();
 
   OCTAVO_DEVICE Pipeline(const AttendArguments& call, const Job& job)
-      : call_(call), job_(job), next_key_(job.keys.begin / kKeys * kKeys) {
-    next_entry_ = entry_of(own_key());
+      : call_(call),
+        job_(job),
+        first_key_(job.keys.empty() ? kNoKeys : job.keys.begin / kKeys * kKeys) {
+    next_entry_ = entry_of(own_key(first_key_));
     OCTAVO_UNROLL
-    for (int slot = 0; slot < kSlots - 1; ++slot) load(slot, kHead.latent() || slot % 2 == 0);
+    for (int slot = 0; slot < kSlots - 1; ++slot) load(slot, slot);
   }
 
-  // Each waits for the block, and returns where the tile starts. The tile before is gone then.
+  /// The next tile.
+  [[nodiscard]] OCTAVO_DEVICE KeyRange tile() const { return {first_key_, first_key_ + kKeys}; }
 
-  OCTAVO_DEVICE int keys() { return take(kHead.latent() || kSlots % 2 == 1); }
+  // Each waits for the block, and returns where the rows start. Those before them are gone then.
+
+  OCTAVO_DEVICE int keys() { return take(0); }
 
   OCTAVO_DEVICE int values(int keys) {
+    int start = keys;
     if constexpr (kHead.latent()) {
       ptx::sync_block();
-      return keys;
     } else {
-      return take(kSlots % 2 == 0);
+      start = take(1);
     }
+    first_key_ += kKeys;
+    return start;
   }
 
   /// Clears the chunks of a tile of values that hold an infinity or a NaN, since a row that does
@@ -70,6 +77,8 @@ class Pipeline {
   }
 
  private:
+  static constexpr std::int32_t kNoKeys = kMaxKvLen;
+  static constexpr int kSlotsPerTile = kHead.latent() ? 1 : 2;
   static constexpr int kWarpKeys = kKeys / (kAttendThreads / kLanes);
   static constexpr int kTileBytes = kKeys * Rows::kRowBytes;
 
@@ -82,15 +91,15 @@ class Pipeline {
   static constexpr int kSlots = std::min((kStart + kBytes - kRing) / kSlotBytes, 6);
   static_assert(kSlots >= 3);
 
-  // A warp moves its own keys, kWarpRows at a time.
+  // A warp moves its own keys, kWarpRows at a time. Each lane finds one of them in the cache.
   OCTAVO_DEVICE static int own_row() {
-    return (warp_index() * kWarpKeys) + (lane_index() / kRowLanes);
+    const int thread = ptx::thread_index();
+    return (thread / kLanes * kWarpKeys) + (thread % kLanes / kRowLanes);
   }
   OCTAVO_DEVICE static int own_chunk() { return lane_index() % kRowLanes; }
-
-  // Each lane finds one of the warp's keys in the cache.
-  [[nodiscard]] OCTAVO_DEVICE std::int32_t own_key() const {
-    return next_key_ + (warp_index() * kWarpKeys) + (lane_index() % kWarpKeys);
+  OCTAVO_DEVICE static std::int32_t own_key(std::int32_t first) {
+    const int thread = ptx::thread_index();
+    return first + (thread / kLanes * kWarpKeys) + (thread % kWarpKeys);
   }
 
   [[nodiscard]] OCTAVO_DEVICE bool is_listed() const {
@@ -103,9 +112,9 @@ class Pipeline {
   }
 
   // In bytes from the start of the cache. A key that is not read lies in page 0.
-  [[nodiscard]] OCTAVO_DEVICE std::int64_t offset_in(const View& cache) const {
+  [[nodiscard]] OCTAVO_DEVICE std::int64_t offset_in(const View& cache, std::int32_t key) const {
     const std::int32_t entry = std::max(entry_, 0);
-    const std::int32_t place = is_listed() ? entry : own_key();
+    const std::int32_t place = is_listed() ? entry : key;
     const std::int32_t column = place / call_.block_size;
     const std::int32_t row = place - (column * call_.block_size.value);
     return (((is_listed() ? column : entry) * cache.strides[0]) + (row * cache.strides[1]) +
@@ -113,48 +122,55 @@ class Pipeline {
            (kFp8 ? 1 : 2);
   }
 
-  OCTAVO_DEVICE void load(int slot, bool is_keys) {
-    // The table is read a tile ahead, so that no copy waits for it.
+  // Fills `slot` with what comes `ahead` slots after the keys of tile().
+  OCTAVO_DEVICE void load(int slot, int ahead) {
+    const bool is_keys = ahead % kSlotsPerTile == 0;
+    const std::int32_t first = first_key_ + (ahead / kSlotsPerTile * kKeys);
+    const std::int32_t key = own_key(first);
+    // The table is read a tile early, so that no copy waits for it.
     if (is_keys) {
       entry_ = next_entry_;
-      next_entry_ = entry_of(own_key() + kKeys);
+      next_entry_ = entry_of(key + kKeys);
     }
-    if (next_key_ < job_.keys.end)
-      copy(kRing + (slot * kSlotBytes), is_keys ? call_.k_cache : call_.v_cache);
-    if (kHead.latent() || !is_keys) next_key_ += kKeys;
+    if (first < job_.keys.end)
+      copy(kRing + (slot * kSlotBytes), is_keys ? call_.k_cache : call_.v_cache, key);
     ptx::commit_copies();
   }
 
-  OCTAVO_DEVICE void copy(int start, const View& cache) const {
+  OCTAVO_DEVICE void copy(int start, const View& cache, std::int32_t key) const {
     constexpr int kStoredChunks = kStoredRowBytes / kChunkBytes;
-    const std::int64_t offset = offset_in(cache);
-    const std::uint32_t live = ptx::ballot(entry_ >= 0) >> (lane_index() / kRowLanes);
-    const int chunks = static_cast<int>(cache.shape[3]) / (kFp8 ? kChunkBytes : kChunkChannels);
-    const Rows rows(start, own_row(), own_chunk());
+    const int lane = lane_index();
+    const int team = lane / kRowLanes;
+    const int own = lane % kRowLanes;
+    const std::int64_t offset = offset_in(cache, key);
+    const std::uint32_t live = ptx::ballot(entry_ >= 0) >> team;
+    const int left =
+        (static_cast<int>(cache.shape[3]) / (kFp8 ? kChunkBytes : kChunkChannels)) - own;
+    const int first_row = own_row();
+    const Rows rows(start, first_row, own);
     OCTAVO_UNROLL
     for (int row = 0; row < kWarpKeys; row += kWarpRows) {
-      const std::byte* from = static_cast<const std::byte*>(cache.data) +
-                              ptx::shuffle(offset, row + (lane_index() / kRowLanes)) +
-                              (own_chunk() * kChunkBytes);
+      const std::byte* from = static_cast<const std::byte*>(cache.data) + (own * kChunkBytes) +
+                              ptx::shuffle(offset, row + team);
       OCTAVO_UNROLL
       for (int chunk = 0; chunk < kStoredChunks; chunk += kRowLanes) {
-        if (chunk + kRowLanes > kStoredChunks && chunk + own_chunk() >= kStoredChunks) continue;
-        ptx::copy_async(
-            kFp8 ? stored(start, row) + ((chunk + own_chunk()) * kChunkBytes) : rows.at(row, chunk),
-            from + (chunk * kChunkBytes), (live >> row & 1) != 0 && chunk + own_chunk() < chunks);
+        if (chunk + kRowLanes > kStoredChunks && chunk + own >= kStoredChunks) continue;
+        ptx::copy_async(kFp8 ? stored(start, first_row + row) + ((chunk + own) * kChunkBytes)
+                             : rows.at(row, chunk),
+                        from + (chunk * kChunkBytes), ((live >> row & 1) != 0) & (chunk < left));
       }
     }
   }
 
   OCTAVO_DEVICE static std::byte* stored(int start, int row) {
-    return ptx::shared_memory() + start + ((own_row() + row) * kStoredRowBytes);
+    return ptx::shared_memory() + start + (row * kStoredRowBytes);
   }
 
   // After the barrier, the slot before this one is free for the next load.
-  OCTAVO_DEVICE int take(bool loads_keys) {
+  OCTAVO_DEVICE int take(int place) {
     ptx::wait_copies<kSlots - 2>();
     ptx::sync_block();
-    load(slot_ == 0 ? kSlots - 1 : slot_ - 1, loads_keys);
+    load(slot_ == 0 ? kSlots - 1 : slot_ - 1, place + kSlots - 1);
     const int start = kRing + (slot_ * kSlotBytes);
     slot_ = slot_ == kSlots - 1 ? 0 : slot_ + 1;
     if constexpr (!kFp8) return start;
@@ -165,13 +181,15 @@ class Pipeline {
 
   // Every e4m3 is exact in either dtype, and so is its product with the power of two of a record.
   OCTAVO_DEVICE static void widen(int start) {
-    const Rows rows(kStart, own_row(), own_chunk());
+    const int first_row = own_row();
+    const int own = own_chunk();
+    const Rows rows(kStart, first_row, own);
     OCTAVO_UNROLL
     for (int row = 0; row < kWarpKeys; row += kWarpRows) {
-      const std::byte* from = stored(start, row);
+      const std::byte* from = stored(start, first_row + row);
       OCTAVO_UNROLL
       for (int chunk = 0; chunk < kHead.value / kChunkChannels; chunk += kRowLanes) {
-        const auto codes = ptx::load<Codes>(from + ((chunk + own_chunk()) * sizeof(Codes)));
+        const auto codes = ptx::load<Codes>(from + ((chunk + own) * sizeof(Codes)));
         float scale = 1;
         if constexpr (kHead.latent())
           scale = ptx::load<float>(from + kLatent + (chunk * kChunkChannels / kFp8DsMlaGroup * 4));
@@ -182,7 +200,7 @@ class Pipeline {
       }
       if constexpr (kHead.latent()) {
         const std::byte* rope = from + stored_size(KvFormat::kFp8DsMla, kLatent, kLatent);
-        Chunk::load(rope, DType::kBFloat16, own_chunk())
+        Chunk::load(rope, DType::kBFloat16, own)
             .store(rows.at(row, kLatent / kChunkChannels), kType, 0);
       }
     }
@@ -190,7 +208,7 @@ class Pipeline {
 
   const AttendArguments& call_;
   const Job& job_;
-  std::int32_t next_key_;  // The first of the tile that is being loaded.
+  std::int32_t first_key_;
   std::int32_t entry_ = -1;
   std::int32_t next_entry_;
   int slot_ = 0;

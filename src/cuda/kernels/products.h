@@ -1,8 +1,8 @@
 // Q K^T and P V for one warp, on tensor cores.
 //
-// A block's four warps share out the rows of a tile. With too few rows for that, they share out the
-// channels, 16 at a time in turn: each then has a part of every score, which they add up through
-// shared memory, and its own channels of the output. Either way no two warps hold the same sum.
+// A block's four warps share out the rows of a tile. With too few rows for that, several warps form
+// a team for the same 16. Each member computes a part of the scores, all gather them through shared
+// memory, and each sums its own channels of the values. So no two warps ever hold the same sum.
 #pragma once
 
 #include <cstdint>
@@ -31,10 +31,12 @@ struct Fragments {
     for (int column = 0; column < kOwnColumns; ++column) body((*this)(row, column), column);
   }
 
-  // Where the thread's own row and column lie among the warp's.
-  OCTAVO_DEVICE static int row_of(int row) { return (row * 8) + (lane_index() / 4); }
-  OCTAVO_DEVICE static int column_of(int column) {
-    return (column / 2 * 8) + (column % 2) + (lane_index() % 4 * 2);
+  // Where the thread's own rows and columns lie among the warp's.
+  OCTAVO_DEVICE static int first_row() { return lane_index() / 4; }
+  OCTAVO_DEVICE static int first_column() { return lane_index() % 4 * 2; }
+  OCTAVO_DEVICE static constexpr int row_step(int row) { return row * 8; }
+  OCTAVO_DEVICE static constexpr int column_step(int column) {
+    return (column / 2 * 8) + (column % 2);
   }
 
   float at[kRows / 16][kColumns / 8][4] = {};
@@ -43,148 +45,169 @@ struct Fragments {
 /// It has the first kBytes of shared memory.
 template <DType kType, HeadSize kHead, int kTileRows>
 class Products {
-  static constexpr int kWarps = kAttendThreads / kLanes;
   static constexpr int kKeys = kHead.tile_keys();
-  // A latent is read from shared memory once for each warp that has rows of its own.
-  static constexpr int kRowWarps = kHead.latent() ? 1 : std::min(kTileRows / 16, +kWarps);
-  static constexpr int kChannelWarps = kWarps / kRowWarps;
-  static constexpr int kSteps = kHead.key / 16 / kChannelWarps;
+  static constexpr int kTeams = std::min(kTileRows / 16, kAttendThreads / kLanes);
+  static constexpr int kMembers = kAttendThreads / kLanes / kTeams;
+  // Members share out the keys as far as those go, and then the channels, 16 at a time in turn.
+  static constexpr int kKeyShares = std::min(kKeys / 16, +kMembers);
+  static constexpr int kChannelShares = kMembers / kKeyShares;
+  static constexpr int kPartKeys = kKeys / kKeyShares;
+  static constexpr int kSteps = kHead.key / 16 / kChannelShares;
   using Rows = Tile<kHead.key>;
 
  public:
-  static constexpr int kRows = kTileRows / kRowWarps;
+  static constexpr int kRows = kTileRows / kTeams;
+  using Part = Fragments<kRows, kPartKeys>;
   using Scores = Fragments<kRows, kKeys>;
-  using Sums = Fragments<kRows, kHead.value / kChannelWarps>;
+  using Sums = Fragments<kRows, kHead.value / kMembers>;
 
-  /// Shared memory holds the parts of the scores, or else the queries: whole rows of those would
-  /// not fit in registers.
-  static constexpr bool kSharesChannels = kChannelWarps > 1;
+  /// Teams have their parts there. A warp that is alone has its queries there, since its sums leave
+  /// no registers for them.
   static constexpr int kBytes =
-      kSharesChannels ? kAttendThreads * sizeof(Scores) : kTileRows * Rows::kRowBytes;
+      kMembers > 1 ? kAttendThreads * sizeof(Part) : kTileRows * Rows::kRowBytes;
 
-  OCTAVO_DEVICE static int first_row() { return warp_index() / kChannelWarps * kRows; }
-  OCTAVO_DEVICE static int channel_warp() { return warp_index() % kChannelWarps; }
+  OCTAVO_DEVICE static int first_row() { return warp_index() / kMembers * kRows; }
 
-  /// The channel of the output that a column of a thread's sums is.
-  OCTAVO_DEVICE static int channel_of(int column) {
-    return (((column / 4 * kChannelWarps) + channel_warp()) * 16) + Sums::column_of(column % 4);
+  /// Which channels the columns of a thread's sums are.
+  OCTAVO_DEVICE static int first_channel() { return (member() * 16) + Sums::first_column(); }
+  OCTAVO_DEVICE static constexpr int channel_step(int column, int shares = kMembers) {
+    return (column / 4 * shares * 16) + Sums::column_step(column % 4);
   }
 
   /// Rows and channels past the task's are zeros. Copies join the next group that is committed.
   OCTAVO_DEVICE Products(const AttendArguments& call, const Job& job) {
-    const auto channels = static_cast<int>(call.q.shape[2]);
-    const auto query_at = [&](int index) {
+    // The address of a channel of a row, and how many channels are left from there.
+    const auto query_at = [&](int index, int channel, int& left) {
       const Row row = job.row(call, index);
-      return address(call.q, job.request.first_token + row.query, row.head);
+      left = index < job.rows ? static_cast<int>(call.q.shape[2]) - channel : 0;
+      return address(call.q, job.request.first_token + row.query, row.head, channel);
     };
-    if constexpr (kSharesChannels) {
+    int left = 0;
+    if constexpr (kMembers > 1) {
       OCTAVO_UNROLL
-      for (int row = 0; row < Scores::kOwnRows; ++row) {
-        const int index = first_row() + Scores::row_of(row);
-        const std::byte* query = query_at(index);
+      for (int row = 0; row < 2; ++row) {
+        const std::byte* query =
+            query_at(first_row() + Part::first_row() + Part::row_step(row),
+                     (member() % kChannelShares * 16) + Part::first_column(), left);
         OCTAVO_UNROLL
         for (int pair = 0; pair < 2 * kSteps; ++pair) {
-          const int channel = channel_of(2 * pair);
-          queries_[pair / 2][row / 2][(pair % 2 * 2) + (row % 2)] =
-              index < job.rows && channel < channels
-                  ? ptx::load<std::uint32_t>(query + (2 * channel))
-                  : 0;
+          const int step = channel_step(2 * pair, kChannelShares);
+          queries_[pair / 2][0][(pair % 2 * 2) + row] =
+              step < left ? ptx::load<std::uint32_t>(query + (2 * step)) : 0;
         }
       }
     } else {
       OCTAVO_NO_UNROLL
-      for (int index = ptx::thread_index() / kRowLanes; index < kTileRows;
-           index += kAttendThreads / kRowLanes) {
+      for (int first = 0; first < kTileRows; first += kAttendThreads / kRowLanes) {
+        const int index = first + (ptx::thread_index() / kRowLanes);
         const int own = lane_index() % kRowLanes;
-        const std::byte* query = query_at(index);
+        const std::byte* query = query_at(index, own * kChunkChannels, left);
         OCTAVO_UNROLL
         for (int chunk = 0; chunk < Rows::kChunks; chunk += kRowLanes) {
-          ptx::copy_async(Rows(0, index, own).at(0, chunk), query + ((chunk + own) * kChunkBytes),
-                          index < job.rows && (chunk + own) * kChunkChannels < channels);
+          ptx::copy_async(Rows(0, index, own).at(0, chunk), query + (chunk * kChunkBytes),
+                          chunk * kChunkChannels < left);
         }
       }
     }
   }
 
-  /// After a barrier, `gather` completes the result.
-  OCTAVO_DEVICE Scores score(int keys) {
+  OCTAVO_DEVICE Part score(int keys) {
     const int lane = lane_index();
-    const Rows key_rows(keys, (lane % 8) + (lane / 16 * 8), (2 * channel_warp()) + (lane / 8 % 2));
+    const int own = member();
+    const Rows key_rows(keys, (own / kChannelShares * kPartKeys) + (lane % 8) + (lane / 16 * 8),
+                        (own % kChannelShares * 2) + (lane / 8 % 2));
     const Rows query_rows(0, first_row() + (lane % 16), lane / 16);
-    Scores scores;
+    Part part;
     OCTAVO_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      auto& query = queries_[kSharesChannels ? step : 0];
+      auto& query = queries_[kMembers > 1 ? step : 0];
       OCTAVO_UNROLL
-      for (int m = 0; m < kRows / 16 && !kSharesChannels; ++m)
+      for (int m = 0; m < kRows / 16 && kMembers == 1; ++m)
         ptx::load_matrices(query[m], query_rows.at(16 * m, 2 * step));
       OCTAVO_UNROLL
-      for (int n = 0; n < kKeys / 8; n += 2) {
+      for (int n = 0; n < kPartKeys / 8; n += 2) {
         std::uint32_t key[4];
-        ptx::load_matrices(key, key_rows.at(8 * n, 2 * kChannelWarps * step));
+        ptx::load_matrices(key, key_rows.at(8 * n, 2 * kChannelShares * step));
         OCTAVO_UNROLL
         for (int m = 0; m < kRows / 16; ++m) {
-          ptx::mma<kType>(scores.at[m][n], query[m], key[0], key[1]);
-          ptx::mma<kType>(scores.at[m][n + 1], query[m], key[2], key[3]);
+          ptx::mma<kType>(part.at[m][n], query[m], key[0], key[1]);
+          ptx::mma<kType>(part.at[m][n + 1], query[m], key[2], key[3]);
         }
       }
     }
-    for_each_part(scores, [&](const float (&own)[4], int offset) {
-      ptx::store(part_of(warp_index()) + offset, Floats{{own[0], own[1], own[2], own[3]}});
-    });
-    return scores;
+    Floats* const shared = parts(warp_index());
+    OCTAVO_UNROLL
+    for (int n = 0; n < kPartKeys / 8 && kMembers > 1; ++n) {
+      const float (&four)[4] = part.at[0][n];
+      ptx::store(shared + (n * kLanes), Floats{{four[0], four[1], four[2], four[3]}});
+    }
+    return part;
   }
 
-  /// Every warp adds the parts in the same order, so all get the same bits.
-  OCTAVO_DEVICE static void gather(Scores& scores) {
-    for_each_part(scores, [&](float (&whole)[4], int offset) {
+  /// A barrier must stand before it. Every member adds in the same order, and gets the same bits.
+  OCTAVO_DEVICE static Scores gather(const Part& own) {
+    if constexpr (kMembers == 1) {
+      return own;
+    } else {
+      constexpr int kEach = kPartKeys / 8;
+      const Floats* const shared = parts(warp_index() / kMembers * kMembers);
+      Scores scores;
       OCTAVO_UNROLL
-      for (int warp = 0; warp < kChannelWarps; ++warp) {
-        const auto part = ptx::load<Floats>(part_of(warp_index() - channel_warp() + warp) + offset);
+      for (int i = 0; i < kMembers * kEach; ++i) {
+        const int from = i / kEach;
+        const auto part = ptx::load<Floats>(shared + (i * kLanes));
+        float (&whole)[4] = scores.at[0][(from / kChannelShares * kEach) + (i % kEach)];
         OCTAVO_UNROLL
-        for (int i = 0; i < 4; ++i) whole[i] = warp == 0 ? part.at[i] : whole[i] + part.at[i];
+        for (int j = 0; j < 4; ++j)
+          whole[j] = from % kChannelShares == 0 ? part.at[j] : whole[j] + part.at[j];
       }
-    });
+      return scores;
+    }
   }
 
   /// Two results of mma, rounded and side by side, have the layout of its first operand.
-  OCTAVO_DEVICE static void accumulate(const Scores& weights, int values, Sums& sums) {
-    const Rows value_rows(values, lane_index() % 16, (2 * channel_warp()) + (lane_index() / 16));
+  struct Weights {
+    OCTAVO_DEVICE explicit Weights(const Scores& scores) {
+      OCTAVO_UNROLL
+      for (int step = 0; step < kKeys / 16; ++step) {
+        OCTAVO_UNROLL
+        for (int i = 0; i < kRows / 4; ++i) {
+          const float* two = &scores.at[i / 4][(2 * step) + (i % 4 / 2)][i % 2 * 2];
+          at[step][i / 4][i % 4] = ptx::pack<kType>(two[0], two[1]);
+        }
+      }
+    }
+
+    std::uint32_t at[kKeys / 16][kRows / 16][4];
+  };
+
+  OCTAVO_DEVICE static void accumulate(const Weights& weights, int values, Sums& sums) {
+    const int lane = lane_index();
+    const Rows value_rows(values, lane % 16, (2 * member()) + (lane / 16));
     OCTAVO_UNROLL
     for (int step = 0; step < kKeys / 16; ++step) {
-      std::uint32_t weight[kRows / 16][4];
-      OCTAVO_UNROLL
-      for (int i = 0; i < kRows / 4; ++i) {
-        const float* two = &weights.at[i / 4][(2 * step) + (i % 4 / 2)][i % 2 * 2];
-        weight[i / 4][i % 4] = ptx::pack<kType>(two[0], two[1]);
-      }
       OCTAVO_UNROLL
       for (int n = 0; n < Sums::kOwnColumns / 2; n += 2) {
         std::uint32_t value[4];
-        ptx::load_transposed(value, value_rows.at(16 * step, kChannelWarps * n));
+        ptx::load_transposed(value, value_rows.at(16 * step, kMembers * n));
         OCTAVO_UNROLL
         for (int m = 0; m < kRows / 16; ++m) {
-          ptx::mma<kType>(sums.at[m][n], weight[m], value[0], value[1]);
-          ptx::mma<kType>(sums.at[m][n + 1], weight[m], value[2], value[3]);
+          ptx::mma<kType>(sums.at[m][n], weights.at[step][m], value[0], value[1]);
+          ptx::mma<kType>(sums.at[m][n + 1], weights.at[step][m], value[2], value[3]);
         }
       }
     }
   }
 
  private:
-  OCTAVO_DEVICE static std::byte* part_of(int warp) {
-    return ptx::shared_memory() + (warp * kLanes * sizeof(Scores)) +
-           (lane_index() * sizeof(Floats));
+  OCTAVO_DEVICE static int member() { return warp_index() % kMembers; }
+
+  OCTAVO_DEVICE static Floats* parts(int warp) {
+    return reinterpret_cast<Floats*>(ptx::shared_memory() + (warp * kLanes * sizeof(Part))) +
+           lane_index();
   }
 
-  template <class Body>
-  OCTAVO_DEVICE static void for_each_part(Scores& scores, const Body& body) {
-    OCTAVO_UNROLL
-    for (int i = 0; i < kRows * kKeys / 128 && kSharesChannels; ++i)
-      body(scores.at[i / (kKeys / 8)][i % (kKeys / 8)], i * kLanes * int{sizeof(Floats)});
-  }
-
-  std::uint32_t queries_[kSharesChannels ? kSteps : 1][kRows / 16][4];
+  std::uint32_t queries_[kMembers > 1 ? kSteps : 1][kRows / 16][4];
 };
 
 }  // namespace octavo::cuda
