@@ -29,13 +29,16 @@ class Worker {
       : call_(call), job_(job), warp_(call, job), stream_(call, job) {}
 
   OCTAVO_DEVICE void run() {
-    for (int segment = job_.first_segment; segment < job_.end_segment; ++segment) {
+    while (true) {
       sums_ = {};
       OCTAVO_UNROLL
       for (Normalizer& normalizer : normalizers_) normalizer = no_keys();
-      const std::int32_t end = (job_.grid[segment] & job_.keys).end;
-      while (stream_.tile().begin < end) attend();
-      deliver(segment);
+      while (stream_.tile().begin < job_.end_key) attend();
+      deliver(job_.segment);
+      if (job_.segment == job_.last_segment) break;
+      ptx::sync_block();
+      if (ptx::thread_index() == 0) job_.begin_segment(job_.segment + 1);
+      ptx::sync_block();
     }
     // A task without keys has not waited for its queries.
     ptx::wait_copies<0>();
@@ -50,13 +53,12 @@ class Worker {
   OCTAVO_DEVICE void attend() {
     const KeyRange tile = stream_.tile();
     const int keys = stream_.keys();
-    const bool on_edge = !job_.unmasked.covers(tile);
-    const KeyMask seen = on_edge ? job_.visibility(call_).seen(lane_row().query, tile) : 0;
     const auto part = warp_.score(keys);
     const int values = stream_.values(keys);
     Scores scores = Warp::gather(part);
     make_logits(scores, tile);
-    if (on_edge) {
+    if (!job_.unmasked.covers(tile)) {
+      const KeyMask seen = job_.visibility(call_).seen(lane_row().query, tile);
       mask(scores, seen);
       // Only a tile of several queries has keys that one row sees and another does not.
       if (job_.first_member + job_.rows > call_.group.value)
@@ -262,9 +264,8 @@ struct Attend {
       ptx::sync_block();
       if (job.rows == 0) return;
       work(call, job);
-      if (ptx::thread_index() == 0)
-        task = ptx::block_count() + ptx::atomic_add(&header->tasks_taken, 1);
-      task = ptx::shuffle(task, 0);
+      const int taken = ptx::thread_index() == 0 ? ptx::atomic_add(&header->tasks_taken, 1) : 0;
+      task = ptx::block_count() + ptx::shuffle(taken, 0);
       ptx::sync_block();
     }
   }

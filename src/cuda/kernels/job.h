@@ -33,8 +33,7 @@ struct Job {
     kv_head = task.first_head;
     first_query = static_cast<std::int32_t>(task.first_row / call.group.value);
     first_member = static_cast<std::int32_t>(task.first_row % call.group.value);
-    first_segment = task.first_segment;
-    end_segment = task.first_segment + task.segments;
+    last_segment = task.first_segment + task.segments - 1;
     scale = call.scale * call.k_scale[kv_head];
     grid = request.grid;
     entries = step.pages + (request.table_row * step.columns);
@@ -47,9 +46,15 @@ struct Job {
                           request.grid.count > 1);
     }
     const Sight sight = visibility(call).sight(first_query, row(call, rows - 1).query);
-    keys =
-        sight.any & KeyRange{.begin = grid[first_segment].begin, .end = grid[end_segment - 1].end};
+    keys = sight.any &
+           KeyRange{.begin = grid[task.first_segment].begin, .end = grid[last_segment].end};
     unmasked = sight.all;
+    begin_segment(task.first_segment);
+  }
+
+  OCTAVO_DEVICE void begin_segment(std::int32_t index) {
+    segment = index;
+    end_key = (grid[index] & keys).end;
   }
 
   [[nodiscard]] OCTAVO_DEVICE Visibility visibility(const AttendArguments& call) const {
@@ -69,8 +74,9 @@ struct Job {
   std::int32_t kv_head;
   std::int32_t first_query;
   std::int32_t first_member;  ///< Of the first query's group of heads.
-  std::int32_t first_segment;
-  std::int32_t end_segment;
+  std::int32_t segment;
+  std::int32_t end_key;  ///< Of that segment.
+  std::int32_t last_segment;
   float scale;
   SegmentGrid grid;
   KeyRange keys;  ///< All that the task reads.
