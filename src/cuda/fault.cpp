@@ -9,6 +9,7 @@ namespace {
 void throw_fault(const Check& check, const Fault& fault) {
   const auto [kind, index, column, value, bound] = fault;
   const char* const skipped = "; that sequence was treated as padding";
+  const char* const ended = "; that sequence and all later ones were treated as padding";
   const auto out_of_range = [&](const char* name, const char* limit) {
     check.fail(Name(name, index), " is ", value, ", but must be from 0 to ", bound, limit, skipped);
   };
@@ -20,10 +21,11 @@ void throw_fault(const Check& check, const Fault& fault) {
     case Fault::kNone:
       return;
     case Fault::kQueryLen:
-      return out_of_range("query_lens", ", the plan's max_tokens");
+      check.fail(Name("query_lens", index), " is ", value, ", but must be from 0 to ", bound,
+ ", the plan's max_tokens", ended);
     case Fault::kTooManyTokens:
       check.fail("sum(query_lens) is ", value, " at sequence ", index, ", but must be at most ",
-                 bound, ", the plan's max_tokens; the sequences past it were treated as padding");
+                 bound, ", the plan's max_tokens", ended);
     case Fault::kTooFewRows:
       check.fail("sum(query_lens) is ", value, ", but an array of tokens has only ", bound,
                  " rows; the whole step was treated as padding");
