@@ -435,6 +435,15 @@ def test_gated_delta_rule_defaults_to_no_decay_and_a_zero_state():
     )
 
 
+def test_gated_delta_rule_knows_the_old_name_of_state_v_first():
+    q, v = torch.randn(1, 3, 2, 8), torch.randn(1, 3, 2, 4)
+    options = {"output_final_state": True, "transpose_state_layout": True}
+    with pytest.warns(DeprecationWarning, match="old name"):
+        assert fla.fused_recurrent_gated_delta_rule(q, q, v, **options)[1].shape == (1, 2, 4, 8)
+    with pytest.raises(ValueError, match="only one"):
+        fla.fused_recurrent_gated_delta_rule(q, q, v, state_v_first=True, **options)
+
+
 X = torch.zeros(1, 2, 2, 16)
 REFUSALS = {
     "dropout_p is 0.1": lambda r: flash_attn.flash_attn_func(X, X, X, 0.1),

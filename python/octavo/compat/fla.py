@@ -1,5 +1,6 @@
 """The gated delta rule of flash-linear-attention 0.5. One kernel serves both of its functions."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -80,7 +81,12 @@ def fused_recurrent_gated_delta_rule(
     ``cu_seqlens`` the batch is 1, and holds the sequences back to back.
     """
     check = Check("gated_delta_rule")
-    state_v_first = kwargs.pop("transpose_state_layout", False) or state_v_first
+    if "transpose_state_layout" in kwargs:
+        notice = "transpose_state_layout is the old name of state_v_first"
+        if state_v_first:
+            check.fail(f"{notice}, so only one may be given")
+        warnings.warn(notice, DeprecationWarning, stacklevel=2)
+        state_v_first = kwargs.pop("transpose_state_layout")
     check.unsupported(gk=gk, gv=gv, **kwargs)
     tokens = ("seqs" if cu_seqlens is None else 1, "tokens")
     check.shape("q", q, *tokens, "k_heads", "k_dim")

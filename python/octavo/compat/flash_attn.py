@@ -187,7 +187,7 @@ def _append(k: Tensor, v: Tensor, keys: Keys, window: Any, starts: Tensor | None
         num_blocks=blocks,
         max_tokens=k.shape[0] * k.shape[1],
         max_seqs=len(k),
-        max_kv_len=keys.table.shape[1] * block_size,
+        max_kv_len=keys.table.shape[1] * block_size + k.shape[1],  # The table is the limit.
     )
     binding.append(whole_heads(k.flatten(0, 1)), whole_heads(v.flatten(0, 1)), k_cache, v_cache)
     for cache, written in ((keys.k, k_cache), (keys.v, v_cache)):
