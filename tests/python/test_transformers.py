@@ -177,20 +177,21 @@ RULES = {
 }
 
 
+@pytest.mark.parametrize("hole", [0, 4])
 @pytest.mark.parametrize("name", RULES)
-def test_a_rule_takes_few_sequences(name):
+def test_a_rule_takes_few_sequences(name, hole):
     """One for each query would be right too, but as slow as decode."""
     padding = torch.ones(3, 200, dtype=torch.bool)
-    padding[1, :7] = padding[2, 120:] = False
+    padding[0, 50 : 50 + hole] = padding[1, :7] = padding[2, 120:] = False
     options = {"mask_function": RULES[name], "attention_mask": padding, "local_size": 16}
     mask = _mask.make_mask(3, 200, 200, **options)
     check_mask(mask, masking_utils.sdpa_mask(3, 200, 200, **options)[:, 0])
-    assert len(mask._sequences) <= 3 * 8
+    assert len(mask._sequences.rows) <= 3 * 8 + 4 * hole
 
 
 @pytest.mark.parametrize("name", list(RULES)[:4])
 def test_the_usual_rules_are_not_scanned(name):
-    assert _mask._reach(RULES[name], 16, 100) is not None
+    assert _mask._window(RULES[name], 16) is not None
 
 
 @pytest.mark.parametrize(("causal", "queries"), [(True, 5), (False, 5), (False, 3), (True, 1)])

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from octavo.bench.implementations import Row, against_sdpa
 from octavo.runner import Runner
 from octavo.runner._cache import KvCache
 from octavo.runner._model import PagedModel
 from octavo.runner._scheduler import Chunk, Request
 from octavo.runner._settings import Settings
-
-Row = dict[str, str | float]
 
 _REQUESTS = 8
 _NEW_TOKENS = 64
@@ -137,4 +136,9 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
         yield row(f"octavo, kv_dtype {kv_dtype}", PagedModel(model, cache).forward([chunk])[0])
 
 
-PARTS = {"quality": quality, "speculation": speculation, "throughput": throughput}
+PARTS = {
+    "quality": quality,
+    "sdpa": against_sdpa,
+    "speculation": speculation,
+    "throughput": throughput,
+}

@@ -47,7 +47,7 @@ def bench(
     model: Annotated[
         str | None,
         typer.Option(
-            help="Measure this model instead; the cases are quality, speculation and throughput."
+            help="Measure this model instead, in quality, sdpa, speculation and throughput."
         ),
     ] = None,
     context: Annotated[

@@ -12,9 +12,13 @@ from transformers import masking_utils
 import octavo
 from octavo._check import Check
 from octavo._tensors import bind
-from octavo.integrations._sequences import Flags, Sequences, Stretches, scan, within
+from octavo.integrations._sequences import Flags, Sequences, joined, scan, whole_rows, within
 
 _PIECE_BYTES = 1 << 24
+_NO_TENSOR = (
+    "octavo: this model computes with its attention mask, but Octavo's Mask is no tensor; "
+    'load it with attn_implementation="sdpa" or "eager"'
+)
 
 
 class Mask:
@@ -25,43 +29,49 @@ class Mask:
 
     ndim = 4  # To transformers, this says that the mask is ready.
 
-    def __init__(self, stretches: Stretches) -> None:
-        self.shape = (len(stretches.live), 1, stretches.begin.shape[1], stretches.live.shape[1])
-        self._sequences = Sequences(stretches)
+    def __init__(self, sequences: Sequences, batch: int, queries: int, keys: int) -> None:
+        self.shape = (batch, 1, queries, keys)
+        self._sequences = sequences
         self._bindings: dict[tuple[object, ...], octavo.Binding] = {}
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, *, softcap: float | None, **options: Any
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, sinks: Any
     ) -> Tensor:
         """From ``[tokens, heads, dim]`` over ``[batch, kv_heads, keys, dim]``."""
-        sequences, (_, kv_heads, keys, _) = self._sequences, k.shape
-        k, v = (_by_key(x) if sequences.paged_by_key else x.transpose(1, 2) for x in (k, v))
-        layer = (q.shape, q.dtype, q.device, kv_heads, v.shape[3], softcap)
-        if layer not in self._bindings:
-            sizes = (q.shape[1], kv_heads, q.shape[2], k.shape[1])
-            spec = octavo.AttentionSpec(
-                *sizes, q.dtype, v_head_dim=v.shape[3], window=sequences.window, softcap=softcap
-            )
-            self._bindings[layer] = bind(
-                spec,
-                sequences.batch(kv_heads * keys if sequences.paged_by_key else 1),
-                q.device,
-                num_blocks=len(k),
-                max_tokens=len(q),
-                max_seqs=len(sequences),
-                max_kv_len=keys,
-            )
-        out: Tensor = self._bindings[layer].run(q, k, v, **options)
+        if self._sequences.keys is None:  # A batch row is one page.
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+        else:
+            k, v = _by_key(k), _by_key(v)
+        layer = (q.shape, v.shape, q.dtype, q.device, softcap)
+        if (binding := self._bindings.get(layer)) is None:
+            binding = self._bindings[layer] = self._bind(q, v, softcap)
+        out: Tensor = binding.run(q, k, v, scale=scale, sinks=sinks)
         return out
+
+    def _bind(self, q: Tensor, v: Tensor, softcap: float | None) -> octavo.Binding:
+        (tokens, heads, dim), (pages, page_size, kv_heads, v_dim) = q.shape, v.shape
+        own, keys = self._sequences, self.shape[3]
+        options: dict[str, Any] = {"v_head_dim": v_dim, "window": own.window, "softcap": softcap}
+        spec = octavo.AttentionSpec(heads, kv_heads, dim, page_size, q.dtype, **options)
+        batch = octavo.Batch(
+            own.query_lens,
+            own.kv_lens,
+            own.rows if own.keys is None else own.rows * kv_heads * keys + own.keys,
+            causal=own.causal,
+            q_starts=own.q_starts,
+            kv_starts=own.kv_starts,
+        )
+        limits = {"max_tokens": tokens, "max_seqs": len(own.rows), "max_kv_len": keys}
+        return bind(spec, batch, q.device, num_blocks=pages, **limits)
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        raise ValueError(
-            "octavo: this model computes with its attention mask, but Octavo's Mask is no tensor; "
-            'load it with attn_implementation="sdpa" or "eager"'
-        )
+        raise ValueError(_NO_TENSOR)
 
     __getitem__ = __torch_function__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NO_TENSOR)
 
 
 def _by_key(cache: Tensor) -> Tensor:
@@ -71,7 +81,6 @@ def _by_key(cache: Tensor) -> Tensor:
     return cache.contiguous().as_strided((pages, 1, kv_heads, dim), (dim, dim, keys * dim, 1))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -86,22 +95,30 @@ def make_mask(
     """The function for ``AttentionMaskInterface``. `attention_mask` is the tokenizer's."""
     if isinstance(attention_mask, Mask):  # For a static cache, generate has made it already.
         return attention_mask
-    q_offset, kv_offset = int(q_offset), int(kv_offset)
-    if (reach := _reach(mask_function, local_size, q_offset + q_length + kv_length)) is not None:
-        live = np.full((batch_size, kv_length), attention_mask is None)
-        if attention_mask is not None:
-            known = attention_mask.cpu().numpy()[:, kv_offset : kv_offset + kv_length]
-            live[:, : known.shape[1]] = known
-        positions = np.arange(q_length) + (q_offset - kv_offset)
-        return Mask(within(live, positions - reach[0], positions + reach[1] + 1))
+    q_offset, kv_offset, sizes = int(q_offset), int(kv_offset), (batch_size, q_length, kv_length)
+    window, position = _window(mask_function, local_size), q_offset - kv_offset
+    if window is None or position < 0:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
-    options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        def piece(first: int, count: int) -> Any:
+            place = (batch_size, count, kv_length, q_offset + first, kv_offset)
+            return masking_utils.sdpa_mask(*place, mask_function, attention_mask, **options)
 
-    def piece(first: int, count: int) -> Any:
-        sizes = (batch_size, count, kv_length, q_offset + first, kv_offset)
-        return masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)
+        return Mask(joined(scan(_pieces(piece, *sizes))), *sizes)
+    if attention_mask is None:
+        return Mask(whole_rows([(0, kv_length)] * batch_size, q_length, position, window), *sizes)
 
-    return Mask(scan(_pieces(piece, batch_size, q_length, kv_length)))
+    # Keys past the end of the tokenizer's mask are a static cache's free room.
+    known = attention_mask.cpu().numpy()[:, kv_offset : kv_offset + kv_length].astype(np.bool_)
+    rows = [row.tobytes() for row in known] * (batch_size if len(known) == 1 else 1)
+    if not any(0 in row.strip(b"\0") for row in rows):
+        spans = [(max(row.find(1), 0), row.rfind(1) + 1) for row in rows]
+        return Mask(whole_rows(spans, q_length, position, window), *sizes)
+    live = np.zeros((batch_size, kv_length), np.bool_)
+    live[:, : known.shape[1]] = known
+    positions = np.arange(position, position + q_length)
+    left, right = (position + q_length + kv_length if side is None else side for side in window)
+    return Mask(joined(within(live, positions - left, positions + right + 1)), *sizes)
 
 
 def read_mask(check: Check, mask: Tensor, batch: int, queries: int, keys: int) -> Mask:
@@ -112,7 +129,8 @@ def read_mask(check: Check, mask: Tensor, batch: int, queries: int, keys: int) -
     if mask.dtype != torch.bool and not mask.is_floating_point():
         check.fail(f"attention_mask is {mask.dtype}, but must be bool or a float", TypeError)
     mask = mask.expand(batch, -1, queries, keys)
-    return Mask(scan(_pieces(lambda i, n: mask[:, :, i : i + n], batch, queries, keys)))
+    sizes = (batch, queries, keys)
+    return Mask(joined(scan(_pieces(lambda i, n: mask[:, :, i : i + n], *sizes))), *sizes)
 
 
 def _pieces(
@@ -133,18 +151,18 @@ def _pieces(
         yield seen[:, 0].cpu().numpy()
 
 
-def _reach(function: object, size: int | None, far: int) -> tuple[int, int] | None:
+def _window(function: object, size: int | None) -> tuple[int | None, int | None] | None:
     """How far a query sees to the left and right, under the rules that need no scan."""
-    known = [
-        (masking_utils.causal_mask_function, (far, 0)),
-        (masking_utils.bidirectional_mask_function, (far, far)),
+    known: list[tuple[object, tuple[int | None, int | None]]] = [
+        (masking_utils.causal_mask_function, (None, 0)),
+        (masking_utils.bidirectional_mask_function, (None, None)),
     ]
     if size is not None:
         known += [
             (masking_utils.sliding_window_causal_mask_function(size), (size - 1, 0)),
             (masking_utils.sliding_window_bidirectional_mask_function(size), (size, size)),
         ]
-    return next((reach for rule, reach in known if _same(function, rule)), None)
+    return next((window for rule, window in known if _same(function, rule)), None)
 
 
 def _same(a: object, b: object) -> bool:

@@ -3,17 +3,13 @@
 Keys that no query of a batch row sees are padding. Of the others, each query must see one stretch.
 Neighbouring queries whose stretches move as those of one sequence do become one sequence. That
 covers causal and full attention, windows, chunks, packed sequences and blocks of image tokens.
-
-This runs once a step, in NumPy, which is far quicker than torch on arrays this small.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-import octavo
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -22,12 +18,41 @@ Flags = NDArray[np.bool_]
 _BREAKS, _GROWS, _STAYS, _SHRINKS = range(4)
 
 
+class Sequences(NamedTuple):
+    """The arguments of a ``Batch``, as arrays or lists, but for the table."""
+
+    rows: Any  # [seqs, 1]: each one's batch row.
+    keys: Ints | None  # [seqs, keys]: where padding lies between live keys, the live ones first.
+    window: tuple[int | None, int | None]
+    query_lens: Any
+    kv_lens: Any
+    causal: Any
+    q_starts: Any
+    kv_starts: Any
+
+
 class Stretches(NamedTuple):
     """A query sees the live keys from number `begin` up to number `end`, counting only those."""
 
     live: Flags  # [batch, keys]
     begin: Ints  # [batch, queries]
     end: Ints
+
+
+def whole_rows(
+    spans: list[tuple[int, int]], queries: int, position: int, window: tuple[int | None, int | None]
+) -> Sequences:
+    """One for each batch row, if its live keys are one span and one rule holds for all.
+
+    This is nearly every step, and takes a tenth of the time that NumPy needs for `joined`.
+    """
+    kv_starts, kv_lens = zip(*spans, strict=True)
+    count = len(spans)
+    rows = [[row] for row in range(count)]
+    causal = window[1] == 0
+    return Sequences(
+        rows, None, window, [queries] * count, kv_lens, causal, [position] * count, kv_starts
+    )
 
 
 def within(live: Flags, begin: Ints, end: Ints) -> Stretches:
@@ -58,47 +83,32 @@ def scan(pieces: Iterable[Flags]) -> Stretches:
     return stretches
 
 
-class Sequences:
-    """A batch row is one page. If padding lies between its live keys, each key is a page."""
+def joined(stretches: Stretches) -> Sequences:
+    """As few sequences as the links between neighbouring queries allow."""
+    live, begin, end = stretches
+    links, width = _links(begin, end)
+    # A sequence has one kind of link throughout.
+    previous = np.concatenate([[_BREAKS], links[:-1]])
+    first = np.flatnonzero((links == _BREAKS) | ((previous != _BREAKS) & (previous != links)))
+    last = np.append(first[1:], len(links)) - 1
+    kind = np.where(first == last, _STAYS, links[last])
 
-    def __init__(self, stretches: Stretches) -> None:
-        self._live, begin, end = stretches
-        links, width = _links(begin, end)
-        begin, end = begin.ravel(), end.ravel()
-
-        # A sequence has one kind of link throughout.
-        previous = np.concatenate([[_BREAKS], links[:-1]])
-        opens = (links == _BREAKS) | ((previous != _BREAKS) & (previous != links))
-        first = np.flatnonzero(opens)
-        last = np.append(first[1:], len(links)) - 1
-        kind = np.where(first == last, _STAYS, links[last])
-
-        self._rows = first // stretches.begin.shape[1]
-        self.paged_by_key = bool((np.diff(self._live, prepend=False).sum(1) > 2).any())
-        offset = 0 if self.paged_by_key else self._live.argmax(1)[self._rows]
-        begin, first_end = begin[first] + offset, end[first] + offset
-        self.window = None if width is None else (width - 1, None)
-        self._query_lens, self._kv_lens = last - first + 1, end[last] + offset
-        self._kv_starts, self._causal = begin, kind == _GROWS
-        # A growing stretch ends at its query, and a shrinking one begins with its query's window.
-        shrinking = np.where(kind == _SHRINKS, begin + (width or 1) - 1, 0)
-        self._q_starts = np.where(self._causal, first_end - 1, shrinking)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def batch(self, pages_per_row: int) -> octavo.Batch:
-        table = self._rows[:, None] * pages_per_row
-        if self.paged_by_key:
-            table = table + np.argsort(~self._live, axis=1, kind="stable")[self._rows]
-        return octavo.Batch(
-            self._query_lens,
-            self._kv_lens,
-            table,
-            causal=self._causal,
-            q_starts=self._q_starts,
-            kv_starts=self._kv_starts,
-        )
+    rows = first // begin.shape[1]
+    holes = (np.diff(live, prepend=False).sum(1) > 2).any()
+    offset = 0 if holes else live.argmax(1)[:, None]
+    begin, end = (begin + offset).ravel(), (end + offset).ravel()
+    # A growing stretch ends at its query, and a shrinking one begins with its query's window.
+    shrinking = np.where(kind == _SHRINKS, begin[first] + (width or 1) - 1, 0)
+    return Sequences(
+        rows=rows[:, None],
+        keys=np.argsort(~live, axis=1, kind="stable")[rows] if holes else None,
+        window=(None if width is None else width - 1, None),
+        query_lens=last - first + 1,
+        kv_lens=end[last],
+        causal=kind == _GROWS,
+        q_starts=np.where(kind == _GROWS, end[first] - 1, shrinking),
+        kv_starts=begin[first],
+    )
 
 
 def _links(begin: Ints, end: Ints) -> tuple[Ints, int | None]:

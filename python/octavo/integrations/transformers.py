@@ -1,5 +1,6 @@
 """``attn_implementation="octavo"``. ``octavo.register_transformers`` turns it on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,15 +14,24 @@ from octavo.integrations._mask import Mask, make_mask, read_mask
 NAME = "octavo"
 
 # Models pass on all their keywords. Of those that are not named below, these change the result.
-_UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
+_UNSUPPORTED = {"position_bias", "indices", "block_indices", "sinks", "head_mask"}
 
 
 def register() -> None:
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, make_mask)
+    AttentionInterface.register(NAME, _outside_graphs(_attention))
+    AttentionMaskInterface.register(NAME, _outside_graphs(make_mask))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph cannot hold a binding. Only a compiled model pays for the break."""
+    opaque = torch.compiler.disable(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (opaque if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call
+
+
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -37,12 +47,13 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """From ``[batch, heads, tokens, dim]`` tensors to ``[batch, tokens, heads, dim]``."""
     check = Check(NAME)
-    check.unsupported(0, dropout=dropout or 0)
-    check.unsupported(False, output_attentions=bool(output_attentions))
-    check.unsupported(**{name: kwargs[name] for name in _UNSUPPORTED if name in kwargs})
-    (batch, heads, queries, dim), keys, v_dim = query.shape, key.shape[2], value.shape[3]
-    if len(key) != batch:
-        check.fail(f"key has a batch of {len(key)}, but must have that of query, {batch}")
+    if dropout or output_attentions or not _UNSUPPORTED.isdisjoint(kwargs):
+        check.unsupported(0, dropout=dropout or 0)
+        check.unsupported(False, output_attentions=bool(output_attentions))
+        check.unsupported(**{name: kwargs.get(name) for name in _UNSUPPORTED})
+    (batch, heads, queries, dim), (rows, _, keys, v_dim) = query.shape, value.shape
+    if rows != batch:
+        check.fail(f"value has a batch of {rows}, but must have that of query, {batch}")
 
     mask = attention_mask
     if mask is None:
@@ -54,16 +65,15 @@ def _attention(
             f"attention_mask has shape {list(mask.shape)}, but must be {[batch, 1, queries, keys]}"
         )
 
-    tensors = [query.transpose(1, 2).reshape(-1, heads, dim), key, value]
-    if torch.is_autocast_enabled(device := query.device.type):
-        tensors = [x.to(torch.get_autocast_dtype(device)) for x in tensors]
-    out = mask.attend(
-        *map(whole_heads, tensors),
-        softcap=softcap,
-        scale=dim**-0.5 if scaling is None else scaling,
-        sinks=None if s_aux is None else s_aux.float(),
-    ).view(batch, queries, heads, -1)
-    return out if out.shape[3] == v_dim else out[..., :v_dim].contiguous(), None
+    query = (query if queries == 1 else query.transpose(1, 2)).reshape(-1, heads, dim)
+    if torch.is_autocast_enabled(device := "cpu" if query.is_cpu else "cuda"):
+        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+    query, key, value = whole_heads(query), whole_heads(key), whole_heads(value)
+    scale = dim**-0.5 if scaling is None else scaling
+    out = mask.attend(query, key, value, scale, softcap, None if s_aux is None else s_aux.float())
+    if out.shape[2] != v_dim:
+        out = out[..., :v_dim].contiguous()
+    return out.view(batch, queries, heads, v_dim), None
 
 
 def _implied_mask(
@@ -85,5 +95,4 @@ def _implied_mask(
     rule = (
         masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function
     )
-    mask: Mask = make_mask(batch, queries, keys, mask_function=rule)
-    return mask
+    return make_mask(batch, queries, keys, mask_function=rule)
