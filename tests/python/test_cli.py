@@ -299,6 +299,9 @@ def test_bench_of_a_model(cli, folder):
     assert [(row["batch"], row["context"]) for row in report["speculation"]] == [
         (batch, context) for batch in (1, 8) for context in (8, 32, 64)
     ]
+    assert [row["context"] for row in report["sdpa"]] == [32] * 4 + [128] * 4
+    for row in report["sdpa"]:
+        assert row["octavo, ms"] * row["octavo's lead"] == pytest.approx(row["sdpa, ms"])
     own, *stock = report["throughput"]
     assert [row["tokens/s"] * row["octavo's lead"] for row in stock] == pytest.approx(
         [own["tokens/s"]] * 2

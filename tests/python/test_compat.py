@@ -1,12 +1,14 @@
 """The drop-ins, against upstream's documented rules written out in float64."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import formats
+import octavo
 from octavo.compat import fla, flash_attn, flash_mla, vllm
 from support import FP8, WILD_PAGE, raw
 
@@ -355,7 +357,7 @@ def test_flash_mla_sparse_decode():
         is_fp8_kvcache=True,
         indices=main,
         attn_sink=SINKS,
-        extra_k_cache=held[12:].view(4, 2, 1, -1),
+        extra_k_cache=torch.cat([held[12:].view(4, 2, 1, -1)] * 2, 1)[:, :2],
         extra_indices_in_kvcache=extra,
         topk_length=ints(4, 6),
     )
@@ -442,6 +444,90 @@ def test_gated_delta_rule_knows_the_old_name_of_state_v_first():
         assert fla.fused_recurrent_gated_delta_rule(q, q, v, **options)[1].shape == (1, 2, 4, 8)
     with pytest.raises(ValueError, match="only one"):
         fla.fused_recurrent_gated_delta_rule(q, q, v, state_v_first=True, **options)
+
+
+def halves(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def assert_rounded(got, expected):
+    """Within two roundings to bfloat16 of values below 4: of the weights, and of the result."""
+    assert_close(got, expected, rtol=0, atol=2**-6, check_dtype=False)
+
+
+@pytest.mark.any_device
+def test_attention_in_bfloat16():
+    r, slopes = Ragged(), torch.rand(5, 4)
+    r.q, r.k, r.v, r.k_cache, r.v_cache = (
+        x.bfloat16() for x in (r.q, r.k, r.v, r.k_cache, r.v_cache)
+    )
+    result = flash_attn.flash_attn_varlen_func(
+        r.q, r.k, r.v, r.cu_q, r.cu_k, 6, 70, alibi_slopes=slopes, return_attn_probs=True
+    )
+    expected = packed(*(plain(*x, slopes=s) for x, s in zip(r.sequences(), slopes, strict=True)))
+    assert_rounded(result[:2], expected)
+    assert_rounded(r.unified(window=(2, 0)), r.plain(window_size=(2, 0))[0])
+
+    q, (k, v), caches = halves(1, 2, 4, 13), halves(2, 1, 2, 2, 13), halves(2, 1, 9, 2, 13)
+    out = flash_attn.flash_attn_with_kvcache(
+        q, *caches, k, v, cache_seqlens=5, cache_leftpad=ints(1)
+    )
+    assert raw(caches[:, :, 5:7]) == raw(torch.stack([k, v]))
+    assert_rounded(out[0], plain(q[0], *caches[:, 0, 1:7])[0])
+
+
+@pytest.mark.any_device
+def test_flash_mla_in_bfloat16():
+    q, kv, indices = halves(2, 3, 576), halves(10, 1, 576), torch.randint(-1, 12, (2, 1, 8))
+    results = flash_mla.flash_mla_sparse_fwd(q, kv, indices, 1 / 24, 512, SINKS)
+    for i, (out, *logits) in enumerate(zip(*results, strict=True)):
+        expected = plain_list(q[i], kv, indices[i, 0], SINKS)
+        assert_rounded(out, expected[0])
+        assert_close(logits, expected[1:], **CLOSE)
+    cache, table = paged([kv.float()])
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        q[None], cache.bfloat16(), table, ints(10), 512, None
+    )
+    assert_rounded((out[0], lse[0]), plain(q, kv, kv[..., :512]))
+
+
+def test_nothing_is_read_on_the_host_or_made_there(monkeypatch):
+    """Tensors on the meta device have no values, so a step that would synchronize raises."""
+
+    def new(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def on_device(*args, **options):
+        assert all(x.is_meta for x in (*args, *options.values()) if torch.is_tensor(x))
+
+    def attention(q, *args, **options):
+        on_device(*args, **options)
+        return new(*q.shape[:2], options.get("v_dim", 16)), new(*q.shape[:2], dtype=torch.float32)
+
+    for name in ("attention", "mla_attention"):
+        monkeypatch.setattr(octavo, name, attention)
+    monkeypatch.setattr(octavo, "gated_delta_rule", lambda *x, **y: attention(*x, **y)[0])
+    monkeypatch.setattr(octavo, "Batch", on_device)
+    monkeypatch.setattr(flash_attn, "bind", lambda *_, **__: SimpleNamespace(append=on_device))
+
+    x, rows, angles = new(2, 3, 2, 16), new(6, 2, 16), new(9, 4)
+    lens, cu, table, lists = (new(*s, dtype=torch.int32) for s in ([2], [3], [2, 1], [6, 1, 4]))
+    scale, fp8 = new(dtype=torch.float32).expand(2, 2), x.to(FP8)
+    results = [
+        flash_attn.flash_attn_func(x, x, x, alibi_slopes=new(2)),
+        flash_attn.flash_attn_varlen_func(rows, rows, rows, cu, cu, 3, 3),
+        flash_attn.flash_attn_with_kvcache(x, x, x, x, x, angles, angles, lens, lens, lens),
+        vllm.flash_attn_varlen_func(
+            *(rows.to(FP8), fp8, fp8, 3, cu, 3, None, lens),
+            block_table=table,
+            q_descale=scale,
+            k_descale=scale,
+        ),
+        *flash_mla.flash_mla_with_kvcache(x, x, table, lens, 8, None),
+        *flash_mla.flash_mla_sparse_fwd(rows, rows[:, :1], lists, 1, 8, new(2), lists[:, 0, 0]),
+        fla.fused_recurrent_gated_delta_rule(*[rows[None]] * 3, cu_seqlens=cu)[0],
+    ]
+    assert all(result.is_meta for result in results)
 
 
 X = torch.zeros(1, 2, 2, 16)

@@ -132,16 +132,21 @@ def test_a_pretrained_model(pretrained):
     check_against_eager(model, lambda: generated(model, inputs))
 
 
-def check_mask(mask, see):
+def check_mask(mask, see, dtype=torch.float32):
     """Keys that no query sees hold NaN."""
     batch, queries, keys = see.shape
     torch.manual_seed(0)
-    q, (k, v) = torch.randn(batch, 4, queries, 8), torch.randn(2, batch, 2, keys, 8)
+    q, (k, v) = (
+        torch.randn(batch, 4, queries, 8).to(dtype),
+        torch.randn(2, batch, 2, keys, 8).to(dtype),
+    )
     scores = (q.double() @ k.double().repeat_interleave(2, 1).mT) * 8**-0.5
     weights = scores.masked_fill(~see[:, None], -math.inf).softmax(3).nan_to_num()
     expected = (weights @ v.double().repeat_interleave(2, 1)).transpose(1, 2)
     k, v = (x.masked_fill(~see.any(1)[:, None, :, None], math.nan) for x in (k, v))
-    assert_close(attention(None, q, k, v, mask)[0].double(), expected, rtol=0, atol=1e-5)
+    # In 16 bits, the weights and the result are each rounded once, and values are below 4.
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    assert_close(attention(None, q, k, v, mask)[0].double(), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -177,6 +182,7 @@ RULES = {
 }
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("hole", [0, 4])
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_takes_few_sequences(name, hole):
@@ -185,7 +191,7 @@ def test_a_rule_takes_few_sequences(name, hole):
     padding[0, 50 : 50 + hole] = padding[1, :7] = padding[2, 120:] = False
     options = {"mask_function": RULES[name], "attention_mask": padding, "local_size": 16}
     mask = _mask.make_mask(3, 200, 200, **options)
-    check_mask(mask, masking_utils.sdpa_mask(3, 200, 200, **options)[:, 0])
+    check_mask(mask, masking_utils.sdpa_mask(3, 200, 200, **options)[:, 0], torch.float16)
     assert len(mask._sequences.rows) <= 3 * 8 + 4 * hole
 
 

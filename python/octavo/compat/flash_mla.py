@@ -123,8 +123,8 @@ def flash_mla_sparse_fwd(
         lists = _cut(lists, check.shape("topk_length", topk_length, "tokens"))
     arguments = (q, equal_lens(q[None]), kv, lists)
     out, lse = _join(check, list(_attend_lists(*arguments, scale=sm_scale, v_dim=d_v)), attn_sink)
-    # The kernels keep no maximum, so it takes a second pass. The CPU's can leave out the values.
-    sharp = _attend_lists(*arguments, scale=sm_scale * _SHARPNESS, v_dim=1 if q.is_cpu else d_v)
+    # The kernels keep no maximum, so it takes a second pass. That needs the fewest values possible.
+    sharp = _attend_lists(*arguments, scale=sm_scale * _SHARPNESS, v_dim=8)
     max_logits = torch.stack([part for _, part in sharp]).amax(0) / _SHARPNESS
     return out.to(q.dtype), max_logits, lse.masked_fill(lse.isneginf(), math.inf)
 
@@ -152,6 +152,8 @@ def _attend_lists(
     q: Tensor, query_lens: Tensor, cache: Tensor, lists: Tensor, **options: Any
 ) -> Iterator[_State]:
     """Every sequence is given all pages in order, so that a position is a slot."""
+    if cache.numel() and cache.stride(0) == cache.shape[1] * cache.stride(1):
+        cache = cache.flatten(0, 1)[None]  # One page spares a table as wide as the cache.
     blocks, block_size = cache.shape[:2]
     table = torch.arange(blocks, dtype=torch.int32, device=q.device).expand(len(query_lens), -1)
     kv_lens = torch.full_like(query_lens, blocks * block_size)
