@@ -94,6 +94,15 @@ def test_packed_sequences():
 
 
 @SLOW
+def test_image_tokens_see_each_other():
+    model, inputs = tiny_model("gemma3"), padded("right")
+    live, kinds = inputs["attention_mask"].bool(), torch.zeros(3, 20, dtype=torch.long)
+    kinds[0, 2:15] = kinds[1, 4:8] = 1
+    check_against_eager(model, lambda: model(**inputs, token_type_ids=kinds).logits[live])
+    assert not model(**inputs, token_type_ids=kinds).logits.allclose(model(**inputs).logits)
+
+
+@SLOW
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

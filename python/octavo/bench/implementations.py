@@ -11,6 +11,7 @@ from transformers import AutoModel, DynamicCache, PreTrainedModel, StaticCache
 
 import octavo
 from octavo.bench.contenders import check_close
+from octavo.bench.measure import keep_freed_memory
 
 Row = dict[str, str | float]
 
@@ -23,6 +24,7 @@ _PADDED_BATCH = 4
 
 def against_sdpa(model: PreTrainedModel, text: list[int], context: int) -> Iterator[Row]:
     """At the context, and at each quarter of that down to 32 tokens."""
+    keep_freed_memory()
     trunk = _trunk(model)
     for length in (context >> shift for shift in range(8, -1, -2)):
         if length >= 32:

@@ -103,7 +103,7 @@ class Contest:
         return Timing(self.case, self._own.seconds, seconds, variant, others)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Otherwise glibc unmaps torch's large temporaries, and each call pays to fault them in."""
     trim_threshold, mmap_max = -1, -4
     with contextlib.suppress(AttributeError):
@@ -116,7 +116,7 @@ def measure(
     cases: Sequence[Case], rounds: int, pool_bytes: int, track: Callable[[range], Iterable[int]]
 ) -> Measurement:
     """Each round visits every case, so that no case lies wholly in a slow minute of the machine."""
-    _keep_freed_memory()
+    keep_freed_memory()
     pool = Pool(pool_bytes)
     size = min(_PROBE_BYTES, pool_bytes)
     parts = itertools.cycle(pool.bytes[: pool_bytes // size * size].view(-1, size).numpy())

@@ -97,7 +97,7 @@ def flash_mla_with_kvcache(
             check.shape("block_table", block_table, "seqs", "max_blocks"),
         )
         out, lse = _attend_dense(check, rows, cache, *batch, causal=bool(causal), **options)
-    return out.to(q.dtype).unflatten(0, q.shape[:2]), heads_first(lse.unflatten(0, q.shape[:2]))
+    return out.unflatten(0, q.shape[:2]), heads_first(lse.unflatten(0, q.shape[:2]))
 
 
 def flash_mla_sparse_fwd(
@@ -126,7 +126,7 @@ def flash_mla_sparse_fwd(
     # The kernels keep no maximum, so it takes a second pass. That needs the fewest values possible.
     sharp = _attend_lists(*arguments, scale=sm_scale * _SHARPNESS, v_dim=8)
     max_logits = torch.stack([part for _, part in sharp]).amax(0) / _SHARPNESS
-    return out.to(q.dtype), max_logits, lse.masked_fill(lse.isneginf(), math.inf)
+    return out, max_logits, lse.masked_fill(lse.isneginf(), math.inf)
 
 
 def _attend_dense(check: Check, q: Tensor, cache: Tensor, *batch: Tensor, **options: Any) -> _State:
@@ -158,9 +158,8 @@ def _attend_lists(
     table = torch.arange(blocks, dtype=torch.int32, device=q.device).expand(len(query_lens), -1)
     kv_lens = torch.full_like(query_lens, blocks * block_size)
     for part in lists.split(_MAX_TOPK, dim=1):
-        out = q.new_empty((*q.shape[:2], options["v_dim"]), dtype=torch.float32)
         yield octavo.mla_attention(
-            q, cache, query_lens, kv_lens, table, indices=part, out=out, return_lse=True, **options
+            q, cache, query_lens, kv_lens, table, indices=part, return_lse=True, **options
         )
 
 
