@@ -67,7 +67,7 @@ ArrayObject indexer_topk(const ArrayObject& q, const ArrayObject& weights,
   const Batch& sequences = batch.batch(check);
   const Arguments args(check, dtype, q, weights, k_cache, topk, out);
   check_stated(check, "q", args.q, dtype);
-  check.array("out", args.out, {DType::kInt32}, {{"tokens"}, {"topk", topk}});
+  check.on(args.q.device).array("out", args.out, {DType::kInt32}, {{"tokens"}, {"topk", topk}});
   {
     const nb::gil_scoped_release release;
     octavo::indexer_topk(args.q, args.weights, args.k_cache, sequences, args.out);

@@ -76,7 +76,10 @@ ArrayObject mla_attention(const ArrayObject& q, const ArrayObject& kv_cache,
   Arguments args(check, bits, q, kv_cache, v_dim, out, scale, indices);
   check_stated(check, "q", args.q, bits.values);
   check_cache(check, "kv_cache", args.kv_cache, bits, kMlaFormats);
-  if (out) check.array("out", args.out, kFloatDTypes, {{"tokens"}, {"heads"}, {"v_dim", v_dim}});
+  if (out) {
+    check.on(args.q.device)
+        .array("out", args.out, kFloatDTypes, {{"tokens"}, {"heads"}, {"v_dim", v_dim}});
+  }
   std::optional<ArrayObject> lse;
   if (return_lse) {
     lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, "float32");
