@@ -44,7 +44,7 @@ cudaError_t cudaFuncSetAttribute(const void* entry, cudaFuncAttribute attribute,
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* entry,
                                                           int threads, std::size_t shared_bytes);
 
-// Nothing on the stream runs until the host waits for it, so a kernel that was handed the host's
+// Nothing on the stream runs until the host waits or copies, so a kernel that was handed the host's
 // memory finds it gone. Its failure shows at that wait, and unlike a GPU's, only once.
 
 cudaError_t cudaLaunchKernel(const void* entry, dim3 blocks, dim3 threads, void** arguments,

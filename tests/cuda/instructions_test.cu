@@ -1,14 +1,19 @@
 // Holds ptx.h to the PTX manual. It is built for the emulator and for GPUs, so that one run on a
 // GPU vouches for both. It needs no GoogleTest, which a machine with a GPU may lack.
 
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 
 #include "../cpp/numbers.h"
+#include "cuda/kernels/chunk.h"
 #include "launch.h"
 
 namespace octavo::cuda::test {
 namespace {
+
+using namespace octavo::test;
 
 int failures = 0;
 
@@ -144,45 +149,72 @@ struct Exchanges : Warp {
   }
 };
 
-struct Conversions : Warp {
-  struct Result {
-    float decoded[256][2];
-    std::uint32_t codes[256];
-    std::uint32_t packed[2];
-    float powers[4];
-  };
+template <DType kType>
+struct Rounding : Warp {
+  // Every exponent and sign, with ties and their neighbours, in both formats and their subnormals.
+  static constexpr int kCases = 3 << 15;
+  using Result = std::array<std::uint32_t, kCases>;
+
+  static constexpr std::uint32_t bits(std::uint32_t i) {
+    return (i / 3 >> 1 << 18) + ((i / 3 % 2 == 0 ? i % 61 : i % 8 * 8) << 12) + (i % 3) - 1;
+  }
 
   OCTAVO_DEVICE static void run(Result& result) {
-    for (int code = lane_index(); code < 256; code += kLanes) {
-      const std::uint32_t halves = ptx::e4m3_to_halves(code | ((255 - code) << 8));
-      float (&pair)[2] = result.decoded[code];
-      pair[0] = ptx::widen<DType::kFloat16>(halves);
-      pair[1] = ptx::widen<DType::kFloat16>(halves >> 16);
-      result.codes[code] = ptx::pack_e4m3(pair[0] * 1.0625F, pair[1] * 3);
-    }
-    if (lane_index() != 0) return;
-    // Ties, of which the first rounds down and the second up.
-    result.packed[0] = ptx::pack<DType::kBFloat16>(0x1.01p0F, -0x1.03p0F);
-    result.packed[1] = ptx::pack<DType::kFloat16>(0x1.002p0F, -0x1.006p0F);
-    result.powers[0] = ptx::exp2(0);
-    result.powers[1] = ptx::exp2(-130);
-    result.powers[2] = ptx::exp2(-INFINITY);
-    result.powers[3] = ptx::exp2(NAN);
+    for (int i = lane_index(); i < kCases; i += kLanes)
+      result[i] = ptx::pack<kType>(ptx::float_of(bits(i)), 1);
   }
 
   static void check() {
-    using octavo::test::decode_fp8;
-    const Result result = launch<Conversions>();
-    for (int n = 0; n < 512; ++n) {
-      const double value = decode_fp8(n % 2 ? 255 - (n / 2) : n / 2);
-      expect("e4m3_to_halves", n, result.decoded[n / 2][n % 2], value);
-      expect("pack_e4m3", n, decode_fp8(result.codes[n / 2] >> (n % 2 * 8)),
-             octavo::test::round_to(DType::kFloat8E4M3, value * (n % 2 ? 3 : 1.0625)));
+    const Result result = launch<Rounding>();
+    const Format format(kType);
+    for (int i = 0; i < kCases; ++i)
+      expect("pack", i, result[i],
+             format.encode(std::bit_cast<float>(bits(i))) + (format.encode(1) << 16));
+  }
+};
+
+struct Powers : Warp {
+  using Result = std::array<float, 4>;
+
+  OCTAVO_DEVICE static void run(Result& result) {
+    if (lane_index() == 0)
+      result = {ptx::exp2(0), ptx::exp2(-130), ptx::exp2(-INFINITY), ptx::exp2(NAN)};
+  }
+
+  static void check() {
+    const Result result = launch<Powers>();
+    const Result wanted = {1, 0, 0, NAN};
+    for (int i = 0; i < 4; ++i) expect("exp2", i, result[i], wanted[i]);
+  }
+};
+
+// All 256 codes. The kernels decode them in one of two ways, by ptx::kHasFp8.
+struct Fp8 : Warp {
+  struct Result {
+    Chunk decoded[kLanes];
+    std::uint8_t encoded[256];
+  };
+
+  static constexpr float factor(int code) { return code % 2 == 0 ? 1.0625F : 3; }
+
+  OCTAVO_DEVICE static void run(Result& result) {
+    const std::uint32_t first = 0x03020100 + (0x08080808U * lane_index());
+    const Chunk chunk = result.decoded[lane_index()] =
+        Chunk::decoded({{first, first + 0x04040404}}, 1);
+    for (int i = 0; i < kChunkChannels; i += 2) {
+      const std::uint32_t two =
+          ptx::pack_e4m3(chunk.at[i] * factor(0), chunk.at[i + 1] * factor(1));
+      ptx::store(result.encoded + (8 * lane_index()) + i, static_cast<std::uint16_t>(two));
     }
-    expect("pack", 0, result.packed[0], 0xbf823f80);
-    expect("pack", 1, result.packed[1], 0xbc023c00);
-    const double powers[] = {1, 0, 0, NAN};
-    for (int i = 0; i < 4; ++i) expect("exp2", i, result.powers[i], powers[i]);
+  }
+
+  static void check() {
+    const Result result = launch<Fp8>();
+    for (int code = 0; code < 256; ++code) {
+      expect("decoding e4m3", code, result.decoded[code / 8].at[code % 8], decode_fp8(code));
+      expect("pack_e4m3", code, decode_fp8(result.encoded[code]),
+             round_to(DType::kFloat8E4M3, decode_fp8(code) * factor(code)));
+    }
   }
 };
 
@@ -200,7 +232,10 @@ int main() {
   Product<DType::kFloat16>::check();
   Matrices::check();
   Exchanges::check();
-  Conversions::check();
+  Rounding<DType::kBFloat16>::check();
+  Rounding<DType::kFloat16>::check();
+  Powers::check();
+  Fp8::check();
   std::printf("%d failures\n", failures);
   return failures == 0 ? 0 : 1;
 }

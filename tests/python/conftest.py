@@ -14,12 +14,12 @@ MARKS = {
     "any_device": "also runs with --device",
     "cpu_only": "left out with --device, although its file is not",
     "cuda_only": "runs only with --device, and a refusal fails it",
-    "large": "too large for the emulator",
+    "large": "left out on the emulator, unless -m asks for it",
     "host_metadata": "with --device, its lengths and tables stay on the host",
 }
 REFUSAL = "CUDA does not support"
 # A back end that refused everything must not pass.
-MOST_REFUSED = 0.1
+MOST_REFUSED = 0.05
 refused = []
 
 
@@ -51,8 +51,9 @@ def pytest_collection_modifyitems(config, items):
         marks, device = {mark.name for mark in item.iter_markers()}, config.getoption("device")
         if device == "cpu":
             return "cuda_only" not in marks
-        unfit = {"cpu_only", "large"} if device == "emulated" else {"cpu_only"}
-        return marks & {"any_device", "cuda_only"} and not marks & unfit
+        if device == "emulated" and "large" in marks and "large" not in config.option.markexpr:
+            return False
+        return marks & {"any_device", "cuda_only"} and "cpu_only" not in marks
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
@@ -65,13 +66,18 @@ def pytest_runtest_call(item):
     except (TypeError, ValueError) as error:
         if not devices.current or REFUSAL not in str(error) or item.get_closest_marker("cuda_only"):
             raise
-        refused.append(item)
         pytest.skip(str(error))
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped and REFUSAL in str(report.longrepr):
+        refused.append(report.nodeid)
 
 
 def pytest_sessionfinish(session):
     if len(refused) > MOST_REFUSED * max(session.testscollected, 200):
-        pytest.exit(f"CUDA refused {len(refused)} of {session.testscollected} tests", returncode=1)
+        print(f"\nFAILED: CUDA refused {len(refused)} of {session.testscollected} tests")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(autouse=True)

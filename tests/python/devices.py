@@ -88,7 +88,9 @@ class Emulator:
 class EmulatedArray:
     """An array in the emulator's memory, laid out as a tensor is in its storage."""
 
-    device, is_cuda, float32 = "cuda:0", True, torch.float32
+    device, is_cuda = "cuda:0", True
+    # The class is its own array namespace, with the dtypes that Octavo asks one for.
+    float32, int32 = torch.float32, torch.int32
 
     def __init__(self, buffer, like):
         self.buffer, self.like, self.dtype, self.shape = buffer, like, like.dtype, like.shape

@@ -46,7 +46,7 @@ def as_tensor(name, value):
     """Metadata as a tensor, unless it is a single number or empty lists."""
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value)
-    if not isinstance(value, LISTS) or not any(row != [] for row in value):
+    if not isinstance(value, LISTS) or all(isinstance(row, LISTS) and not row for row in value):
         return value
     array, dtype = padded(value), METADATA_DTYPES[name]
     is_wide = dtype == torch.int32 and abs(array).max() >= 2**31

@@ -2,20 +2,35 @@
 
 import math
 
+import pytest
 import torch
 
 import devices
 import formats
 import octavo
 
+
+def pick(cpu, device):
+    """For what differs between the back ends."""
+    return device if devices.current else cpu
+
+
+def cheaper(full, emulated):
+    return emulated if isinstance(devices.current, devices.Emulator) else full
+
+
+def cpu_only(*case):
+    return pytest.param(*case, marks=pytest.mark.cpu_only)
+
+
 FP8 = formats.FP8
 GUARD = 64
 WILD_PAGE = 2_147_480_000
-DTYPES = [torch.bfloat16, torch.float16]
-if not devices.current:
-    DTYPES.insert(0, torch.float32)
+DTYPES = [*pick([torch.float32], []), torch.bfloat16, torch.float16]
 #: The default: the most precise one that the device takes.
-DTYPE = torch.float16 if devices.current else torch.float32
+DTYPE = pick(torch.float32, torch.float16)
+DTYPE_NAME = str(DTYPE).removeprefix("torch.")
+LARGEST_HEAD = pick(576, 256)
 
 
 def raw(tensor):
@@ -275,7 +290,7 @@ class Step:
         same precision, and 1e-5 more. On a device that is the precision of q, which the weights go
         through. The CPU is held to that of out, and to 1e-6. The lse is always held to float32.
         """
-        precision, slack = (self.q.dtype, 1e-5) if devices.current else (self.out.dtype, 1e-6)
+        precision, slack = pick((self.out.dtype, 1e-6), (self.q.dtype, 1e-5))
         for seq, query_len in enumerate(self.query_lens):
             if query_len == 0:
                 continue

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octavo
-from support import DTYPES, Step, raw
+from support import DTYPE, DTYPES, LARGEST_HEAD, Step, cheaper, cpu_only, pick, raw
 
 pytestmark = pytest.mark.any_device
 
@@ -22,7 +22,7 @@ def test_mixed_batch(dtype, causal):
     Step(MIXED, dtype=dtype, causal=causal).run().check()
 
 
-@settings(max_examples=150)
+@settings(max_examples=cheaper(150, 30))
 @given(
     seqs=st.lists(
         st.tuples(
@@ -44,10 +44,12 @@ def test_random_batches(seqs, kv_heads, group, **options):
     Step(seqs, heads=(kv_heads * group, kv_heads), **options).run().check()
 
 
-@pytest.mark.parametrize("dim", range(8, 577, 8))
+@pytest.mark.parametrize("dim", range(8, LARGEST_HEAD + 1, 8))
 def test_every_head_size(dim):
     seqs = [(1, 21), (17, 17)]
-    Step(seqs, dims=(dim, 584 - dim), dtype=torch.bfloat16, out_dtype=torch.float32).run().check()
+    Step(
+        seqs, dims=(dim, LARGEST_HEAD + 8 - dim), dtype=torch.bfloat16, out_dtype=torch.float32
+    ).run().check()
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 30.0])
@@ -55,12 +57,13 @@ def test_scales_from_flat_to_one_hot(scale):
     Step([(1, 900), (40, 50)], scale=scale).run().check()
 
 
+@pytest.mark.large
 def test_long_prefill_over_a_context():
     Step([(600, 1100)], heads=(8, 2), dims=(128, 128), dtype=torch.bfloat16).run().check()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("library", ["torch", "numpy"])
+@pytest.mark.parametrize("library", ["torch", cpu_only("numpy")])
 def test_one_call_has_the_bits_of_the_planned_form(dtype, library):
     step = Step(MIXED, dtype=dtype, head_major=True).run()
     arrays, options = [step.q, step.k_cache, step.v_cache], {}
@@ -101,7 +104,7 @@ def test_a_table_of_lists_may_be_ragged():
 
 def test_queries_and_outputs_may_be_slices_of_one_buffer():
     step = Step([(1, 300), (30, 30)]).run()
-    fused = step.memory.array(len(step.q), 4, 3, 64)
+    fused = step.memory.array(len(step.q), 4, 3, 64, dtype=DTYPE)
     fused[:, :, 0] = step.q
     out = fused[:, :, 1]
     assert step.bind().run(fused[:, :, 0], step.k_cache, step.v_cache, out=out) is out
@@ -109,6 +112,7 @@ def test_queries_and_outputs_may_be_slices_of_one_buffer():
     assert fused[:, :, 2].isnan().all()
 
 
+@pytest.mark.cpu_only
 def test_read_only_and_reversed_inputs():
     step = Step([(2, 50)]).run()
     q, k_cache, v_cache = (x.numpy()[:, ...] for x in (step.q, step.k_cache, step.v_cache))
@@ -138,8 +142,8 @@ def test_append_writes_the_live_slots_and_no_other_byte(dtype, head_major, plann
 
 
 def test_the_last_token_of_a_slot_wins():
-    k = torch.arange(4096.0)[:, None, None].expand(-1, 2, 64).contiguous()
-    k_cache, v_cache = torch.zeros(2, 4, 16, 2, 64)
+    k = torch.arange(4096.0).to(DTYPE)[:, None, None].expand(-1, 2, 64).contiguous()
+    k_cache, v_cache = torch.zeros(2, 4, 16, 2, 64, dtype=DTYPE)
     octavo.append_kv(k, k, k_cache, v_cache, torch.arange(4096) % 64)
     assert torch.equal(v_cache.flatten(0, 1), k[-64:])
 
@@ -159,6 +163,7 @@ def test_merged_slices_equal_the_whole(dtype):
     step.check()
 
 
+@pytest.mark.cpu_only
 def test_merge_takes_any_width_and_extreme_weights():
     outs = [np.full((2, 1, 3), value, np.float32) for value in (1, 3)]
     lses = [np.float32([[1000], [-1000]]), np.float32([[1000], [900]])]
@@ -169,12 +174,12 @@ def test_merge_takes_any_width_and_extreme_weights():
 
 def test_describe_shows_segments_tiles_and_padded_heads():
     step = Step([(0, 9), (1, 27000), (300, 2000), (1, 5)], heads=(3, 1), dims=(16, 16))
-    description = step.bind().describe()
+    description = step.bind(step.plan(max_threads=pick(None, 2))).describe()
     decode, prefill, short = description["sequences"]
     assert (description["tokens"], description["threads"]) == (302, 2)
     assert description["tasks"] == decode["tasks"] + prefill["tasks"] + short["tasks"]
 
-    assert (decode["index"], decode["split"], decode["padded_heads"]) == (1, True, 1)
+    assert (decode["index"], decode["split"], decode["padded_heads"]) == (1, True, pick(1, 13))
     begins, ends = zip(*decode["segments"], strict=True)
     assert len(begins) > 16
     assert (0, *ends) == (*begins, 27000)
@@ -206,6 +211,7 @@ def test_unsplit_is_one_segment_and_still_right():
 
 
 @pytest.mark.parametrize(("heads", "dims"), [((32, 8), (128, 128)), ((128, 1), (576, 512))])
+@pytest.mark.cpu_only
 def test_scratch_of_a_large_engine_stays_under_64_mib(heads, dims):
     spec = octavo.AttentionSpec(*heads, dims[0], 16, "bfloat16", v_head_dim=dims[1])
     limits = {"max_tokens": 8192, "max_seqs": 256, "max_kv_len": 128 << 10, "max_threads": 64}

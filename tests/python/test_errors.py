@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import octavo
-from support import Step
+from support import DTYPE, DTYPE_NAME, Step, cpu_only, pick
 
 pytestmark = [pytest.mark.any_device, pytest.mark.host_metadata]
 
@@ -38,7 +38,7 @@ def misaligned(tensor):
 
 
 def ids(cases):
-    return [case[-1] for case in cases]
+    return [getattr(case, "values", case)[-1] for case in cases]
 
 
 BAD_BATCHES = [
@@ -100,8 +100,8 @@ def test_bad_batch(step, change, error, message):
 BAD_ARRAYS = [
     ("q", lambda s: s.q.tolist(), TypeError, "q is a list, but must be a NumPy or torch array"),
     ("q", lambda s: s.q.double(), TypeError, "q is float64"),
-    ("q", lambda s: s.q.half(), TypeError, "q is float16, but must be float32"),
-    ("q", lambda s: s.q.numpy().astype(">f4"), TypeError, "q has dtype >f4"),
+    ("q", lambda s: s.q.bfloat16(), TypeError, f"q is bfloat16, but must be {DTYPE_NAME}"),
+    cpu_only("q", lambda s: s.q.numpy().astype(">f4"), TypeError, "q has dtype >f4"),
     ("q", lambda s: s.q[0], ValueError, "q has shape [4, 64], but must be [tokens"),
     ("q", lambda s: s.q[None, None], ValueError, "q has 5 dimensions"),
     ("q", lambda s: s.q[..., :32], ValueError, "q has shape [6, 4, 32]"),
@@ -111,10 +111,10 @@ BAD_ARRAYS = [
         ValueError,
         "strides [256, 1, 4], but the last must be 1",
     ),
-    ("q", lambda s: misaligned(s.q), ValueError, "must start at a nonzero multiple of 4"),
+    cpu_only("q", lambda s: misaligned(s.q), ValueError, "must start at a nonzero multiple of 4"),
     ("q", lambda s: s.q.to("meta"), ValueError, "q is on meta, but must be on the CPU"),
     ("q", lambda s: s.q.to_sparse(), TypeError, "q must be a dense tensor"),
-    ("q", lambda s: s.q.clone().requires_grad_(), ValueError, "q requires grad"),
+    cpu_only("q", lambda s: s.q.clone().requires_grad_(), ValueError, "q requires grad"),
     ("k_cache", lambda s: s.k_cache[0], ValueError, "k_cache has shape [16, 2, 64]"),
     (
         "v_cache",
@@ -127,11 +127,11 @@ BAD_ARRAYS = [
         "v_cache",
         lambda s: s.v_cache.bfloat16(),
         TypeError,
-        "v_cache is bfloat16, but must be float32",
+        f"v_cache is bfloat16, but must be {DTYPE_NAME}",
     ),
     ("out", lambda s: s.out[:3], ValueError, "out has shape [3, 4, 64], but must be [tokens=6"),
-    ("out", lambda s: s.out.half(), TypeError, "out is float16, but must be float32"),
-    ("out", lambda s: read_only(s.out), ValueError, "out is read-only"),
+    ("out", lambda s: s.out.bfloat16(), TypeError, f"out is bfloat16, but must be {DTYPE_NAME}"),
+    cpu_only("out", lambda s: read_only(s.out), ValueError, "out is read-only"),
     ("out", lambda s: s.q, ValueError, "out overlaps q"),
     ("out", lambda s: s.v_cache.view(-1, 4, 64)[7:13], ValueError, "out overlaps v_cache"),
     ("out", lambda s: s.out[:1].expand(6, -1, -1), ValueError, "must not overlap itself"),
@@ -144,7 +144,7 @@ BAD_ARRAYS = [
         ValueError,
         "sinks[2] is inf, but must be finite or -inf",
     ),
-    ("sinks", lambda s: s.out[0, 0, :4].zero_(), ValueError, "out overlaps sinks"),
+    cpu_only("sinks", lambda s: s.out[0, 0, :4].zero_(), ValueError, "out overlaps sinks"),
     ("sinks", lambda s: np.zeros(4), TypeError, "sinks is float64, but must be float32"),
     ("k_scale", lambda s: np.array(1j), TypeError, "k_scale is complex128"),
     ("alibi_slopes", lambda s: [0, math.nan, 0, 0], ValueError, "alibi_slopes[1] is nan"),
@@ -152,7 +152,7 @@ BAD_ARRAYS = [
         "k_scale",
         lambda s: 0.5,
         ValueError,
-        "k_scale is 0.5, but a float32 cache is stored without a scale",
+        f"k_scale is 0.5, but a {DTYPE_NAME} cache is stored without a scale",
     ),
     (
         "v_scale",
@@ -182,11 +182,11 @@ def test_bad_array(step, name, make, error, message):
 
 
 BAD_RUNS = [
-    ("q", lambda s: s.q[:2], ValueError, "q has shape [2, 4, 64], but must be [tokens>=3"),
+    cpu_only("q", lambda s: s.q[:2], ValueError, "q has shape [2, 4, 64], but must be [tokens>=3"),
     ("lse", lambda s: s.lse.T, ValueError, "lse has shape [4, 6]"),
     ("lse", lambda s: s.lse.half(), TypeError, "lse is float16, but must be float32"),
-    ("lse", lambda s: read_only(s.lse), ValueError, "lse is read-only"),
-    ("lse", lambda s: s.out[..., 9], ValueError, "lse overlaps out"),
+    cpu_only("lse", lambda s: read_only(s.lse), ValueError, "lse is read-only"),
+    ("lse", lambda s: s.out.view(torch.float32)[..., 9], ValueError, "lse overlaps out"),
     (
         "lse",
         lambda s: s.scratch[-96:].view(torch.float32).view(6, 4),
@@ -195,7 +195,7 @@ BAD_RUNS = [
     ),
     (
         "q",
-        lambda s: s.scratch[-6144:].view(torch.float32).view(6, 4, 64),
+        lambda s: s.scratch[-256:].view(DTYPE)[:64].expand(6, 4, 64),
         ValueError,
         "scratch overlaps q",
     ),
@@ -213,10 +213,10 @@ def test_bad_run(step, name, make, error, message):
 BAD_APPENDS = [
     ("k", lambda s: s.k[:, :1], ValueError, "k has shape [6, 1, 64]"),
     ("v", lambda s: s.v[:4], ValueError, "v has shape [4, 2, 64], but must be [tokens=6"),
-    ("v", lambda s: s.v.half(), TypeError, "v is float16, but must be float32"),
+    ("v", lambda s: s.v.bfloat16(), TypeError, f"v is bfloat16, but must be {DTYPE_NAME}"),
     ("k", lambda s: s.k_cache[0, :6], ValueError, "k_cache overlaps k"),
     ("v_cache", lambda s: s.k_cache, ValueError, "k_cache overlaps v_cache"),
-    ("v_cache", lambda s: read_only(s.v_cache), ValueError, "v_cache is read-only"),
+    cpu_only("v_cache", lambda s: read_only(s.v_cache), ValueError, "v_cache is read-only"),
     (
         "v_cache",
         lambda s: s.v_cache[:1].expand(6, -1, -1, -1),
@@ -260,6 +260,7 @@ def test_bad_slots(step, slots, message):
         ),
     ],
 )
+@pytest.mark.cpu_only
 def test_a_batch_that_can_run_but_not_append(step, change, message):
     plan = step.plan()
     step.bind(plan)
@@ -299,7 +300,7 @@ def test_bad_scratch(step):
         ),
         (scratch[::2], ValueError, "scratch has strides [2]"),
         (scratch.view(torch.float32), TypeError, "scratch is float32, but must be uint8"),
-        (read_only(scratch), ValueError, "scratch is read-only"),
+        *pick([(read_only(scratch), ValueError, "scratch is read-only")], []),
     ]:
         with refused(step, error, message):
             plan.bind(bad, step.batch())
@@ -315,6 +316,7 @@ def test_bad_scratch(step):
         lambda s: s.plan(max_tokens=3).bind(s.scratch, s.batch()),
     ],
 )
+@pytest.mark.cpu_only
 def test_a_binding_whose_scratch_was_reused(step, spoil):
     binding = step.bind()
     spoil(step)
@@ -322,6 +324,7 @@ def test_a_binding_whose_scratch_was_reused(step, spoil):
         step.run(binding)
 
 
+@pytest.mark.cpu_only
 def test_a_table_that_went_bad_after_bind(step):
     binding = step.bind()
     step.table[1, 0] = 6
@@ -381,6 +384,16 @@ def test_bad_limit(step, name, value):
         step.plan(**{name: value})
 
 
+@pytest.mark.cpu_only
+@pytest.mark.skipif(bool(octavo._core._cuda()[1]), reason="there is a GPU")
+@pytest.mark.parametrize("device", ["cuda", "cuda:1", torch.device("cuda", 0)])
+def test_a_plan_for_cuda_says_why_there_is_none(step, device):
+    reason = "no GPU can be used" if octavo._core._cuda()[0] else "this build has no CUDA back end"
+    with refused(step, ValueError, f"Plan: device is cuda, but {reason}"):
+        step.plan(device=device)
+
+
+@pytest.mark.cpu_only
 def test_bits_of_bfloat16_need_their_dtype(step):
     q, cache = np.zeros((1, 1, 8), np.uint16), np.zeros((1, 1, 1, 8), np.uint16)
     with refused(step, TypeError, "pass dtype='bfloat16'"):
@@ -395,13 +408,19 @@ def test_bad_merge(step):
         ([], [], ValueError, "outs is empty"),
         ([out, out], [lse], ValueError, "outs has 2 parts and lses 1"),
         ([out, out[:2]], [lse, lse], ValueError, "outs[1] has shape [2, 4, 64]"),
-        ([out, out.half()], [lse, lse], TypeError, "outs[1] is float16, but must be float32"),
+        (
+            [out, out.bfloat16()],
+            [lse, lse],
+            TypeError,
+            f"outs[1] is bfloat16, but must be {DTYPE_NAME}",
+        ),
         ([out], [lse.T], ValueError, "lses[0] has shape [4, 6]"),
     ]:
         with refused(step, error, message):
             octavo.merge_states(outs, lses)
 
 
+@pytest.mark.cpu_only
 def test_a_table_that_changed_between_bind_and_append(step):
     binding = step.bind()
     step.table[1, 0] = step.table[0, 0]
@@ -410,6 +429,7 @@ def test_a_table_that_changed_between_bind_and_append(step):
 
 
 @pytest.mark.parametrize("name", ["scratch", "block_table", "kv_lens"])
+@pytest.mark.cpu_only
 def test_a_tensor_that_was_resized_while_held(step, name):
     plan = step.plan()
     held = {"block_table": step.table.clone(), "kv_lens": torch.tensor(step.kv_lens)}

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, Memory, Step, raw
+from support import DTYPE, DTYPES, LARGEST_HEAD, Memory, Step, cheaper, pick, raw
 
 pytestmark = pytest.mark.any_device
+
+WIDE = pick((576, 512), (256, 256))
 
 
 def first_channel(step):
@@ -22,8 +24,8 @@ def first_channel(step):
 
 def test_slot_minus_one_does_not_wrap_round():
     memory = Memory()
-    k_cache, v_cache = (memory.array(2, 16, 2, 64).fill_(7) for _ in range(2))
-    ones = torch.ones(4, 2, 64)
+    k_cache, v_cache = (memory.array(2, 16, 2, 64, dtype=DTYPE).fill_(7) for _ in range(2))
+    ones = torch.ones(4, 2, 64, dtype=DTYPE)
     octavo.append_kv(ones, ones, k_cache, v_cache, [3, -1, -1, -1])
     expected = torch.full_like(k_cache, 7)
     expected[0, 3] = 1
@@ -42,7 +44,7 @@ def test_nan_in_padded_tokens():
 
 @pytest.mark.parametrize("heads", [1, 4, 12])
 def test_head_counts_that_do_not_fill_a_tile(heads):
-    Step([(1, 70)], heads=(heads, 1), dims=(576, 512)).run().check()
+    Step([(1, 70)], heads=(heads, 1), dims=WIDE).run().check()
 
 
 def test_a_padding_row_whose_table_names_a_live_page_writes_nothing():
@@ -68,15 +70,14 @@ def test_stale_cache_past_the_end(dtype, heads):
 
 
 def test_an_empty_row_is_written():
-    step = Step(
-        [(1, 5), (1, 9), (1, 3), (1, 0)], ramp=True, heads=(16, 1), dims=(576, 512), padding=0
-    )
+    step = Step([(1, 5), (1, 9), (1, 3), (1, 0)], ramp=True, heads=(16, 1), dims=WIDE, padding=0)
     assert first_channel(step.run()) == [2, 4, 1, 0]
     assert step.lse[3].isneginf().all()
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits():
-    pages, block_size, dim = 7770, 480, 576
+    pages, block_size, dim = 7770, pick(480, 1080), LARGEST_HEAD
     flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
     k_cache, v_cache = (
         torch.frombuffer(
@@ -119,7 +120,7 @@ def test_odd_group_sizes(q_heads):
 
 def test_k_and_v_as_views_of_one_buffer():
     step = Step([(40, 40)], ramp=True, padding=0)
-    step.k_cache, step.v_cache = step.memory.array(3, 2, 16, 2, 64).unbind(1)
+    step.k_cache, step.v_cache = step.memory.array(3, 2, 16, 2, 64, dtype=DTYPE).unbind(1)
     binding = step.bind()
     binding.append(step.k.fill_(1000), step.v, step.k_cache, step.v_cache)
     assert first_channel(step.run(binding))[-1] == 19.5
@@ -129,7 +130,7 @@ def test_k_and_v_as_views_of_one_buffer():
 
 def test_merging_parts_that_saw_no_key():
     def state(out, lse):
-        return torch.full((1, 1, 64), out), torch.full((1, 1), lse)
+        return torch.full((1, 1, 64), out, dtype=DTYPE), torch.full((1, 1), lse)
 
     def merge(*states):
         return octavo.merge_states(*zip(*states, strict=True))
@@ -183,7 +184,7 @@ def test_replay_with_stale_rows():
 
 
 def test_the_split_does_not_follow_the_batch():
-    others = [(1, n) for n in (1, 8000, *random.Random(0).sample(range(2, 8000), 30))]
+    others = [(1, n) for n in (1, 8000, *random.Random(0).sample(range(2, cheaper(8000, 800)), 30))]
     options = {"dtype": torch.bfloat16, "dims": (16, 16)}
     alone = Step([(1, 3000)], **options).run().bits(0)
     assert Step([(1, 3000), *others], **options).run().bits(0) == alone
@@ -220,5 +221,6 @@ def test_fp8_scales_reach_every_entry_point(heads):
     out = octavo.attention(
         step.q, step.k_cache, step.v_cache, **step.batch_arguments(), **step.options
     )
-    assert first_channel(step.run())[0] == pytest.approx(4 * math.e / (1 + math.e))
+    expected = pytest.approx(4 * math.e / (1 + math.e), rel=pick(1e-6, torch.finfo(DTYPE).eps))
+    assert first_channel(step.run())[0] == expected
     assert raw(out) == raw(step.out)

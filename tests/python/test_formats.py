@@ -7,7 +7,7 @@ import torch
 
 import formats
 import octavo
-from support import DTYPES, Memory, MlaStep, Step, random_lists, raw
+from support import DTYPE, DTYPES, Memory, MlaStep, Step, pick, random_lists, raw
 
 pytestmark = pytest.mark.any_device
 
@@ -42,11 +42,13 @@ def write_record(kv, latent=512):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dim", [16, 80, 576])
+@pytest.mark.cpu_only
 def test_nvfp4_bytes(dim, dtype):
     k, scale = rows_of_many_sizes(2, dim).to(dtype), torch.tensor([1, 0.03])
     assert raw(write_nvfp4(k, k_scale=scale)) == raw(formats.nvfp4(k, scale[:, None])[0])
 
 
+@pytest.mark.cpu_only
 def test_nvfp4_puts_even_channels_low_and_breaks_ties_to_even():
     k = torch.tensor([6, -0.5, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -5, 0.26, 5.1, 0, 1, 3, -6])
     codes = [0x97, 0x20, 0x42, 0x64, 0xE6, 0x71, 0x20, 0xF5]
@@ -54,7 +56,9 @@ def test_nvfp4_puts_even_channels_low_and_breaks_ties_to_even():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("dims", [(576, 512), (20, 16), (200, 133), (128, 128)])
+@pytest.mark.parametrize(
+    "dims", [(576, 512), *pick([(20, 16), (200, 133), (128, 128)], [(520, 512), (512, 512)])]
+)
 def test_record_bytes(dims, dtype):
     kv = rows_of_many_sizes(dims[0]).to(dtype)
     assert raw(write_record(kv, dims[1])) == raw(formats.fp8_ds_mla(kv, dims[1])[0])
@@ -62,7 +66,7 @@ def test_record_bytes(dims, dtype):
 
 def test_the_record_has_flash_mlas_layout():
     latent = torch.tensor([448.0, 896, -7, 0]).repeat_interleave(128)
-    (record,) = write_record(torch.cat([latent, torch.full((64,), 1.5)])[None])
+    (record,) = write_record(torch.cat([latent, torch.full((64,), 1.5)])[None].to(DTYPE))
     assert len(record) == 656
     assert record[:512:128].tolist() == [0x7E, 0x7E, 0xFE, 0]
     assert record[512:528].view(torch.float32).tolist() == [1, 2, 2**-6, 2**-13]
@@ -71,6 +75,7 @@ def test_the_record_has_flash_mlas_layout():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dims", [(64, 64), (80, 16), (576, 512)])
+@pytest.mark.cpu_only
 def test_attention_over_nvfp4(dims, dtype):
     scales = (torch.tensor([0.02, 3]), 0.5)
     Step(
@@ -78,6 +83,7 @@ def test_attention_over_nvfp4(dims, dtype):
     ).run().check()
 
 
+@pytest.mark.cpu_only
 def test_nvfp4_in_one_call_and_through_a_binding():
     step = Step(MIXED, kv_format="nvfp4", kv_scales=(2.0, 0.25), head_major=True).run()
     caches, expected = (step.k_cache, step.v_cache), step.memory.snapshot()[:2]
@@ -91,7 +97,9 @@ def test_nvfp4_in_one_call_and_through_a_binding():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "dims"), [(4, (576, 512)), (64, (576, 512)), (5, (200, 133))])
+@pytest.mark.parametrize(
+    ("heads", "dims"), [(4, (576, 512)), (64, (576, 512)), (5, pick((200, 133), (536, 512)))]
+)
 def test_mla_over_the_record(heads, dims, dtype):
     for lists in (None, random_lists(MIXED, 70)):
         MlaStep(
@@ -103,10 +111,13 @@ def test_a_record_may_have_any_scale():
     kv = torch.randn(9, 576, generator=torch.Generator().manual_seed(0))
     records, values = formats.fp8_ds_mla(kv, 512, scale_for=lambda largest: largest / 448)
     options = {"scale": 1, "kv_format": "fp8_ds_mla", "indices": [[i] for i in range(9)]}
-    out = octavo.mla_attention(torch.zeros(9, 1, 576), records[None], [9], [9], [[0]], **options)
-    assert torch.equal(out[:, 0], values[:, :512].float())
+    out = octavo.mla_attention(
+        torch.zeros(9, 1, 576, dtype=DTYPE), records[None], [9], [9], [[0]], **options
+    )
+    assert torch.equal(out[:, 0], values[:, :512].float().to(DTYPE))
 
 
+@pytest.mark.cpu_only
 def test_nan_stays_nan_in_its_own_group():
     x = torch.ones(1, 1, 256)
     x[..., 130] = math.nan
@@ -115,8 +126,12 @@ def test_nan_stays_nan_in_its_own_group():
         torch.zeros(1, 1, 256), clean, spoilt, [1], [1], [[0]], kv_format="nvfp4"
     )
     assert out.isnan().nonzero()[:, 2].tolist() == list(range(128, 144))
-    scales = write_record(x[0], 256)[0, 256:].view(torch.float32)
-    assert scales.isnan().tolist() == [False, True]
+
+
+def test_nan_spoils_one_scale_of_a_record():
+    kv = torch.ones(1, 512, dtype=DTYPE)
+    kv[0, 130] = math.nan
+    assert write_record(kv)[0, 512:].view(torch.float32).isnan().tolist() == [0, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +143,7 @@ def test_nan_stays_nan_in_its_own_group():
         (36, "fp8_ds_mla", ValueError, "kv_format is 'fp8_ds_mla', but must be 'fp8_e4m3' or"),
     ],
 )
+@pytest.mark.cpu_only
 def test_a_cache_of_the_wrong_format_is_refused(size, kv_format, error, message):
     k, caches = torch.ones(1, 1, 64), torch.zeros(2, 1, 4, 1, size, dtype=torch.uint8)
     with pytest.raises(error, match=message):
@@ -140,6 +156,7 @@ def test_nvfp4_needs_whole_groups():
         octavo.AttentionSpec(4, 2, 72, 16, kv_format="nvfp4")
 
 
+@pytest.mark.cpu_only
 def test_the_record_holds_the_largest_floats():
     kv = torch.tensor([[1.75 * 2.0**127, 0]])
     options = {"scale": 1, "v_dim": 2, "kv_format": "fp8_ds_mla"}

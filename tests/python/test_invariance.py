@@ -6,19 +6,24 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, Step
+from support import DTYPES, Step, cheaper
 
 pytestmark = pytest.mark.any_device
 
 SHAPES = [(1, 3000), (5, 2100), (30, 1700), (256, 1100), (300, 400)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", cheaper(DTYPES, DTYPES[:1]))
 @pytest.mark.parametrize("seq", SHAPES)
 def test_mates_order_padding_pages_and_limits(dtype, seq):
     options = {"dtype": dtype, "out_dtype": torch.float32, "dims": (32, 32)}
     alone = Step([seq], padding=0, **options).run().bits(0)
     mates = [(1, 1), (0, 50), (40, 40), (2, 4000)]
+    limits = {
+        "max_tokens": cheaper(8192, 400),
+        "max_seqs": 256,
+        "max_kv_len": cheaper(1 << 20, 5000),
+    }
     for place in (0, 2, 4):
         step = Step(
             [*mates[:place], seq, *mates[place:]],
@@ -28,11 +33,12 @@ def test_mates_order_padding_pages_and_limits(dtype, seq):
             block_size=16 + place,
             **options,
         )
-        plan = step.plan(max_tokens=8192, max_seqs=256, max_kv_len=1 << 20) if place else None
+        plan = step.plan(**limits) if place else None
         assert step.run(step.bind(plan)).bits(place) == alone
 
 
 @pytest.mark.parametrize("seq", SHAPES[:3])
+@pytest.mark.cpu_only
 def test_thread_count_and_who_folds(seq):
     bits, split = set(), set()
     for threads in (1, 2, 3, 7):
@@ -45,6 +51,7 @@ def test_thread_count_and_who_folds(seq):
     assert len(bits) == 1
 
 
+@pytest.mark.cpu_only
 def test_past_the_budget_for_partials_a_worker_folds():
     octavo.set_num_threads(16)
     step = Step([(100, 4096)] * 3, heads=(16, 1), dims=(8, 128))
@@ -66,6 +73,7 @@ def test_a_poisoned_request_changes_no_other(poison):
     assert [step.bits(2), step.bits(3)] == [clean.bits(2), clean.bits(3)]
 
 
+@pytest.mark.cpu_only
 def test_the_callers_subnormal_mode_is_ignored_and_kept():
     step = Step([(1, 20)])
     step.v_cache *= 1e-39

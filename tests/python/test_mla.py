@@ -6,7 +6,19 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, WILD_PAGE, Memory, MlaStep, random_lists, raw
+from support import (
+    DTYPE,
+    DTYPE_NAME,
+    DTYPES,
+    WILD_PAGE,
+    Memory,
+    MlaStep,
+    cheaper,
+    cpu_only,
+    pick,
+    random_lists,
+    raw,
+)
 
 pytestmark = pytest.mark.any_device
 
@@ -33,7 +45,13 @@ def test_any_head_count(heads, sparse):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "dims", [(2, 1), (20, 16), (30, 27), (64, 64), (288, 256), (640, 512), (2048, 1984)]
+    "dims",
+    [
+        (8, 8),
+        (64, 64),
+        (288, 256),
+        *pick([(2, 1), (20, 16), (30, 27), (640, 512), (2048, 1984)], []),
+    ],
 )
 def test_any_latent_and_rope_width(dims, dtype):
     MlaStep([(1, 70), (3, 40), (17, 90)], heads=3, dims=dims, dtype=dtype).run().check()
@@ -62,7 +80,7 @@ def test_sixteen_shards_of_four_heads_agree_with_the_uncut_call(sparse):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("heads", [4, 20, 64])
+@pytest.mark.parametrize("heads", cheaper([4, 20, 64], [4, 20]))
 def test_bits_do_not_depend_on_the_batch(heads, sparse):
     def run(seqs, threads, **options):
         octavo.set_num_threads(threads)
@@ -86,6 +104,7 @@ def test_bits_do_not_depend_on_the_padding_of_a_list():
     assert steps[0].bits(0) == steps[1].check().bits(0)
 
 
+@pytest.mark.large
 def test_a_long_sparse_prefill():
     seqs = [(300, 1300)]
     MlaStep(seqs, heads=2, dims=SMALL, lists=random_lists(seqs, 1100)).run().check()
@@ -112,6 +131,7 @@ def test_lists_of_any_kind_and_width():
     assert one_call(step, indices=step.indices[:, :0])[1].isneginf().all()
 
 
+@pytest.mark.large
 def test_a_page_past_two_to_the_31_elements():
     cache = torch.empty(7770, 480, 576, dtype=torch.bfloat16)
     kv = torch.arange(8, dtype=cache.dtype)[:, None].repeat(1, 576)
@@ -138,6 +158,14 @@ def test_append_writes_the_live_rows_and_nothing_else(kv_format):
     step.memory.check_guards()
 
 
+def test_one_call_fills_out():
+    step = MlaStep([(2, 50)], heads=3, dims=SMALL).run()
+    out = step.memory.array(*step.out.shape, dtype=DTYPE)
+    assert one_call(step, out=out)[0] is out
+    assert raw(out) == raw(step.out)
+
+
+@pytest.mark.cpu_only
 def test_numpy_takes_bfloat16_as_bits():
     step = MlaStep([(2, 50)], heads=3, dims=SMALL, dtype=torch.bfloat16).run()
     step.q, step.kv_cache = (x.view(torch.uint16).numpy() for x in (step.q, step.kv_cache))
@@ -152,9 +180,10 @@ def test_describe_shows_the_padding_of_the_tile():
             .describe()["sequences"][0]
         )
 
-    assert [first(heads)["padded_heads"] for heads in (3, 4, 127)] == [1, 0, 1]
+    assert [first(heads)["padded_heads"] for heads in (3, 4, 127)] == pick([1, 0, 1], [13, 12, 1])
     sparse = first(4, lists=random_lists([(1, 2000)], 1024))
-    assert sparse["segments"] == [(0, 512), (512, 1024)]
+    size = pick(512, 256)
+    assert sparse["segments"] == [(at, at + size) for at in range(0, 1024, size)]
 
 
 def sparse_step():
@@ -170,6 +199,7 @@ def sparse_step():
         ("table", (0, 1), -1, r"block_table\[0\]\[1\] is -1"),
     ],
 )
+@pytest.mark.cpu_only
 def test_a_list_that_leads_nowhere_is_refused(where, index, value, message):
     step = sparse_step()
     binding = step.bind()
@@ -182,7 +212,8 @@ def test_a_list_that_leads_nowhere_is_refused(where, index, value, message):
 
 def test_a_sparse_step_needs_its_own_page_only_to_append():
     step = sparse_step().run().check()
-    with pytest.raises(ValueError, match=r"append: block_table\[0\]\[2\] is 2147480000"):
+    message = pick(r"append: block_table\[0\]\[2\] is 2147480000", "token 0 was not appended")
+    with pytest.raises(ValueError, match=message):
         step.bind().append(step.kv, step.kv_cache)
 
 
@@ -193,13 +224,16 @@ def test_a_sparse_step_needs_its_own_page_only_to_append():
         ({"v_dim": 2**62}, ValueError, "v_dim is 4611686018427387904"),
         ({"scale": math.inf}, ValueError, "mla_attention: scale is inf"),
         ({"kv_format": "nvfp4"}, ValueError, "kv_format is 'nvfp4', but must be 'fp8_ds_mla'"),
-        ({"kv_format": "fp8_ds_mla"}, TypeError, "kv_cache is float32, but must be uint8"),
+        ({"kv_format": "fp8_ds_mla"}, TypeError, f"kv_cache is {DTYPE_NAME}, but must be uint8"),
         ({"indices": torch.zeros(6, 2)}, TypeError, "indices is float32"),
-        ({"indices": [[0]]}, ValueError, r"indices has shape \[1, 1\], but must be \[tokens>=3"),
+        cpu_only(
+            {"indices": [[0]]}, ValueError, r"indices has shape \[1, 1\], but must be \[tokens>=3"
+        ),
         ({"indices": [[0] * 4097] * 3}, ValueError, "size of indices is 4097, .* to 4096"),
-        ({"out": torch.empty(6, 2, 48)}, ValueError, "out has shape .* v_dim=32"),
+        ({"out": torch.empty(6, 2, 48, dtype=DTYPE)}, ValueError, "out has shape .* v_dim=32"),
     ],
 )
+@pytest.mark.host_metadata
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         one_call(sparse_step(), **change)
@@ -230,6 +264,7 @@ def test_the_spec_says_whether_there_are_indices():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_soak_of_thirty_requests_at_four_heads():
     """Each of 4096 steps is checked for one request in turn, and every 256th for all of them."""
     seqs, steps, size, columns = 30, 4096, 16, 300

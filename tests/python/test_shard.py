@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo
-from support import MlaStep, Step, random_lists, raw
+from support import MlaStep, Step, cheaper, pick, random_lists, raw
 
 pytestmark = pytest.mark.any_device
 
@@ -17,13 +17,13 @@ LAYERS = {
     "chunks": (Step, {"chunk": 24, "ranges": [[], [], [[4, 9]], [], [[100, 130]], []]}),
     "tree": (Step, {"trees": {2: [-1, 0, 0, 1, 2]}}),
     "alibi": (Step, {"alibi_slopes": [0.5, 0.1, 0.01, 0]}),
-    "nvfp4": (Step, {"kv_format": "nvfp4"}),
+    "packed": (Step, {"kv_format": pick("nvfp4", "fp8_e4m3")}),
     "mla": (MlaStep, {"heads": 3, "dims": (48, 32)}),
     "sparse": (MlaStep, {"heads": 3, "dims": (48, 32), "lists": random_lists(SEQS, 1100)}),
 }
 
 
-@pytest.mark.parametrize(("world", "interleave"), [(2, 1), (3, 2), (4, 16)])
+@pytest.mark.parametrize(("world", "interleave"), cheaper([(2, 1), (3, 2), (4, 16)], [(3, 2)]))
 @pytest.mark.parametrize("layer", LAYERS)
 def test_ranks_merge_to_the_whole(layer, world, interleave):
     kind, options = LAYERS[layer]

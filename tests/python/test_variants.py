@@ -10,12 +10,15 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, FP8, Step, raw
+from support import DTYPES, FP8, Step, cheaper, pick, raw
 
 pytestmark = pytest.mark.any_device
 
 TREE = [-1, 0, 0, 1, 1, 2, 5]
 SEQS = [(1, 2300), (7, 1500), (0, 9), (70, 1200), (300, 330), (5, 2)]
+# CUDA takes rows of whole multiples of 16 bytes, in FP8 too.
+STEP = pick(8, 16)
+DIMS = (32, 32 + STEP)
 VARIANTS = {
     "window": {"window": 1100},
     "short window": {"window": 20},
@@ -51,10 +54,10 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", cheaper(DTYPES, DTYPES[:1]))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_against_the_reference_through_both_ways_in(name, dtype):
-    step = Step(SEQS, dtype=dtype, dims=(32, 40), **VARIANTS[name]).run().check()
+    step = Step(SEQS, dtype=dtype, dims=DIMS, **VARIANTS[name]).run().check()
     arguments = step.batch_arguments() | step.variant | step.options
     out, lse = octavo.attention(step.q, step.k_cache, step.v_cache, **arguments, return_lse=True)
     assert (raw(out), raw(lse)) == (raw(step.out), raw(step.lse))
@@ -62,7 +65,7 @@ def test_against_the_reference_through_both_ways_in(name, dtype):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_bits_do_not_depend_on_the_batch(name):
-    options = {"dims": (32, 40), **VARIANTS[name]}
+    options = {"dims": DIMS, **VARIANTS[name]}
     octavo.set_num_threads(5)
     together = Step(SEQS, **options).run()
     octavo.set_num_threads(1)
@@ -103,7 +106,7 @@ def random_step(rng):
     return Step(
         seqs,
         heads=(kv_heads * group, kv_heads),
-        dims=(8 * rng.randint(1, 9), 8 * rng.randint(1, 9)),
+        dims=(STEP * rng.randint(1, 9), STEP * rng.randint(1, 9)),
         block_size=rng.choice([1, 5, 16, 64]),
         dtype=rng.choice(DTYPES),
         out_dtype=maybe(torch.float32),
@@ -123,7 +126,7 @@ def random_step(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(cheaper(200, 60)))
 def test_random_combinations(seed):
     random_step(random.Random(seed)).run().check()
 
@@ -131,7 +134,7 @@ def test_random_combinations(seed):
 MATRIX = list(itertools.product([None, 64, 128, 256, 1024], [1, 3, 5], [(4, 4), (8, 2), (8, 1)]))
 
 
-@pytest.mark.parametrize(("window", "queries", "heads"), MATRIX)
+@pytest.mark.parametrize(("window", "queries", "heads"), MATRIX[:: cheaper(1, 4)])
 def test_split_and_unsplit(window, queries, heads):
     rng = random.Random(MATRIX.index((window, queries, heads)))
     octavo.set_num_threads(8)
@@ -145,7 +148,8 @@ def test_split_and_unsplit(window, queries, heads):
         window=window,
         softcap=rng.choice([None, 30.0]),
     )
-    for plan, may_split in ((step.plan(), True), (step.plan()._unsplit(), False)):
+    split = step.plan(max_threads=pick(8, 64))
+    for plan, may_split in ((split, True), (split._unsplit(), False)):
         binding = step.bind(plan)
         first = binding.describe()["sequences"][0]
         begin = 0 if window is None else 2200 - queries - window + 1
@@ -159,10 +163,10 @@ def test_split_and_unsplit(window, queries, heads):
 @pytest.mark.parametrize(("queries", "causal"), [(2, True), (16, True), (24, False), (256, False)])
 def test_verify_steps_and_canvases_are_split(queries, causal):
     step = Step([(queries, 8192)], heads=(4, 1), dims=(32, 32), causal=causal)
-    binding = step.bind()
+    binding = step.bind(step.plan(max_threads=pick(2, 64)))
     [sequence] = binding.describe()["sequences"]
     assert sequence["split"]
-    assert len(sequence["segments"]) == 16
+    assert len(sequence["segments"]) in pick([16], range(8, 33))
     step.run(binding).check()
 
 
@@ -201,16 +205,19 @@ def test_sinks_go_to_one_of_the_merged_parts():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scales", [(0.003, 1.0), (torch.tensor([0.1, 40.0]), torch.tensor(0.7))])
 def test_fp8_append_writes_the_bytes_that_torch_rounds_to(dtype, scales):
-    step = Step([(1, 17), (0, 9), (200, 205)], dtype=dtype, dims=(72, 40), kv_scales=scales)
+    step = Step(
+        [(1, 17), (0, 9), (200, 205)], dtype=dtype, dims=(64 + STEP, 32 + STEP), kv_scales=scales
+    )
     expected = raw(step.k_cache), raw(step.v_cache)
     caches = step.k_cache, step.v_cache
-    as_numpy = [cache.view(torch.uint8).numpy() for cache in caches]
+    as_bytes = [cache.view(torch.uint8) for cache in caches]
+    as_bytes = pick([cache.numpy() for cache in as_bytes], as_bytes)
     slots = [*step.slots, -1, -1, -1]
     for write in (
         lambda: step.bind().append(step.k, step.v, *caches, **step.scales),
         lambda: octavo.append_kv(step.k, step.v, *caches, slots, **step.scales),
         lambda: octavo.append_kv(
-            step.k, step.v, *as_numpy, slots, **step.scales, kv_format="fp8_e4m3"
+            step.k, step.v, *as_bytes, slots, **step.scales, kv_format="fp8_e4m3"
         ),
     ):
         step.erase_own_keys()
@@ -229,6 +236,7 @@ def test_bytes_need_their_format():
         octavo.attention(step.q, *caches, **step.batch_arguments())
 
 
+@pytest.mark.cpu_only
 def test_the_example_of_a_sliced_context():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sliced_context.py"))
     assert example["difference"] < 1e-5

@@ -248,7 +248,8 @@ std::vector<std::string> sites() {
 }
 
 void drop(const std::string& site) {
-  const auto found = std::ranges::find_if(met, [&](const Stop& stop) { return text(stop) == site; });
+  const auto found =
+      std::ranges::find_if(met, [&](const Stop& stop) { return text(stop) == site; });
   dropped = found != met.end() ? *found : Stop{};
 }
 

@@ -48,8 +48,10 @@ bool is_allocated(const void* at, std::size_t bytes) {
   return below != allocations.end() && holds(below->second, at, bytes);
 }
 
-void set_allocations_open(bool open) {
-  for (const auto& [start, memory] : allocations) set_open(memory, open);
+void set_allocations_open(bool open, const void* at) {
+  for (const auto& [start, memory] : allocations) {
+    if (at == nullptr || holds(memory, at, 0)) set_open(memory, open);
+  }
 }
 
 }  // namespace octavo::emulator

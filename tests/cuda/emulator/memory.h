@@ -24,7 +24,7 @@ void* allocate(std::size_t bytes);
 void release(void* memory);
 bool is_allocated(const void* at, std::size_t bytes);
 
-/// Opens or closes every allocation. They are open while the stream works.
-void set_allocations_open(bool open);
+/// Opens or closes the allocation that holds `at`, or else all of them.
+void set_allocations_open(bool open, const void* at = nullptr);
 
 }  // namespace octavo::emulator

@@ -33,9 +33,22 @@ cudaError_t refuse(cudaError_t error, std::string reason) {
   return last_error = error;
 }
 
-cudaError_t refuse_in_capture() {
-  return refuse(cudaErrorStreamCaptureUnsupported,
-                "operation not permitted when stream is capturing");
+// Runs what is pending, for a call that waits.
+cudaError_t drain(const char* call) {
+  calls.emplace_back(call);
+  if (capture) {
+    return refuse(cudaErrorStreamCaptureUnsupported,
+                  "operation not permitted when stream is capturing");
+  }
+  if (pending.nodes.empty()) return cudaSuccess;
+  std::string error;
+  set_allocations_open(true);
+  for (auto& node : std::exchange(pending.nodes, {})) {
+    if (error.empty()) error = node();
+    node = nullptr;
+  }
+  set_allocations_open(false);
+  return error.empty() ? cudaSuccess : refuse(cudaErrorLaunchFailure, error);
 }
 
 void enqueue(std::function<std::string()> node) {
@@ -135,35 +148,20 @@ cudaError_t cudaFreeAsync(void* memory, cudaStream_t) {
   return cudaSuccess;
 }
 
+// The host's memory is pageable, so it has been read or written on return.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
-                            cudaStream_t stream) {
-  calls.emplace_back("copy");
-  if (capture) return refuse_in_capture();
-  if (!is_allocated(kind == cudaMemcpyHostToDevice ? to : from, bytes))
+                            cudaStream_t) {
+  if (const cudaError_t error = drain("copy"); error != cudaSuccess || bytes == 0) return error;
+  const void* const on_device = kind == cudaMemcpyHostToDevice ? to : from;
+  if (!is_allocated(on_device, bytes))
     return refuse(cudaErrorInvalidValue, "invalid argument: a copy outside device memory");
-  // The host's memory is pageable, so it has been read or written on return.
-  const auto* const source = static_cast<const std::byte*>(from);
-  auto staged = std::make_shared<std::vector<std::byte>>();
-  if (kind == cudaMemcpyHostToDevice) staged->assign(source, source + bytes);
-  enqueue([=] {
-    std::copy_n(staged->empty() ? source : staged->data(), bytes, static_cast<std::byte*>(to));
-    return std::string();
-  });
-  return kind == cudaMemcpyDeviceToHost ? cudaStreamSynchronize(stream) : cudaSuccess;
+  set_allocations_open(true, on_device);
+  std::memcpy(to, from, bytes);
+  set_allocations_open(false, on_device);
+  return cudaSuccess;
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t) {
-  calls.emplace_back("synchronize");
-  if (capture) return refuse_in_capture();
-  std::string error;
-  set_allocations_open(true);
-  for (auto& node : std::exchange(pending.nodes, {})) {
-    if (error.empty()) error = node();
-    node = nullptr;
-  }
-  set_allocations_open(false);
-  return error.empty() ? cudaSuccess : refuse(cudaErrorLaunchFailure, error);
-}
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return drain("synchronize"); }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
