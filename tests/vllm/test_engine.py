@@ -34,10 +34,10 @@ def engine(model, **options):
         cleanup_dist_env_and_memory()
 
 
-def generate(llm, reference, prompts, tokens):
+def generate(llm, reference, prompts, tokens, **more):
     """Each new token must be the reference's first choice, and have its probability."""
     greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
-    results = llm.generate([TokensPrompt(prompt_token_ids=ids) for ids in prompts], greedy)
+    results = llm.generate([TokensPrompt(prompt_token_ids=ids, **more) for ids in prompts], greedy)
     for prompt, result in zip(prompts, results, strict=True):
         new, scores = list(result.outputs[0].token_ids), result.outputs[0].logprobs
         best = eager_logits(reference, prompt, new).log_softmax(-1).max(-1)
@@ -91,3 +91,19 @@ def test_encoder():
             mean = reference(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
         found = torch.tensor(result.outputs.embedding)
         torch.testing.assert_close(found, mean / mean.norm(), **TOLERANCE)
+
+
+def test_cross_attention():
+    name = "openai/whisper-tiny"
+    tone = (0.3 * torch.sin(0.2 * torch.arange(32000))).numpy()
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    features = processor(tone, sampling_rate=16000, return_tensors="pt").input_features
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, attn_implementation="eager")
+    with engine(name, max_model_len=64, max_num_batched_tokens=1536) as llm:
+        generate(
+            llm,
+            lambda ids: model(features, decoder_input_ids=ids),
+            [processor.tokenizer.prefix_tokens],
+            5,
+            multi_modal_data={"audio": (tone, 16000)},
+        )
