@@ -40,6 +40,7 @@ for step in range(4):
     binding.run(q, k_cache, v_cache, out=out)
 
     first, second = out[np.cumsum(query_lens) - 1, 0, 0]
+    assert np.allclose([first, second], (kv_lens - 1) / 2)
     print(f"step {step}: outputs {first:g} and {second:g}, padding {out[-1, 0, 0]:g}")
     for request, tokens in pending.items():
         pool.commit(request, tokens)

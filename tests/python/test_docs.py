@@ -1,16 +1,19 @@
-"""The manual's self-contained snippets run, with their own assertions."""
+"""The manual's self-contained snippets run, and it keeps up with the code."""
 
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 
-import octavo
+import octavo.compat
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
     f"{page.name}:{number}": code
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in PAGES
     for number, code in enumerate(re.findall(r"```python(.*?)```", page.read_text("utf-8"), re.S))
 }
 
@@ -22,3 +25,44 @@ def test_snippet(name):
     if needs == " cuda" and not octavo._core._cuda()[1]:
         pytest.skip("needs a GPU")
     exec(code, {})
+
+
+@pytest.mark.parametrize("name", ["decode_loop.py", "decode_loop.cpp"])
+def test_the_guide_shows_the_examples_whole(name):
+    """CTest and scripts/test-packages run the C++ one."""
+    example = (ROOT / "examples" / name).read_text("utf-8")
+    assert f"\n{example}```" in (ROOT / "docs" / "guide.md").read_text("utf-8")
+    assert len(example.splitlines()) < 60
+
+
+MODULES = [
+    "octavo",
+    "octavo.distributed",
+    "octavo.ops",
+    "octavo.runner",
+    *(
+        f"octavo.compat.{module.name}"
+        for module in pkgutil.iter_modules(octavo.compat.__path__)
+        if not module.name.startswith("_")
+    ),
+]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_reference_lists_every_public_name(module):
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    if module == "octavo":
+        listing = reference[: reference.index("| module |")]
+    else:
+        listing = reference.split(f"\n| `{module}` |")[1].splitlines()[0]
+    assert set(importlib.import_module(module).__all__) <= set(re.findall(r"`(\w+)`", listing))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
