@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from transformers import LlamaConfig
+from vllm import envs
 from vllm.config import CacheConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
@@ -191,9 +192,25 @@ def test_profiling_run_gives_zeros(model_folder):
     assert not any(raw(worker.forward(step, layer, (None, torch.zeros(len(step.q)).long()))))
 
 
-def test_refusals(model_folder):
+def test_head_sizes():
+    sizes = filter(OctavoBackend.supports_head_size, [4, 8, 80, 100, 576, 584])
+    assert list(sizes) == [8, 80, 576]
+
+
+def test_another_cache_dtype_is_refused(model_folder):
     with pytest.raises(ValueError, match="fp8_e5m2"):
         Worker(model_folder, cache_dtype="fp8_e5m2").layer(Step(MIXED))
-    assert [
-        size for size in (4, 8, 80, 100, 576, 584) if OctavoBackend.supports_head_size(size)
-    ] == [8, 80, 576]
+
+
+@pytest.mark.parametrize("feature", ["R-SWA", "context parallelism", "VLLM_BATCH_INVARIANT"])
+def test_what_the_cpu_platform_lets_through_is_refused(model_folder, monkeypatch, feature):
+    worker, step = Worker(model_folder), Step(MIXED)
+    layer = worker.layer(step)
+    setting = {
+        "R-SWA": (ModelConfig, "rswa_window", 64),
+        "context parallelism": (worker.config.parallel_config, "decode_context_parallel_size", 2),
+        "VLLM_BATCH_INVARIANT": (envs, "VLLM_BATCH_INVARIANT", True),
+    }
+    monkeypatch.setattr(*setting[feature])
+    with pytest.raises(ValueError, match=f"does not support {feature}"):
+        worker.metadata(step, layer)

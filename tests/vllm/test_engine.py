@@ -98,7 +98,9 @@ def test_cross_attention():
     tone = (0.3 * torch.sin(0.2 * torch.arange(32000))).numpy()
     processor = transformers.AutoProcessor.from_pretrained(name)
     features = processor(tone, sampling_rate=16000, return_tensors="pt").input_features
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, attn_implementation="eager")
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(
+        name, attn_implementation="eager"
+    )
     with engine(name, max_model_len=64, max_num_batched_tokens=1536) as llm:
         generate(
             llm,

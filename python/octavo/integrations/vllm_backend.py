@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import (
@@ -81,8 +82,13 @@ class _Builder(AttentionMetadataBuilder[_Step]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         # The CPU platform does not ask a back end what it supports.
-        if vllm_config.model_config.rswa_window is not None:
-            raise ValueError("Octavo lacks reference sliding windows (R-SWA); unset OCTAVO_VLLM")
+        for feature, wanted in {
+            "R-SWA": vllm_config.model_config.rswa_window is not None,
+            "context parallelism": vllm_config.parallel_config.decode_context_parallel_size > 1,
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        }.items():
+            if wanted:
+                raise ValueError(f"Octavo's back end does not support {feature}; unset OCTAVO_VLLM")
         _logger.info_once("Using Octavo %s for attention.", octavo.__version__)
 
     def build(
