@@ -122,11 +122,9 @@ def test_encoders(family, changes):
 
 @SLOW
 def test_under_torch_compile():
-    model = tiny_model("llama", num_hidden_layers=1)
-    model.forward = torch.compile(model.forward, backend="eager")
-    check_against_eager(
-        model, lambda: generated(model, padded("left"), cache_implementation="static")
-    )
+    model, inputs = tiny_model("llama", num_hidden_layers=1), padded("left")
+    model.set_attn_implementation("octavo")
+    assert_close(torch.compile(model, backend="eager")(**inputs).logits, model(**inputs).logits)
 
 
 @SLOW
