@@ -7,7 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AttentionInterface, AutoConfig, AutoModel, DynamicCache, masking_utils
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModel,
+    AutoModelForSeq2SeqLM,
+    DynamicCache,
+    masking_utils,
+)
 
 import octavo
 from models import VOCAB, tiny_model
@@ -72,6 +79,23 @@ def test_generate(family, changes, side, cache):
     # Past right padding that is longer than its window, a row sees nothing, and eager averages all.
     inputs = {name: x[:2] if side == "right" else x for name, x in inputs.items()}
     check_against_eager(model, lambda: generated(model, inputs, cache_implementation=cache))
+
+
+@SLOW
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
+def test_other_ways_to_generate(options):
+    model, inputs = tiny_model("llama"), {"input_ids": torch.tensor([[5, 6, 7] * 4])}
+    check_against_eager(model, lambda: generated(model, inputs, **options))
+
+
+@SLOW
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_an_encoder_and_decoder_generate(cache):
+    sizes = {"vocab_size": VOCAB, "d_model": 128, "encoder_layers": 1, "decoder_layers": 1}
+    torch.manual_seed(0)
+    model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("bart", **sizes)).eval()
+    options = {"cache_implementation": cache, "min_new_tokens": 4}
+    check_against_eager(model, lambda: generated(model, padded("right"), **options))
 
 
 def test_a_prompt_in_pieces():

@@ -70,7 +70,7 @@ def _steps(trunk: Any, prompt: torch.Tensor) -> Iterator[Row]:
     trunk.set_attn_implementation("octavo")
     check_close("octavo", f"a prompt of {length}", forward(prompt, static), expected.double())
     batch = copy.deepcopy(dynamic)
-    batch.reorder_cache(torch.zeros(_PADDED_BATCH, dtype=torch.long))
+    batch.reorder_cache(torch.LongTensor([0] * _PADDED_BATCH))
     padding = torch.arange(_PADDED_BATCH)[:, None] * length // _PADDED_BATCH
     live, token = torch.arange(length + 2 * _DECODE_ROUNDS) >= padding, prompt[:, :1]
 

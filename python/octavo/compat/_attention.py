@@ -90,7 +90,7 @@ def attend(
         return out, lse
 
     # One call for each sequence, which is the only path that reads lengths on the host.
-    out = q.new_zeros((*q.shape[:2], v_dim)) if out is None else out.zero_()
+    own = q.new_zeros((*q.shape[:2], v_dim)) if out is None else torch.zeros_like(out)
     lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
     lists = {name: x for name in _PER_SEQUENCE if isinstance(x := options.get(name), Tensor)}
     end = 0
@@ -99,8 +99,8 @@ def attend(
         options |= {name: x[i] for name, x in rows.items()}
         options |= {name: x[seq] for name, x in lists.items()}
         batch = ([length], keys.lens[seq], keys.table[seq])
-        lse[tokens] = octavo.attention(q[tokens], k, v, *batch, out=out[tokens], **options)[1]
-    return out, lse
+        lse[tokens] = octavo.attention(q[tokens], k, v, *batch, out=own[tokens], **options)[1]
+    return own if out is None else out.copy_(own), lse
 
 
 def _has_rank(x: object, rank: int) -> bool:
