@@ -7,7 +7,7 @@ namespace octavo::cuda::test {
 
 template <class Body>
 struct Memory {
-  typename Body::Result* result;
+  typename Body::Result* result;  // NOLINT(readability-redundant-typename)
 };
 
 /// Makes a kernel of a struct with a `Result`, and a `run(Result&)` that fills it in device memory.

@@ -22,7 +22,8 @@ using emulator::Site;
 
 template <class Body>
 const void* entry_of() {
-  using Arguments = Body::Arguments;
+  static_assert(Body::kThreads * Body::kMinBlocks <= 1536, "more than sm_86 or sm_120 holds");
+  using Arguments = typename Body::Arguments;  // NOLINT(readability-redundant-typename)
   static constexpr emulator::Entry kEntry{
       [](const void* arguments) { Body::run(*static_cast<const Arguments*>(arguments)); },
       sizeof(Arguments), Body::kThreads, &typeid(Body)};

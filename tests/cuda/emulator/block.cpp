@@ -112,7 +112,7 @@ Stop dropped;
 // Through a function on top, a switch ends in a return, which the processor predicts. A plain jump
 // would spoil its record of calls, and make every later return a miss.
 void switch_to(fcontext_t other, fcontext_t& own) {
-  ontop_fcontext(other, &own, [](transfer_t from) {
+  ontop_fcontext(other, static_cast<void*>(&own), [](transfer_t from) {
     *static_cast<fcontext_t*>(from.data) = from.fctx;
     return from;
   });
