@@ -50,6 +50,7 @@ def without(layer, skipped, **changes):
     [
         ({"query_lens": [2, 2, -1]}, [2], r"query_lens\[2\] is -1"),
         ({"query_lens": [2, 2, 2**32 + 1]}, [2], r"query_lens\[2\] is 4294967297"),
+        ({"query_lens": [2, -1, 1]}, [1, 2], r"query_lens\[1\] is -1"),
         ({"query_lens": [2, 6, 1]}, [1, 2], r"sum\(query_lens\) is 8 at sequence 1"),
         ({"state_slots": [0, 8, 2]}, [1], r"state_slots\[1\] is 8, .* num_slots, 8"),
         ({"state_slots": [2**32, 1, 2]}, [0], r"state_slots\[0\] is 4294967296"),

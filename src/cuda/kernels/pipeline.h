@@ -24,7 +24,7 @@ class Pipeline {
       : call_(call),
         job_(job),
         first_key_(job.keys.empty() ? kNoKeys : job.keys.begin / kKeys * kKeys) {
-    next_entry_ = entry_of(own_key(first_key_));
+    entry_ = entry_of(own_key(first_key_));
     OCTAVO_UNROLL
     for (int slot = 0; slot < kSlots - 1; ++slot) load(slot, slot);
   }
@@ -127,14 +127,12 @@ class Pipeline {
     const bool is_keys = ahead % kSlotsPerTile == 0;
     const std::int32_t first = first_key_ + (ahead / kSlotsPerTile * kKeys);
     const std::int32_t key = own_key(first);
-    // The table is read a tile early, so that no copy waits for it.
-    if (is_keys) {
-      entry_ = next_entry_;
-      next_entry_ = entry_of(key + kKeys);
-    }
+    
     if (first < job_.keys.end)
       copy(kRing + (slot * kSlotBytes), is_keys ? call_.k_cache : call_.v_cache, key);
     ptx::commit_copies();
+    // The table is read a slot early, so that no copy waits for it.
+    if ((ahead + 1) % kSlotsPerTile == 0) entry_ = entry_of(key + kKeys);
   }
 
   OCTAVO_DEVICE void copy(int start, const View& cache, std::int32_t key) const {
@@ -209,8 +207,7 @@ class Pipeline {
   const AttendArguments& call_;
   const Job& job_;
   std::int32_t first_key_;
-  std::int32_t entry_ = -1;
-  std::int32_t next_entry_;
+  std::int32_t entry_;
   int slot_ = 0;
 };
 

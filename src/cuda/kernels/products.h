@@ -118,7 +118,7 @@ class Products {
                         (own % kChannelShares * 2) + (lane / 8 % 2));
     const Rows query_rows(0, first_row() + (lane % 16), lane / 16);
     Part part;
-    OCTAVO_UNROLL
+    _Pragma("unroll (kRows > 16 ? 2 : 64)")
     for (int step = 0; step < kSteps; ++step) {
       auto& query = queries_[kMembers > 1 ? step : 0];
       OCTAVO_UNROLL

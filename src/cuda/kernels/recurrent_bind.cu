@@ -54,11 +54,12 @@ class RecurrentBind : public TeamBody<RecurrentBindArguments, 256> {
     return sequence.slot >= 0 && !sequence.faulty;
   }
 
+  // Nobody knows where the tokens after a bad length lie, so it counts as too many.
   [[nodiscard]] OCTAVO_DEVICE std::int64_t query_len(std::int64_t i) const {
     const std::int64_t given = integer_at(in_.query_lens, i);
     if (given >= 0 && given <= step_.max_tokens) return given;
     fault(Fault::kQueryLen, i, given, step_.max_tokens);
-    return 0;
+    return step_.max_tokens + 1;
   }
 
   // Returns the step's tokens. A sequence past the plan's limit has none.
