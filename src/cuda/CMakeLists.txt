@@ -37,9 +37,6 @@ target_compile_definitions(octavo_cuda PRIVATE OCTAVO_CUDA_ARCHS="${architecture
 target_compile_options(octavo_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:
   -O3 --expt-relaxed-constexpr --fmad=false -lineinfo -Xptxas=-warn-spills,-warn-lmem-usage
   $<$<BOOL:${OCTAVO_WERROR}>:--Werror=all-warnings>>)
-# At its default level, ptxas loads fragments so far ahead that the widest tile spills.
-target_compile_options(octavo_cuda PRIVATE
-  $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--register-usage-level=2>)
 target_link_libraries(octavo_cuda PRIVATE CUDA::cudart_static)
 target_sources(octavo PRIVATE $<TARGET_OBJECTS:octavo_cuda>)
 # The static runtime looks for the driver only when it is first called.

@@ -13,7 +13,9 @@
 
 #define OCTAVO_DEVICE __device__ __forceinline__
 #define OCTAVO_UNROLL _Pragma("unroll")
-#define OCTAVO_NO_UNROLL _Pragma("unroll 1")
+#define OCTAVO_PRAGMA(text) _Pragma(#text)
+#define OCTAVO_UNROLL_BY(count) OCTAVO_PRAGMA(unroll(count))
+#define OCTAVO_NO_UNROLL OCTAVO_UNROLL_BY(1)
 
 namespace octavo::cuda::ptx {
 

@@ -118,7 +118,8 @@ class Products {
                         (own % kChannelShares * 2) + (lane / 8 % 2));
     const Rows query_rows(0, first_row() + (lane % 16), lane / 16);
     Part part;
-    _Pragma("unroll (kRows > 16 ? 2 : 64)")
+    // Unrolled further, the largest tile has so many fragments loaded ahead that it spills.
+    OCTAVO_UNROLL_BY(sizeof(Sums) + sizeof(Part) > 160 * sizeof(float) ? 2 : kSteps)
     for (int step = 0; step < kSteps; ++step) {
       auto& query = queries_[kMembers > 1 ? step : 0];
       OCTAVO_UNROLL

@@ -14,6 +14,7 @@
 
 #define OCTAVO_DEVICE inline
 #define OCTAVO_UNROLL
+#define OCTAVO_UNROLL_BY(count)
 #define OCTAVO_NO_UNROLL
 
 namespace octavo::cuda::ptx {
