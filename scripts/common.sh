@@ -33,19 +33,29 @@ check_compiler() {
       "On Debian and Ubuntu: apt-get install g++"
 }
 
+# has_header HEADER
+has_header() {
+  echo "#include <$1>" | "${CXX:-c++}" -std=c++20 -E -x c++ - &>/dev/null
+}
+
+# ON if the CUDA emulator can be built.
+emulator() {
+  if has_header boost/context/fiber.hpp; then echo ON; else echo OFF; fi
+}
+
 # is_current EXTRAS: whether each of them was installed after the last change to a source.
 is_current() {
   local extra
   for extra in ${1//,/ }; do
     [[ -e $venv/.built-$extra && -z $(cd "$root" &&
-      find CMakeLists.txt pyproject.toml bindings cmake include src -newer "$venv/.built-$extra") ]] ||
+      find CMakeLists.txt pyproject.toml bindings cmake include src tests/cuda -newer "$venv/.built-$extra") ]] ||
       return 1
   done
 }
 
 # set_up EXTRAS: installs what is missing, and rebuilds if a source has changed.
 set_up() {
-  local python extra
+  local python extra options=()
   if [[ ! -x $venv/bin/pip ]]; then
     python=$(find_python)
     check_python "$python"
@@ -65,7 +75,8 @@ set_up() {
   python -c 'import sys, tomllib
 print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml" |
     pip install --quiet cmake ninja --requirement /dev/stdin >&2
-  pip install --quiet --no-build-isolation --editable "${root}[$1]" >&2
+  [[ $1 != *test* ]] || options=("-Ccmake.define.OCTAVO_BUILD_EMULATOR=$(emulator)")
+  pip install --quiet --no-build-isolation "${options[@]}" --editable "${root}[$1]" >&2
   for extra in ${1//,/ }; do touch "$venv/.built-$extra"; done
 }
 

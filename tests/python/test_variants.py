@@ -176,8 +176,9 @@ def test_a_window_skips_tiles_and_masks_only_its_edges():
     assert sequence["skipped_tiles"] > 2 * sequence["full_tiles"] > 2 * sequence["masked_tiles"]
 
 
-def test_a_nan_stays_in_its_branch_of_a_tree():
-    step = Step([(7, 30)], trees={0: TREE})
+@pytest.mark.parametrize("heads", [(4, 2), (5, 1), (32, 1), (128, 1)])
+def test_a_nan_stays_in_its_branch_of_a_tree(heads):
+    step = Step([(7, 30)], heads=heads, trees={0: TREE})
     step.v_cache[divmod(step.slots[2], 16)] = math.nan
     assert step.run().out[:7, 0, 0].isnan().tolist() == [node in (2, 5, 6) for node in range(7)]
 

@@ -60,8 +60,8 @@ class Worker {
     if (!job_.unmasked.covers(tile)) {
       const KeyMask seen = job_.visibility(call_).seen(lane_row().query, tile);
       mask(scores, seen);
-      // Only a tile of several queries has keys that one row sees and another does not.
-      if (job_.first_member + job_.rows > call_.group.value)
+      // Unless it is in a tree, a task of one query reads no key that its rows do not see.
+      if (job_.first_member + job_.rows > call_.group.value || job_.request.sequence.branches != 0)
         spoil(ptx::ballot((seen & Stream::scrub(values, job_.spoiled)) != 0));
     }
     float rescale[kRows];
