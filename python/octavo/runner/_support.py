@@ -91,11 +91,6 @@ def list_layers(model: PreTrainedModel, settings: Settings) -> list[layers.Layer
     config = model.config.get_text_config()
     kv_dtype, block_size = settings.kv_dtype, settings.kernel_block_size
     dtype = kv_dtype if kv_dtype in PLAIN_KV_DTYPES else model.dtype
-    if settings.device.type == "cuda" and dtype in ("float32", torch.float32):
-        raise TypeError(
-            f"{'kv_dtype' if kv_dtype == 'float32' else 'the model'} is float32, but CUDA does "
-            "not support that; use bfloat16 or float16"
-        )
     if config.model_type in _LATENT_TYPES:
         return _latent_layers(config, dtype, kv_dtype, block_size)
 
