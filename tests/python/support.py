@@ -288,19 +288,24 @@ class Step:
     def check(self):
         """FlashAttention's rule for KV caches: at most 3 times the error of plain attention in the
         same precision, and 1e-5 more. On a device that is the precision of q, which the weights go
-        through. The CPU is held to that of out, and to 1e-6. The lse is always held to float32.
+        through. The CPU is held to that of out, and to 1e-6. The lse is always held to float32,
+        except that tensor cores truncate: a score may lose a last place for each 8 channels.
         """
         precision, slack = pick((self.out.dtype, 1e-6), (self.q.dtype, 1e-5))
+        truncation = pick(0, self.q.shape[-1] / 8 * torch.finfo(torch.float32).eps)
         for seq, query_len in enumerate(self.query_lens):
             if query_len == 0:
                 continue
             out, lse = self.plain(seq, torch.float64)
             rough_out = self.plain(seq, precision)[0]
             rough_lse = self.plain(seq, torch.float32)[1]
-            for got, exact, rough in ((self.out, out, rough_out), (self.lse, lse, rough_lse)):
+            for got, exact, rough, rtol in (
+                (self.out, out, rough_out, 0),
+                (self.lse, lse, rough_lse, truncation),
+            ):
                 tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + slack
                 torch.testing.assert_close(
-                    got[self.rows(seq)].double(), exact, rtol=0, atol=tolerance
+                    got[self.rows(seq)].double(), exact, rtol=rtol, atol=tolerance
                 )
         assert not any(raw(self.out[self.tokens :]))
         assert self.lse[self.tokens :].isneginf().all()

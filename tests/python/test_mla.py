@@ -74,9 +74,13 @@ def test_sixteen_shards_of_four_heads_agree_with_the_uncut_call(sparse):
     step = MlaStep(seqs, heads=64, lists=random_lists(seqs, 1024) if sparse else None)
     whole = one_call(step)
     parts = [one_call(step, q=q) for q in step.q.split(4, dim=1)]
-    for uncut, cut in zip(whole, zip(*parts, strict=True), strict=True):
-        assert all(part.is_contiguous() and part.shape[1] == 4 for part in cut)
-        torch.testing.assert_close(torch.cat(cut, dim=1), uncut, rtol=0, atol=1e-5)
+    assert all(x.is_contiguous() and x.shape[1] == 4 for part in parts for x in part)
+    joined = [torch.cat(cut, dim=1) for cut in zip(*parts, strict=True)]
+    for result in (whole, joined):
+        step.out, step.lse = result
+        step.check()
+    if step.q.itemsize == 4:  # In 16 bits, tiles of two shapes may round a last place apart.
+        torch.testing.assert_close(joined, list(whole), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
