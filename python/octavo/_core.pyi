@@ -71,14 +71,15 @@ class Batch:
     ``query_lens`` is ``[seqs]``. Attention needs ``kv_lens``, ``[seqs]`` with the step's own tokens
     counted, and ``block_table``, ``[seqs, max_blocks]``. The recurrent layers need ``state_slots``,
     ``[seqs]``. One batch may serve both. Each is an int32 or int64 array, which is read by
-    ``Plan.bind`` and not before, or a list, which is copied. ``causal``, ``ranges`` and ``parents``
-    are as in ``attention``; ``has_state`` and ``save_slots`` as in ``gated_delta_rule``.
+    ``Plan.bind`` and not before, or a list, which is copied. ``causal``, ``ranges``, ``parents``,
+    ``q_starts`` and ``kv_starts`` are as in ``attention``; ``has_state`` and ``save_slots`` as in
+    ``gated_delta_rule``.
 
     A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is padding. Its
     ``kv_len``, slot and table row may hold anything, and so may each table entry that no query sees.
     """
 
-    def __init__(self, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers | None = None, block_table: octavo._types.Integers | None = None, *, num_seqs: int | None = None, causal: bool | octavo._types.Integers = True, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, state_slots: octavo._types.Integers | None = None, has_state: bool | octavo._types.Integers | None = None, save_slots: octavo._types.Integers | None = None) -> None: ...
+    def __init__(self, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers | None = None, block_table: octavo._types.Integers | None = None, *, num_seqs: int | None = None, causal: bool | octavo._types.Integers = True, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, state_slots: octavo._types.Integers | None = None, has_state: bool | octavo._types.Integers | None = None, save_slots: octavo._types.Integers | None = None, q_starts: octavo._types.Integers | None = None, kv_starts: octavo._types.Integers | None = None) -> None: ...
 
 _Spec = TypeVar("_Spec")
 
@@ -111,6 +112,14 @@ class Binding:
         array is allocated.
         """
 
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
+        """
+
     def describe(self) -> dict[str, Any]:
         """Report each live sequence's segments, tiles, padded heads and tasks."""
 
@@ -118,31 +127,35 @@ class Plan(Generic[_Spec, _Binding]):
     """
     A spec, and the largest step that it will run.
 
-    Page ids are below ``num_blocks``. ``max_threads`` is by default the current number of threads.
-    The limits fix ``scratch_bytes``, and never change a result's bits. Threads may share a plan,
-    each with its own scratch.
+    Page ids are below ``num_blocks``. ``device`` is where the scratch and the data lie: ``"cpu"``,
+    ``"cuda"``, ``"cuda:1"`` or a torch device. ``max_threads`` is by default the current number of
+    threads; on a GPU it counts thread blocks, and is best left out. The limits fix ``scratch_bytes``,
+    and never change a result's bits. Threads may share a plan, each with its own scratch.
     """
 
     @overload
-    def __init__(self: Plan[AttentionSpec, Binding], spec: AttentionSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[AttentionSpec, Binding], spec: AttentionSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None: ...
 
     @overload
-    def __init__(self: Plan[MlaSpec, MlaBinding], spec: MlaSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[MlaSpec, MlaBinding], spec: MlaSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None: ...
 
     @overload
-    def __init__(self: Plan[IndexerSpec, IndexerBinding], spec: IndexerSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[IndexerSpec, IndexerBinding], spec: IndexerSpec, *, num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int, max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None: ...
 
     @overload
-    def __init__(self: Plan[GatedDeltaSpec, GatedDeltaBinding], spec: GatedDeltaSpec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[GatedDeltaSpec, GatedDeltaBinding], spec: GatedDeltaSpec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None: ...
 
     @overload
-    def __init__(self: Plan[Mamba2Spec, Mamba2Binding], spec: Mamba2Spec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[Mamba2Spec, Mamba2Binding], spec: Mamba2Spec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None: ...
 
     @overload
-    def __init__(self: Plan[Conv1dSpec, Conv1dBinding], spec: Conv1dSpec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None) -> None: ...
+    def __init__(self: Plan[Conv1dSpec, Conv1dBinding], spec: Conv1dSpec, *, num_slots: int, max_tokens: int, max_seqs: int, max_threads: int | None = None, device: octavo._types.Device = 'cpu') -> None: ...
 
     @property
     def spec(self) -> _Spec: ...
+
+    @property
+    def device(self) -> str: ...
 
     @property
     def scratch_bytes(self) -> int:
@@ -157,7 +170,7 @@ class Plan(Generic[_Spec, _Binding]):
 
     def _unsplit(self) -> Plan[_Spec, _Binding]: ...
 
-def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float | None = None, causal: bool | octavo._types.Integers = True, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
+def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float | None = None, causal: bool | octavo._types.Integers = True, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, q_starts: octavo._types.Integers | None = None, kv_starts: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
     """
     Paged attention over a mixed batch, in one call.
 
@@ -183,6 +196,8 @@ def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: oct
             see the whole span. They lie in order and apart; two equal ends are a filler.
         parents: ``[tokens]``, for draft trees: each token's parent, counted from its sequence's
             first token, whose own is -1. A chain (-1, 0, 1, ...) changes nothing.
+        q_starts: ``[seqs]``: the position of the first query, if not ``kv_len - query_len``.
+        kv_starts: ``[seqs]``: the first key that any query sees. Those before it are padding.
         sinks: ``[q_heads]`` float32: one more logit with no value. It counts in ``lse``.
         alibi_slopes: ``[q_heads]`` float32: ``slope * abs(p - j)`` is taken off each score.
         k_scale: For FP8 and NVFP4, a number or ``[kv_heads]``: a key is the stored one times this.
@@ -270,6 +285,14 @@ class MlaBinding:
     def run(self, q: octavo._types.Array, kv_cache: octavo._types.Array, *, scale: float, indices: octavo._types.Integers | None = None, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None) -> octavo._types.Array:
         """
         Attend, and return ``out``. The arguments are those of ``mla_attention``.
+        """
+
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
         """
 
     def describe(self) -> dict[str, Any]:
@@ -392,6 +415,17 @@ class GatedDeltaBinding:
     if its schedule is overwritten it raises. ``run`` releases the GIL.
     """
 
+    @property
+    def spec(self) -> GatedDeltaSpec: ...
+
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
+        """
+
     def run(self, q: octavo._types.Array, k: octavo._types.Array, v: octavo._types.Array, g: octavo._types.Array, beta: octavo._types.Array, state: octavo._types.Array, *, scale: float | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
         """Return ``out``. The arguments are those of ``gated_delta_rule``."""
 
@@ -452,6 +486,17 @@ class Mamba2Binding:
     if its schedule is overwritten it raises. ``run`` releases the GIL.
     """
 
+    @property
+    def spec(self) -> Mamba2Spec: ...
+
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
+        """
+
     def run(self, x: octavo._types.Array, dt: octavo._types.Array, A: octavo._types.Array, B: octavo._types.Array, C: octavo._types.Array, state: octavo._types.Array, *, D: octavo._types.Array | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
         """Return ``out``. The arguments are those of ``mamba2_scan``."""
 
@@ -507,6 +552,17 @@ class Conv1dBinding:
     It is a view of its scratch. After another ``bind`` there with the same plan it runs the new step;
     if its schedule is overwritten it raises. ``run`` releases the GIL.
     """
+
+    @property
+    def spec(self) -> Conv1dSpec: ...
+
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
+        """
 
     def run(self, x: octavo._types.Array, weight: octavo._types.Array, state: octavo._types.Array, *, bias: octavo._types.Array | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
         """Return ``out``. The arguments are those of ``causal_conv1d``."""
@@ -742,6 +798,8 @@ def cpu_isa() -> str:
     """
     Return the instruction set in use. The environment variable OCTAVO_ISA caps it.
     """
+
+def _cuda() -> tuple[str, list[str], str]: ...
 
 def _compiler() -> str: ...
 
