@@ -39,6 +39,12 @@ void allow_shared_bytes(const Check& check, const Kernel& kernel) {
                                       kernel.shared_bytes));
 }
 
+bool is_capturing(const Check& check, cudaStream_t stream) {
+  cudaStreamCaptureStatus capture{};
+  require(check, cudaStreamIsCapturing(stream, &capture));
+  return capture != cudaStreamCaptureStatusNone;
+}
+
 // Appends the elements of `view`, and makes its strides those of the copy.
 void pack(View& view, std::vector<std::byte>& bytes) {
   View from = view;
@@ -132,9 +138,7 @@ void Queue::upload(std::initializer_list<View*> views) {
   }
   if (bytes.empty()) return;
   auto* const stream = static_cast<cudaStream_t>(stream_);
-  cudaStreamCaptureStatus capture{};
-  require(check_, cudaStreamIsCapturing(stream, &capture));
-  if (capture != cudaStreamCaptureStatusNone) {
+  if (is_capturing(check_, stream)) {
     check_.fail("an argument is a list or on the CPU, but while a graph is captured, every array ",
                 "must be on ", check_.device());
   }
@@ -150,6 +154,9 @@ void Queue::upload(std::initializer_list<View*> views) {
 void Queue::download(void* to, const void* from, std::size_t bytes) const {
   if (bytes == 0) return;
   auto* const stream = static_cast<cudaStream_t>(stream_);
+  if (is_capturing(check_, stream))
+    check_.fail(
+        "a graph is being captured, but this call waits for the stream; make it after a replay");
   require(check_, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
   require(check_, cudaStreamSynchronize(stream));
 }

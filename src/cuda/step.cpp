@@ -11,9 +11,9 @@ namespace {
 // A batch that needs more than this has rows enough for every worker without splitting.
 constexpr std::int64_t kPartialsBudget = std::int64_t{128} << 20;
 
-// Starting a task takes some microseconds of dependent loads, so there are few. A worker that ends
-// early costs little: the others get its share of the bandwidth.
-constexpr double kTasksPerWorker = 2;
+// Starting a task takes some microseconds of dependent loads, so there are few. With fewer still,
+// the last ones would run alone, and too few blocks cannot use all of the bandwidth.
+constexpr double kTasksPerWorker = 3;
 
 // An H100 multiplies some 100 rows by a key, with mma.sync, in the time that it takes to load it.
 constexpr std::int64_t kRowsPerLoad = 64;
