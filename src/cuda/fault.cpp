@@ -22,7 +22,7 @@ void throw_fault(const Check& check, const Fault& fault) {
       return;
     case Fault::kQueryLen:
       check.fail(Name("query_lens", index), " is ", value, ", but must be from 0 to ", bound,
- ", the plan's max_tokens", ended);
+                 ", the plan's max_tokens", ended);
     case Fault::kTooManyTokens:
       check.fail("sum(query_lens) is ", value, " at sequence ", index, ", but must be at most ",
                  bound, ", the plan's max_tokens", ended);

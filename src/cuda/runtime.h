@@ -69,8 +69,8 @@ class Queue {
   void launch(const Kernel& kernel, std::int64_t blocks, const void* arguments) const;
 
   Check check_;
-  void* stream_ = nullptr;
-  int outer_device_ = 0;
+  [[maybe_unused]] void* stream_ = nullptr;
+  [[maybe_unused]] int outer_device_ = 0;
   std::vector<void*> allocations_;
 };
 

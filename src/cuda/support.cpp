@@ -57,7 +57,7 @@ void validate_spec(const Check& check, const LayerSpec& spec, std::int64_t num_b
 void validate_rows(const Check& check, std::initializer_list<NamedView> arrays) {
   for (const auto& [name, view] : arrays) {
     const int last = view.rank - 1;
-    std::int64_t bits = reinterpret_cast<std::intptr_t>(view.data);
+    auto bits = reinterpret_cast<std::intptr_t>(view.data);
     bits |= view.shape[last] * dtype_size(view.dtype);
     for (int axis = 0; axis < last; ++axis)
       bits |= view.shape[axis] > 1 ? stride_bytes(view, axis) : 0;

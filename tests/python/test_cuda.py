@@ -105,11 +105,13 @@ def test_a_graph_may_hold_bind_too():
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_graph_cannot_hold_an_argument_on_the_host():
+def test_a_graph_cannot_hold_an_argument_on_the_host_nor_a_check():
     resident = Resident(Step(SEQS)).bind()
     resident.to_run["sinks"] = [0.0] * 4
     with pytest.raises(ValueError, match="while a graph is captured, every array must be on cuda"):
         devices.current.capture(lambda: resident.binding.run(**resident.to_run))
+    with pytest.raises(ValueError, match="check: a graph is being captured, but this call waits"):
+        devices.current.capture(resident.binding.check)
 
 
 @only_on("emulated")

@@ -79,13 +79,14 @@ class Read : public TeamBody<ReadArguments, 256> {
     step_.requests[index_] = request_;
   }
 
-  OCTAVO_DEVICE bool refuse(Fault::Kind kind, std::int64_t value, std::int64_t bound = 0,
-                            std::int64_t column = 0) const {
+  [[nodiscard]] OCTAVO_DEVICE bool refuse(Fault::Kind kind, std::int64_t value,
+                                          std::int64_t bound = 0, std::int64_t column = 0) const {
     report(&step_.header->seal, {kind, index_, static_cast<std::int32_t>(column), value, bound});
     return false;
   }
 
-  OCTAVO_DEVICE bool within(Fault::Kind kind, std::int64_t value, std::int64_t bound) const {
+  [[nodiscard]] OCTAVO_DEVICE bool within(Fault::Kind kind, std::int64_t value,
+                                          std::int64_t bound) const {
     return (value >= 0 && value <= bound) || refuse(kind, value, bound);
   }
 

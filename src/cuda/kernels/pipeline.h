@@ -127,7 +127,6 @@ class Pipeline {
     const bool is_keys = ahead % kSlotsPerTile == 0;
     const std::int32_t first = first_key_ + (ahead / kSlotsPerTile * kKeys);
     const std::int32_t key = own_key(first);
-    
     if (first < job_.keys.end)
       copy(kRing + (slot * kSlotBytes), is_keys ? call_.k_cache : call_.v_cache, key);
     ptx::commit_copies();
