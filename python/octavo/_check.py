@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 
@@ -33,13 +34,21 @@ class Check:
                 given = "given" if isinstance(value, Tensor) else repr(value)
                 self.fail(f"{name} is {given}, but Octavo supports only {default}")
 
-    def lengths(self, name: str, offsets: object) -> Tensor:
-        """The lengths of the ``seqs`` sequences that lie between cumulative offsets."""
-        offsets = self.shape(name, offsets, "seqs + 1")
+    def gaps(self, name: str, offsets: Tensor) -> Tensor:
+        """The lengths of the sequences that lie between cumulative offsets."""
+        if self.shape(name, offsets, "seqs + 1").dtype not in (torch.int32, torch.int64):
+            self.fail(f"{name} is {offsets.dtype}, but must be int32 or int64", TypeError)
+        lens = offsets.diff()
+        if lens.is_cpu and len(lens) and lens.min() < 0:
+            i = int(lens.argmin())
+            self.fail(f"{name}[{i}:{i + 2}] is {offsets[i : i + 2].tolist()}, but must not fall")
+        return lens
+
+    def lengths(self, name: str, offsets: Tensor) -> Tensor:
+        """The gaps of offsets that start at 0. Their number is ``seqs``."""
+        lens = self.gaps(name, offsets)
         if len(offsets) == 0 or (offsets.is_cpu and offsets[0] != 0):
             self.fail(f"{name} starts with {offsets[:1].tolist()}, but must start with 0")
-        self._sizes["seqs"] = len(offsets) - 1
-        if offsets.is_cpu:
-            return offsets.diff()
+        self._sizes["seqs"] = len(lens)
         # To look would synchronize. A device skips a sequence with a bad length.
-        return offsets.diff().masked_fill_(offsets[0] != 0, -1)
+        return lens if lens.is_cpu else lens.masked_fill_(offsets[0] != 0, -1)

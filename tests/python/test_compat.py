@@ -73,6 +73,8 @@ def paged(sequences, block_size=4):
         (5, 9, 13, {"window_size": (2, 1), "softcap": 1.5}),
         (5, 9, 16, {"window_size": (-1, 1)}),
         (5, 9, 16, {"window_size": (3, 3), "causal": True}),
+        (9, 3, 16, {"window_size": (1, 2)}),
+        (5, 9, 16, {"window_size": (2**31 - 1, 2**31 - 1)}),
         (3, 0, 16, {}),
     ],
 )
@@ -284,13 +286,27 @@ def test_kvcache_lengths_may_be_one_number_or_none(lens, seen):
         ({"alibi_slopes": torch.ones(3)}, r"alibi_slopes has shape \[3\], but must be \[heads=4\]"),
         ({"rotary_cos": torch.ones(1, 4), "rotary_sin": torch.ones(1, 4)}, "a row for each"),
         ({"v": None}, "v is a NoneType"),
+        ({"block_table": [[0], [1]]}, "block_table is a list"),
+        ({"v_cache": None}, "v_cache is a NoneType"),
+        ({"q": torch.ones(3, 1, 4, 16)}, r"k_cache has shape \[2, 6, 2, 16\]"),
+        (
+            {
+                "q": torch.ones(2, 2, 4, 16),
+                "cache_seqlens": 6,
+                "block_table": ints(2, 0, 2, 1).view(2, 2),
+                "window_size": (0, 0),
+            },
+            r"block_table\[0\]\[0\] is 2",
+        ),
     ],
 )
 def test_kvcache_refuses_before_it_writes(changes, message):
     caches, new = torch.zeros(2, 2, 6, 2, 16), torch.ones(2, 1, 2, 16)
     arguments = {"q": torch.ones(2, 1, 4, 16), "k": new, "v": new, "cache_seqlens": 1} | changes
     with pytest.raises((ValueError, TypeError), match=message):
-        flash_attn.flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
+        flash_attn.flash_attn_with_kvcache(
+            **{"k_cache": caches[0], "v_cache": caches[1]} | arguments
+        )
     assert not caches.any()
 
 
@@ -542,6 +558,15 @@ REFUSALS = {
     r"cu_seqlens_q starts with \[1\]": lambda r: flash_attn.flash_attn_varlen_func(
         r.q, r.k, r.v, r.cu_q + 1, r.cu_k, 6, 70
     ),
+    r"cu_seqlens_k\[1:3\] is \[7, 6\]": lambda r: flash_attn.flash_attn_varlen_func(
+        r.q, r.k, r.v, r.cu_q, ints(0, 7, 6, 11, 16, 86), 6, 70
+    ),
+    "cu_seqlens is torch.float32": lambda r: fla.fused_recurrent_gated_delta_rule(
+        X, X, X, cu_seqlens=torch.tensor([0.0, 2.0])
+    ),
+    r"out has shape \[2, 2, 13\]": lambda r: vllm.flash_attn_varlen_func(
+        *[X[0, :1, :, :13]] * 3, 1, ints(0, 1), 1, ints(0, 1), out=torch.zeros(2, 2, 13)
+    ),
     "seqused_k and block_table must be None": lambda r: r.vllm(cu_seqlens_k=r.cu_k),
     "q_v is given": lambda r: r.vllm(q_v=X),
     "cp_world_size is 2": lambda r: r.vllm(cp_world_size=2),
@@ -563,5 +588,6 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals(message):
-    with pytest.raises(TypeError if "ndarray" in message else ValueError, match=message):
+    wrong_type = message.endswith(("ndarray", "float32"))
+    with pytest.raises(TypeError if wrong_type else ValueError, match=message):
         REFUSALS[message](Ragged())

@@ -81,6 +81,14 @@ def test_generate(family, changes, side, cache):
     check_against_eager(model, lambda: generated(model, inputs, cache_implementation=cache))
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generating_fills_the_window_and_passes_it(cache):
+    model, inputs = tiny_model("gemma2"), padded("left")
+    inputs = {name: x[:, 2 - model.config.sliding_window :] for name, x in inputs.items()}
+    inputs["attention_mask"][0, 2] = 0
+    check_against_eager(model, lambda: generated(model, inputs, cache_implementation=cache))
+
+
 @SLOW
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
 def test_other_ways_to_generate(options):
@@ -278,6 +286,8 @@ STRIPED = torch.tensor([[1, 0, 1], [1, 1, 1], [1, 1, 1]]).bool()
         ({"attention_mask": STRIPED.long()[None, None]}, "is torch.int64"),
         ({"attention_mask": STRIPED[None, None, :2]}, r"has shape \[1, 1, 2, 3\]"),
         ({"attention_mask": _mask.make_mask(1, 3, 2)}, r"has shape \[1, 1, 3, 2\]"),
+        ({"query": X[..., :5]}, r"key has shape \[1, 2, 3, 8\]"),
+        ({"value": X.expand(2, -1, -1, -1)}, r"value has shape \[2, 2, 3, 8\]"),
         ({"sliding_window": 2}, "attention_mask is None"),
         ({"query": X[:, :, :2], "is_causal": True}, "attention_mask is None"),
     ],
@@ -286,6 +296,12 @@ def test_refusals(changes, message):
     arguments = {"query": X, "key": X, "value": X, "attention_mask": None} | changes
     with pytest.raises(TypeError if "int64" in message else ValueError, match=message):
         attention(None, **arguments)
+
+
+@pytest.mark.parametrize("shape", [(2, 20), (4, 20), (3, 20, 20), (20,)])
+def test_a_padding_mask_needs_a_row_for_each_sequence(shape):
+    with pytest.raises(ValueError, match=r"attention_mask has shape .* must be \[3, keys\]"):
+        _mask.make_mask(3, 20, 20, attention_mask=torch.ones(shape, dtype=torch.bool))
 
 
 def test_gradients_are_refused():

@@ -14,6 +14,7 @@ from octavo._tensors import whole_heads
 # Options with an entry for each sequence, and options of which the core takes one row for all.
 _PER_SEQUENCE = ("causal", "ranges", "kv_starts")
 _PER_HEAD = ("alibi_slopes", "k_scale", "v_scale")
+_MAX_KV_LEN = 2**30  # The core's limit, so a window this wide hides nothing.
 
 
 class Keys(NamedTuple):
@@ -25,11 +26,13 @@ class Keys(NamedTuple):
     table: Tensor
 
 
-def paged_keys(check: Check, k: Tensor, v: Tensor, lens: Tensor, table: Tensor | None) -> Keys:
-    """Without a table, each sequence has one page: its own row of the caches."""
+def paged_keys(
+    check: Check, k: Tensor, v: Tensor, lens: Tensor, table: Tensor | None, suffix: str = ""
+) -> Keys:
+    """Without a table, each sequence has its own row of the caches. `suffix` ends their names."""
     pages = "seqs" if table is None else "blocks"
-    check.shape("the keys", k, pages, "slots", "kv_heads", "head_dim")
-    check.shape("the values", v, pages, "slots", "kv_heads", "v_head_dim")
+    check.shape(f"k{suffix}", k, pages, "slots", "kv_heads", "head_dim")
+    check.shape(f"v{suffix}", v, pages, "slots", "kv_heads", "v_head_dim")
     if table is None:
         table = torch.arange(len(k), dtype=torch.int32, device=k.device)[:, None]
     table = check.shape("block_table", table, "rows", "max_blocks")[: len(lens)]
@@ -42,7 +45,7 @@ def packed_keys(check: Check, k: Tensor, v: Tensor, offsets: Tensor, longest: in
     """Sequences back to back, as pages of one token: their bits do not depend on their place."""
     check.shape("k", k, "keys", "kv_heads", "head_dim")
     check.shape("v", v, "keys", "kv_heads", "v_head_dim")
-    lens = check.shape("cu_seqlens_k", offsets, "seqs + 1").diff()
+    lens = check.gaps("cu_seqlens_k", offsets)
     if lens.is_cpu and len(lens) and lens.max() > longest:
         check.fail(f"max_seqlen_k is {longest}, but a sequence has {int(lens.max())} keys")
     steps = torch.arange(min(longest, len(k)), dtype=torch.int32, device=offsets.device)
@@ -54,7 +57,7 @@ def variant(check: Check, window_size: Sequence[int] | None, softcap: float) -> 
     sides = (-1, -1) if window_size is None else window_size
     if len(sides) != 2:
         check.fail(f"window_size is {window_size}, but must be a pair (left, right)")
-    window = tuple(int(side) if side >= 0 else None for side in sides)
+    window = tuple(int(side) if 0 <= side < _MAX_KV_LEN else None for side in sides)
     return {"window": window, "softcap": None if softcap <= 0 else softcap}
 
 

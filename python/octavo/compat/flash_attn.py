@@ -85,8 +85,7 @@ def flash_attn_varlen_func(
     if block_table is None:
         keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k)
     else:
-        lens = check.shape("cu_seqlens_k", cu_seqlens_k, "seqs + 1").diff()
-        keys = paged_keys(check, k, v, lens, block_table)
+        keys = paged_keys(check, k, v, check.gaps("cu_seqlens_k", cu_seqlens_k), block_table)
     out, lse = attend(
         q,
         query_lens,
@@ -129,19 +128,22 @@ def flash_attn_with_kvcache(
     check = Check("flash_attn_with_kvcache")
     check.shape("q", q, "seqs", "queries", "heads", "head_dim")
     check.shape("k_cache", k_cache, "blocks", "slots", "kv_heads", "head_dim")
+    check.shape("v_cache", v_cache, "blocks", "slots", "kv_heads", "v_head_dim")
     if cache_batch_idx is not None:
         if block_table is not None:
             check.fail("cache_batch_idx and block_table are both given, but only one may be")
         block_table = check.shape("cache_batch_idx", cache_batch_idx, "seqs")[:, None]
     elif block_table is None:
         k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+    else:
+        check.shape("block_table", block_table, "rows", "max_blocks")
     appends = k is not None or v is not None
     if cache_seqlens is None and not appends:
         cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
     if isinstance(cache_seqlens, int):
         cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
     lens = check.shape("cache_seqlens", cache_seqlens, "seqs")
-    keys = paged_keys(check, k_cache, v_cache, lens, block_table)
+    keys = paged_keys(check, k_cache, v_cache, lens, block_table, "_cache")
     if cache_leftpad is not None:
         check.shape("cache_leftpad", cache_leftpad, "seqs")
     options = variant(check, window_size, softcap) | {
@@ -161,7 +163,7 @@ def flash_attn_with_kvcache(
             q = rope.rotate(q, lens, advance=causal or options["window"] != (None, None))
         keys = keys._replace(lens=lens + k.shape[1])
         _attend_batch(q[:, :0], keys, **options)  # What it refuses is refused before the write.
-        _append(k, v, keys, options["window"], cache_leftpad)
+        _append(k, v, keys, q.shape[1], options["window"][0], cache_leftpad)
     elif rotates:
         check.fail("rotary_cos and rotary_sin need k and v, but those are None")
     out, lse = _attend_batch(q, keys, **options)
@@ -173,8 +175,12 @@ def _attend_batch(q: Tensor, keys: Keys, **options: Any) -> tuple[Tensor, Tensor
     return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2])
 
 
-def _append(k: Tensor, v: Tensor, keys: Keys, window: Any, starts: Tensor | None) -> None:
+def _append(
+    k: Tensor, v: Tensor, keys: Keys, queries: int, left: int | None, starts: Tensor | None
+) -> None:
     """Through a binding, which checks the pages that the step will read too."""
+    # The first query may stand before the first new key, or after it.
+    window = (None if left is None else max(left + queries - k.shape[1], 0), None)
     k_cache, v_cache = whole_heads(keys.k), whole_heads(keys.v)
     blocks, block_size, heads, dim = k_cache.shape
     spec = octavo.AttentionSpec(

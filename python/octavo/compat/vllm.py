@@ -100,6 +100,8 @@ def flash_attn_varlen_func(
         keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k)
     else:
         check.fail("cu_seqlens_k is given, so seqused_k and block_table must be None")
+    if out is not None:
+        check.shape("out", out, "tokens", "heads", "v_head_dim")
     out, lse = attend(
         _widened(q, out),
         query_lens,

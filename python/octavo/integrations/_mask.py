@@ -95,6 +95,9 @@ def make_mask(
     """The function for ``AttentionMaskInterface``. `attention_mask` is the tokenizer's."""
     if isinstance(attention_mask, Mask):  # For a static cache, generate has made it already.
         return attention_mask
+    if attention_mask is not None:
+        shared = attention_mask.shape[:1] == (1,)
+        Check("octavo").shape("attention_mask", attention_mask, 1 if shared else batch_size, "keys")
     q_offset, kv_offset, sizes = int(q_offset), int(kv_offset), (batch_size, q_length, kv_length)
     window, position = _window(mask_function, local_size), q_offset - kv_offset
     if window is None or position < 0:

@@ -52,8 +52,9 @@ def _attention(
         check.unsupported(False, output_attentions=bool(output_attentions))
         check.unsupported(**{name: kwargs.get(name) for name in _UNSUPPORTED})
     (batch, heads, queries, dim), (rows, _, keys, v_dim) = query.shape, value.shape
-    if rows != batch:
-        check.fail(f"value has a batch of {rows}, but must have that of query, {batch}")
+    if rows != batch or key.shape[3] != dim:
+        check.shape("key", key, batch, "kv_heads", "keys", dim)
+        check.shape("value", value, batch, "kv_heads", "keys", "v_head_dim")
 
     mask = attention_mask
     if mask is None:

@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.utils import compute_mm_prefix_range_tensor
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
 import octavo
+from octavo._tensors import bind
 
 # vLLM shows only the loggers under its own name.
 _logger = init_logger("vllm.octavo")
@@ -61,15 +62,15 @@ class _Step:
             causal=common.causal if paged else False,
             ranges=compute_mm_prefix_range_tensor(common.mm_req_doc_ranges, len(kv_lens), device),
         )
-        plan = octavo.Plan(
+        return bind(
             spec,
+            batch,
+            device,
             num_blocks=len(pages),
             max_tokens=common.num_actual_tokens,
             max_seqs=common.num_reqs,
             max_kv_len=table.shape[1] * spec.block_size,
-            device=device,
         )
-        return plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device), batch)
 
 
 class _Builder(AttentionMetadataBuilder[_Step]):
