@@ -310,9 +310,10 @@ def test_kvcache_refuses_before_it_writes(changes, message):
     assert not caches.any()
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("auto", torch.float32), ("fp8", torch.uint8)])
+@pytest.mark.any_device
+@pytest.mark.parametrize(("name", "dtype"), [("auto", torch.bfloat16), ("fp8", torch.uint8)])
 def test_reshape_and_cache_flash(name, dtype):
-    rows, scales = torch.randn(2, 4, 2, 16), (torch.tensor(0.5), torch.tensor([0.25, 2.0]))
+    rows, scales = halves(2, 4, 2, 16), (torch.tensor(0.5), torch.tensor([0.25, 2.0]))
     caches = torch.zeros(2, 2, 2, 4, 16, dtype=dtype).transpose(2, 3)
     vllm.reshape_and_cache_flash(*rows, *caches, torch.tensor([6, -1, 1]), name, *scales)
     for cache, own, scale in zip(caches, rows, scales, strict=True):
@@ -322,6 +323,7 @@ def test_reshape_and_cache_flash(name, dtype):
         assert raw(cache) == raw(expected)
 
 
+@pytest.mark.any_device
 def test_merge_attn_states():
     q, (k, v) = torch.randn(5, 2, 16), torch.randn(2, 9, 2, 16)
     see = torch.ones(5, 9, dtype=torch.bool)
@@ -408,6 +410,7 @@ def plain_delta(q, k, v, g, beta, state):
     return out, state
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("function", fla.__all__)
 @pytest.mark.parametrize("fused", [False, True])
 def test_gated_delta_rule(function, fused):
@@ -482,7 +485,8 @@ def test_attention_in_bfloat16():
     )
     expected = packed(*(plain(*x, slopes=s) for x, s in zip(r.sequences(), slopes, strict=True)))
     assert_rounded(result[:2], expected)
-    assert_rounded(r.unified(window=(2, 0)), r.plain(window_size=(2, 0))[0])
+    for out in (r.unified(window=(2, 0)), r.vllm(window_size=(2, 0))):
+        assert_rounded(out, r.plain(window_size=(2, 0))[0])
 
     q, (k, v), caches = halves(1, 2, 4, 13), halves(2, 1, 2, 2, 13), halves(2, 1, 9, 2, 13)
     out = flash_attn.flash_attn_with_kvcache(

@@ -146,7 +146,7 @@ def flash_attn_with_kvcache(
     keys = paged_keys(check, k_cache, v_cache, lens, block_table, "_cache")
     if cache_leftpad is not None:
         check.shape("cache_leftpad", cache_leftpad, "seqs")
-    options = variant(check, window_size, softcap) | {
+    options: dict[str, Any] = variant(check, window_size, softcap) | {
         "scale": softmax_scale,
         "causal": bool(causal),
         "kv_starts": cache_leftpad,
