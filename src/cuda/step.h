@@ -13,7 +13,7 @@
 
 namespace octavo::cuda {
 
-/// A row's softmax denominator is `sum * 2^max`. A sum of 0 means that it saw no key.
+/// A row's softmax denominator is `sum * e^max`. A sum of 0 means that it saw no key.
 struct alignas(8) Normalizer {
   float max;
   float sum;

@@ -285,14 +285,12 @@ class Step:
         out = (weights.to(wide) @ v).to(dtype)
         return out.transpose(0, 1).double(), scores.logsumexp(-1).T.double()
 
-    def check(self):
+    def check(self, lse_rtol=0):
         """FlashAttention's rule for KV caches: at most 3 times the error of plain attention in the
         same precision, and 1e-5 more. On a device that is the precision of q, which the weights go
-        through. The CPU is held to that of out, and to 1e-6. The lse is always held to float32,
-        except that tensor cores truncate: a score may lose a last place for each 8 channels.
+        through. The CPU is held to that of out, and to 1e-6. The lse is always held to float32.
         """
         precision, slack = pick((self.out.dtype, 1e-6), (self.q.dtype, 1e-5))
-        truncation = pick(0, self.q.shape[-1] / 8 * torch.finfo(torch.float32).eps)
         for seq, query_len in enumerate(self.query_lens):
             if query_len == 0:
                 continue
@@ -301,7 +299,7 @@ class Step:
             rough_lse = self.plain(seq, torch.float32)[1]
             for got, exact, rough, rtol in (
                 (self.out, out, rough_out, 0),
-                (self.lse, lse, rough_lse, truncation),
+                (self.lse, lse, rough_lse, lse_rtol),
             ):
                 tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + slack
                 torch.testing.assert_close(

@@ -54,7 +54,9 @@ def test_every_head_size(dim):
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 30.0])
 def test_scales_from_flat_to_one_hot(scale):
-    Step([(1, 900), (40, 50)], scale=scale).run().check()
+    # Tensor cores truncate a score once for each 8 channels, which a large scale magnifies.
+    truncation = pick(0, 64 / 8 * torch.finfo(torch.float32).eps) if scale > 1 else 0
+    Step([(1, 900), (40, 50)], scale=scale).run().check(lse_rtol=truncation)
 
 
 @pytest.mark.large

@@ -76,28 +76,29 @@ class Worker {
     Warp::accumulate(weights, values, sums_);
   }
 
+  // Afterwards, a logit is a score times the job's unit.
   OCTAVO_DEVICE void make_logits(Scores& scores, KeyRange tile) const {
-    const auto& softcap = call_.step.spec.variant.softcap;
-    float scale = job_.scale;
-    if (!kHead.latent() && softcap) {
-      const float slope = scale / *softcap;
-      OCTAVO_UNROLL
-      for (int row = 0; row < kRows; ++row)
-        scores.each(row, [&](float& score, int) { score = tanhf(score * slope); });
-      scale = *softcap;
-    }
-    scale *= kLog2E;
+    if (!job_.scales_first) return;
+    const float scale = job_.scale;
     OCTAVO_UNROLL
     for (int row = 0; row < kRows; ++row)
       scores.each(row, [&](float& score, int) { score *= scale; });
-    if (!kHead.latent() && call_.alibi_slopes.rank != 0) add_alibi(scores, tile);
+    if constexpr (!kHead.latent()) {
+      if (const auto& softcap = call_.step.spec.variant.softcap) {
+        const float inverse = 1 / *softcap;
+        OCTAVO_UNROLL
+        for (int row = 0; row < kRows; ++row)
+          scores.each(row, [&](float& score, int) { score = tanhf(score * inverse) * *softcap; });
+      }
+      if (call_.alibi_slopes.rank != 0) add_alibi(scores, tile);
+    }
   }
 
   OCTAVO_DEVICE void add_alibi(Scores& scores, KeyRange tile) const {
     const Shard& shard = call_.step.spec.shard;
     const Row own = lane_row();
     const int first_column = Scores::first_column();
-    const float slope = -kLog2E * float_at(call_.alibi_slopes, own.head);
+    const float slope = -float_at(call_.alibi_slopes, own.head);
     const std::int32_t query = job_.request.sequence.context() + own.query;
     OCTAVO_UNROLL
     for (int first = 0; first < kKeys; first += kLanes) {
@@ -139,9 +140,10 @@ class Worker {
     }
   }
 
-  // Turns logits into weights, and returns whether a maximum rose. A row's four threads keep their
+  // Turns scores into weights, and returns whether a maximum rose. A row's four threads keep their
   // own parts of its sum until the end.
   OCTAVO_DEVICE bool softmax(Scores& scores, float (&rescale)[kRows]) {
+    const float to_base_2 = job_.unit() * kLog2E;
     bool risen = false;
     OCTAVO_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -151,9 +153,10 @@ class Worker {
       top = fmaxf(top, ptx::shuffle_xor(top, 1));
       top = fmaxf(top, ptx::shuffle_xor(top, 2));
       risen |= top != max;
-      rescale[row] = ptx::exp2(max - top);
+      rescale[row] = ptx::exp2((max - top) * to_base_2);
       float total = sum * rescale[row];
-      scores.each(row, [&](float& score, int) { total += score = ptx::exp2(score - top); });
+      scores.each(
+          row, [&](float& score, int) { total += score = ptx::exp2((score - top) * to_base_2); });
       normalizers_[row] = {.max = top, .sum = total};
     }
     return risen;
@@ -167,6 +170,7 @@ class Worker {
       float& sum = normalizers_[row].sum;
       sum += ptx::shuffle_xor(sum, 1);
       sum += ptx::shuffle_xor(sum, 2);
+      normalizers_[row].max = sum == 0 ? no_keys().max : normalizers_[row].max * job_.unit();
       const int index = Warp::first_row() + Scores::first_row() + Scores::row_step(row);
       if (index >= job_.rows) continue;
       if (request.split()) {

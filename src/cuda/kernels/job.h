@@ -35,6 +35,7 @@ struct Job {
     first_member = static_cast<std::int32_t>(task.first_row % call.group.value);
     last_segment = task.first_segment + task.segments - 1;
     scale = call.scale * call.k_scale[kv_head];
+    scales_first = spec.variant.softcap || call.alibi_slopes.rank != 0 || !(scale > 0);
     grid = request.grid;
     entries = step.pages + (request.table_row * step.columns);
     // The token's list becomes its sequence. If that is not full, its last segments are empty.
@@ -61,6 +62,8 @@ struct Job {
     return visibility_of(call.step.spec, request, call.step.marks, list_length);
   }
 
+  [[nodiscard]] OCTAVO_DEVICE float unit() const { return scales_first ? 1 : scale; }
+
   /// Past the task's rows, its last.
   [[nodiscard]] OCTAVO_DEVICE Row row(const AttendArguments& call, int index) const {
     const std::int32_t member = first_member + std::min(index, rows - 1);
@@ -78,6 +81,8 @@ struct Job {
   std::int32_t end_key;  ///< Of that segment.
   std::int32_t last_segment;
   float scale;
+  /// Otherwise the scale waits until the maximum is taken off, and a large logit is never rounded.
+  bool scales_first;
   SegmentGrid grid;
   KeyRange keys;  ///< All that the task reads.
   KeyRange unmasked;

@@ -12,7 +12,6 @@
 
 namespace octavo::cuda {
 
-// Scores are kept in base 2, which the GPU's exponential takes.
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// Its maximum is finite, so that the difference of two is no NaN. Its values are zeros.
@@ -22,8 +21,8 @@ struct Blend {
   /// Makes `total` take in the keys of `part`.
   OCTAVO_DEVICE Blend(Normalizer& total, Normalizer part) {
     const float top = fmaxf(total.max, part.max);
-    of_total = ptx::exp2(total.max - top);
-    of_part = ptx::exp2(part.max - top);
+    of_total = ptx::exp2((total.max - top) * kLog2E);
+    of_part = ptx::exp2((part.max - top) * kLog2E);
     total = {.max = top, .sum = (*this)(total.sum, part.sum)};
   }
 
@@ -44,11 +43,10 @@ class Ending {
       : row_(address(output.out, token, head)), dtype_(output.out.dtype), empty_(total.sum == 0) {
     const float sink = output.sinks[head];
     gain_ = output.v_scale[kv_head];
-    if (sink != -INFINITY) gain_ *= Blend(total, {.max = sink * kLog2E, .sum = 1}).of_total;
+    if (sink != -INFINITY) gain_ *= Blend(total, {.max = sink, .sum = 1}).of_total;
     gain_ /= total.sum;
     if (!writes_lse || output.lse.rank == 0) return;
-    // Dividing by the very constant that the scores were multiplied with undoes its rounding.
-    float_at(output.lse, token, head) = empty_ ? sink : (total.max / kLog2E) + logf(total.sum);
+    float_at(output.lse, token, head) = empty_ ? sink : total.max + logf(total.sum);
   }
 
   /// Writes an even channel and the next.
