@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "core/access.h"
+#include "octavo/limits.h"
+#include "octavo/recurrent.h"
 
 namespace octavo::python {
 namespace {
@@ -207,6 +209,7 @@ Array Array::floats(const Check& check, Name name, nb::handle object) {
                             ", but must be float32");
     return input(check, name, object);
   }
+  check_length(check, name, object, kMaxHeads);
   Array array;
   for (const nb::handle item : object) {
     if (!nb::try_cast(item, array.float_list_.emplace_back())) {
@@ -217,7 +220,19 @@ Array Array::floats(const Check& check, Name name, nb::handle object) {
   return array;
 }
 
-std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object) {
+void check_length(const Check& check, Name name, nb::handle items, std::int64_t most) {
+  const Py_ssize_t length = PyObject_Length(items.ptr());
+  if (length < 0) {
+    PyErr_Clear();
+    check.fail<TypeError>(name, " is a ", type_of(items), ", but must be a list of at most ", most,
+                          " items");
+  }
+  if (length > most) check.fail(name, " has ", length, " items, but may have at most ", most);
+}
+
+std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object,
+                                       std::int64_t most) {
+  check_length(check, name, object, most);
   const Array array = Array::integers(check, name, object);
   check.integers(name, array.view(), {{"items"}});
   std::vector<std::int64_t> list(array.size(0));
@@ -234,10 +249,16 @@ DType dtype_of(const Check& check, nb::handle dtype) {
   return *known;
 }
 
-ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape,
-                       const char* dtype_name) {
+ArrayObject empty_like(const Check& check, Name name, nb::handle like,
+                       std::initializer_list<std::int64_t> shape, const char* dtype_name) {
+  const std::int64_t* const asked = shape.begin();
+  if (asked[0] > kMaxTokens)
+    check.fail(name, " has ", asked[0], " rows, but a step has at most ", kMaxTokens, " tokens");
+  // A wider row gets no memory. The call goes on to refuse the argument that it comes from.
+  const bool fits = shape.size() == 2 ? asked[1] <= kMaxConvChannels
+                                      : asked[1] <= kMaxHeads && asked[2] <= kMaxMlaDim;
   nb::list sizes;
-  for (const std::int64_t size : shape) sizes.append(size);
+  for (const std::int64_t size : shape) sizes.append(fits ? size : 1);
   const nb::object torch = torch_of(like);
   nb::object library = torch;
   if (!library.is_valid()) {

@@ -48,7 +48,7 @@ class Array {
   /// An array, or a copy of nested lists. Those may differ in length; -1 fills them up.
   static Array integers(const Check& check, Name name, nb::handle object, int rank = 1);
 
-  /// An array, or a float32 copy of a list.
+  /// An array, or a float32 copy of a list with a number for each head.
   static Array floats(const Check& check, Name name, nb::handle object);
 
   Array(Array&&) = default;
@@ -99,14 +99,19 @@ bool is_list(nb::handle object);
 /// A Python integer. Past 64 bits it saturates, and so stays out of every range.
 std::int64_t integer_of(const Check& check, Name name, nb::handle item);
 
-/// A copy of a list or a one-dimensional array of integers.
-std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object);
+/// Comes before a copy: a range or a broadcast array can be absurdly long at no cost to its maker.
+void check_length(const Check& check, Name name, nb::handle items, std::int64_t most);
+
+/// A copy of a list or a one-dimensional array of up to `most` integers.
+std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object,
+                                       std::int64_t most);
 
 /// From a name, or a dtype of NumPy or torch.
 DType dtype_of(const Check& check, nb::handle dtype);
 
-/// A new array of the same library and device as `like`, and of its dtype unless another is named.
-ArrayObject empty_like(nb::handle like, std::initializer_list<std::int64_t> shape,
-                       const char* dtype_name = nullptr);
+/// A result of the same library and device as the argument `like`, and of its dtype unless another
+/// is named. `shape` is [tokens, heads, dim] or [tokens, channels], and has not been checked yet.
+ArrayObject empty_like(const Check& check, Name name, nb::handle like,
+                       std::initializer_list<std::int64_t> shape, const char* dtype_name = nullptr);
 
 }  // namespace octavo::python

@@ -39,7 +39,7 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
   check_stated(check, "q", args.q, bits.values);
   check_cache(check, "k_cache", args.k_cache, bits, kAttentionFormats);
   std::optional<ArrayObject> lse;
-  if (return_lse) lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, "float32");
+  if (return_lse) lse = empty_like(check, "q", q, {args.q.shape[0], args.q.shape[1]}, "float32");
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const Call call(q, args.q);
@@ -65,7 +65,10 @@ void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_
 }
 
 struct Parts {
+  static constexpr std::int64_t kMost = std::int64_t{1} << 16;
+
   Parts(const Check& check, const char* name, nb::handle objects, std::optional<DType> dtype) {
+    check_length(check, name, objects, kMost);
     for (const nb::handle object : objects) {
       arrays.push_back(Array::input(check, {name, std::ssize(arrays)}, object, dtype));
       views.emplace_back(arrays.back().view());
@@ -87,8 +90,9 @@ std::pair<ArrayObject, ArrayObject> merge_states(const nb::typed<nb::sequence, A
   const Array& first = out_parts.arrays[0];
   check_stated(check, {"outs", 0}, first.view(), dtype);
   const nb::object like = outs[0];
-  std::pair result{empty_like(like, {first.size(0), first.size(1), first.size(2)}),
-                   empty_like(like, {first.size(0), first.size(1)}, "float32")};
+  std::pair result{
+      empty_like(check, {"outs", 0}, like, {first.size(0), first.size(1), first.size(2)}),
+      empty_like(check, {"outs", 0}, like, {first.size(0), first.size(1)}, "float32")};
   const Array out = Array::output(check, "out", result.first, dtype);
   const Array lse = Array::output(check, "lse", result.second);
   {

@@ -2,9 +2,12 @@
 
 #include "arguments.h"
 #include "cache/testing.h"
+#include "octavo/limits.h"
 
 namespace octavo::python {
 namespace {
+
+constexpr std::int64_t kMaxAxes = 64;  // As in NumPy.
 
 using Size = std::optional<std::int64_t>;
 using Slots = nb::ndarray<nb::numpy, std::int32_t>;
@@ -28,7 +31,7 @@ void check_cache(const CacheLayout& layout, const ArrayObject& k_cache) {
     check.fail<TypeError>("k_cache is a ", nb::inst_name(k_cache).c_str(),
                           ", but must be an array");
   }
-  layout.check(integer_list(check, "k_cache.shape", k_cache.attr("shape")));
+  layout.check(integer_list(check, "k_cache.shape", k_cache.attr("shape"), kMaxAxes));
 }
 
 void bind_layout(nb::module_& module) {
@@ -87,8 +90,9 @@ StateArrays state_step(BlockPool& pool, const IntegersObject& requests,
                        const std::optional<IntegersObject>& drafts) {
   const Check check("state_step");
   StateStep step = pool.state_step(
-      integer_list(check, "requests", requests), integer_list(check, "query_lens", query_lens),
-      drafts ? integer_list(check, "drafts", *drafts) : std::vector<std::int64_t>());
+      integer_list(check, "requests", requests, kMaxSeqs),
+      integer_list(check, "query_lens", query_lens, kMaxSeqs),
+      drafts ? integer_list(check, "drafts", *drafts, kMaxSeqs) : std::vector<std::int64_t>());
   return nb::make_tuple(numpy_copy<std::int32_t>(step.state_slots, {step.state_slots.size()}),
                         numpy_copy<bool>(step.has_state, {step.has_state.size()}),
                         numpy_copy<std::int32_t>(step.save_slots, {step.save_slots.size()}));
@@ -111,13 +115,14 @@ void bind_block_pool(nb::module_& module) {
       .def(
           "lookup",
           [](const BlockPool& pool, const IntegersObject& tokens, Size limit) {
-            return pool.lookup(integer_list(Check("lookup"), "tokens", tokens), limit);
+            return pool.lookup(integer_list(Check("lookup"), "tokens", tokens, kMaxKvLen), limit);
           },
           "tokens"_a, "limit"_a = nb::none(), "Return what ``admit`` would, and change nothing.")
       .def(
           "admit",
           [](BlockPool& pool, std::int64_t request, const IntegersObject& tokens, Size limit) {
-            return pool.admit(request, integer_list(Check("admit"), "tokens", tokens), limit);
+            return pool.admit(request, integer_list(Check("admit"), "tokens", tokens, kMaxKvLen),
+                              limit);
           },
           "request"_a, "tokens"_a, "limit"_a = nb::none(),
           "Register a request with its prompt, and return how many of those tokens are cached.\n\n"
@@ -130,7 +135,7 @@ void bind_block_pool(nb::module_& module) {
       .def(
           "commit",
           [](BlockPool& pool, std::int64_t request, const IntegersObject& tokens) {
-            pool.commit(request, integer_list(Check("commit"), "tokens", tokens));
+            pool.commit(request, integer_list(Check("commit"), "tokens", tokens, kMaxKvLen));
           },
           "request"_a, "tokens"_a, "Record the accepted tokens, once every layer has stored them.")
       .def("truncate", &BlockPool::truncate, "request"_a, "n"_a,
@@ -143,7 +148,8 @@ void bind_block_pool(nb::module_& module) {
       .def(
           "table",
           [](const BlockPool& pool, const IntegersObject& requests) {
-            return to_numpy(pool.table(integer_list(Check("table"), "requests", requests)));
+            return to_numpy(
+                pool.table(integer_list(Check("table"), "requests", requests, kMaxSeqs)));
           },
           "requests"_a, "One row of kernel blocks per request, filled up with the pad block.")
       .def_prop_ro("free_blocks", &BlockPool::free_blocks,

@@ -9,21 +9,10 @@ namespace {
 
 using Shape = nb::typed<nb::tuple, int, nb::ellipsis>;
 
-// The length is checked first: a range can be absurdly long at no cost to its maker.
-void check_length(const Check& check, Name name, nb::handle items, std::int64_t most) {
-  const Py_ssize_t length = PyObject_Length(items.ptr());
-  if (length < 0) {
-    PyErr_Clear();
-    check.fail<TypeError>(name, " is a ", nb::inst_name(items).c_str(),
-                          ", but must be a list of at most ", most, " items");
-  }
-  if (length > most) check.fail(name, " has ", length, " items, but may have at most ", most);
-}
-
 std::vector<std::int64_t> sizes_of(const Check& check, Name name, nb::handle sizes,
                                    std::int64_t most) {
   check_length(check, name, sizes, most);
-  return integer_list(check, name, nb::list(sizes));
+  return integer_list(check, name, nb::list(sizes), most);
 }
 
 Shape to_tuple(const BucketGrid::Shape& shape) { return nb::tuple(nb::cast(shape)); }

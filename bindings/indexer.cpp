@@ -19,7 +19,8 @@ struct Arguments {
       : q(arrays.hold(Array::input(check, "q", q_object, dtype))),
         weights(arrays.hold(Array::input(check, "weights", weights_object, dtype))),
         k_cache(arrays.hold(Array::input(check, "k_cache", cache, dtype))),
-        result(out_object ? *out_object : empty_like(q_object, {q.shape[0], topk}, "int32")),
+        result(out_object ? *out_object
+                          : empty_like(check, "q", q_object, {q.shape[0], topk}, "int32")),
         out(arrays.hold(Array::output(check, "out", result))) {}
 
   Arrays arrays;

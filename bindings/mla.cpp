@@ -20,7 +20,8 @@ struct Arguments {
             const std::optional<IntegersObject>& indices)
       : q(arrays.hold(Array::input(check, "q", q_object, bits.values))),
         kv_cache(arrays.hold(Array::input(check, "kv_cache", cache, bits.caches))),
-        result(out_object ? *out_object : empty_like(q_object, {q.shape[0], q.shape[1], v_dim})),
+        result(out_object ? *out_object
+                          : empty_like(check, "q", q_object, {q.shape[0], q.shape[1], v_dim})),
         out(arrays.hold(Array::output(check, "out", result, bits.values))),
         options{.scale = scale} {
     if (indices) options.indices = arrays.hold(Array::integers(check, "indices", *indices, 2));
@@ -82,7 +83,7 @@ ArrayObject mla_attention(const ArrayObject& q, const ArrayObject& kv_cache,
   }
   std::optional<ArrayObject> lse;
   if (return_lse) {
-    lse = empty_like(q, {args.q.shape[0], args.q.shape[1]}, "float32");
+    lse = empty_like(check, "q", q, {args.q.shape[0], args.q.shape[1]}, "float32");
     args.options.lse = args.arrays.hold(Array::output(check, "lse", *lse));
   }
   {

@@ -154,7 +154,8 @@ RunArguments::RunArguments(const Check& check, Bits bits, nb::handle q_object, n
       k_cache(arrays.hold(Array::input(check, "k_cache", k_pages, bits.caches))),
       v_cache(arrays.hold(Array::input(check, "v_cache", v_pages, bits.caches))),
       result(out_object ? *out_object
-                        : empty_like(q_object, {q.shape[0], q.shape[1], channels_of(v_cache)})),
+                        : empty_like(check, "q", q_object,
+                                     {q.shape[0], q.shape[1], channels_of(v_cache)})),
       out(arrays.hold(Array::output(check, "out", result, bits.values))) {}
 
 void RunArguments::set_options(const Check& check, const std::optional<ArrayObject>& lse,

@@ -55,9 +55,10 @@ class LayerCall {
   ArrayObject run(nb::handle state, const OptionalArray& out, const Body& body) {
     const MutableView state_view = arrays_.hold(Array::output(check, "state", state, dtype_));
     const auto& size = values_.shape;
-    ArrayObject result = out                 ? *out
-                         : values_.rank == 2 ? empty_like(like_, {size[0], size[1]})
-                                             : empty_like(like_, {size[0], size[1], size[2]});
+    ArrayObject result = out ? *out
+                         : values_.rank == 2
+                             ? empty_like(check, like_name_, like_, {size[0], size[1]})
+                             : empty_like(check, like_name_, like_, {size[0], size[1], size[2]});
     const MutableView out_view = arrays_.hold(Array::output(check, "out", result, dtype_));
     {
       const Call call(like_, values_);
@@ -87,6 +88,7 @@ class LayerCall {
   }
 
   View values(Name name, nb::handle object) {
+    like_name_ = name;
     like_ = object;
     values_ = input(name, object);
     if (dtype_) check.dtype(name, values_.dtype, {*dtype_});
@@ -95,6 +97,7 @@ class LayerCall {
 
   std::optional<DType> dtype_;
   Arrays arrays_;
+  Name like_name_ = "";
   nb::handle like_;
   View values_;
 };

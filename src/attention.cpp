@@ -116,6 +116,7 @@ void merge_states(std::span<const View> outs, std::span<const View> lses, const 
   const Dim tokens{"tokens", first.shape[0]};
   const Dim heads{"heads", first.shape[1]};
   const Dim dim{"dim", first.shape[2]};
+  check.range("the number of heads of outs[0]", heads.size, 0, kMaxHeads);
   check.range("the last size of outs[0]", dim.size, 1, kMaxMlaDim);
   check.rows("out", out, {first.dtype, DType::kFloat32}, {tokens, heads, dim});
   check.array("lse", lse, {DType::kFloat32}, {tokens, heads});

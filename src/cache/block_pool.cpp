@@ -306,6 +306,9 @@ BlockTable BlockPool::table(std::span<const std::int64_t> requests) const {
   for (const std::int64_t request : requests) {
     columns = std::max(columns, std::ssize(impl_->lease_of(check, request).blocks));
   }
+  check.range("the number of requests", std::ssize(requests), 0,
+              kMaxBlocks / std::max<std::int64_t>(columns * impl_->layout.split(), 1),
+              "for rows as long as the longest's");
   std::vector<Id> blocks(requests.size() * columns, kNone);
   for (std::int64_t row = 0; const std::int64_t request : requests) {
     std::ranges::copy(impl_->leases.at(request).blocks, blocks.begin() + (columns * row++));
