@@ -1,4 +1,6 @@
-"""pytest looks no deeper than this for options when it is given no path."""
+"""pytest looks no deeper than this before it collects, when it is given no path."""
+
+import pytest
 
 
 def pytest_addoption(parser):
@@ -8,3 +10,18 @@ def pytest_addoption(parser):
         choices=["host", "device"],
         help="where lengths and tables lie with --device; by default, each for half of the tests",
     )
+
+
+def pytest_configure(config):
+    if (name := config.getoption("device")) == "cpu":
+        return
+    import devices
+
+    try:
+        devices.current = {"emulated": devices.Emulator, "cuda": devices.Gpu}[name]()
+    except OSError as error:
+        raise pytest.UsageError(f"--device {name}: {error}") from None
+    # Octavo is imported only now, since the emulator brings its own extension.
+    import shim
+
+    shim.install()

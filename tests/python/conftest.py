@@ -26,16 +26,6 @@ refused = []
 def pytest_configure(config):
     for name, meaning in MARKS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    if (name := config.getoption("device")) == "cpu":
-        return
-    try:
-        devices.current = {"emulated": devices.Emulator, "cuda": devices.Gpu}[name]()
-    except OSError as error:
-        raise pytest.UsageError(f"--device {name}: {error}") from None
-    # Octavo is imported only now, since the emulator brings its own extension.
-    import shim
-
-    shim.install()
 
 
 def pytest_ignore_collect(collection_path):
