@@ -1,9 +1,24 @@
 """Errors in the caller's own terms, for what is lost in translation before the core can see it."""
 
-from typing import NoReturn
+import operator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+from octavo import _limits
+
+_TOKENS = ("tokens", "queries", "new")
+# A broadcast tensor of any size costs nothing, until it is copied on its way to the core.
+_BOUNDS = {
+    "seqs": (0, _limits.MAX_SEQS),
+    "seqs + 1": (0, _limits.MAX_SEQS + 1),
+    **dict.fromkeys(_TOKENS, (0, _limits.MAX_TOKENS)),
+    **dict.fromkeys(("heads", "kv_heads", "k_heads", "v_heads"), (0, _limits.MAX_HEADS)),
+    **dict.fromkeys(("head_dim", "v_head_dim"), (1, _limits.MAX_MLA_DIM)),
+    **dict.fromkeys(("k_dim", "v_dim"), (1, _limits.MAX_STATE_DIM)),
+}
+_ANY = (0, _limits.MAX_BLOCKS)
 
 
 class Check:
@@ -20,13 +35,32 @@ class Check:
         if not isinstance(tensor, Tensor):
             self.fail(f"{name} is a {type(tensor).__name__}, but must be a torch tensor", TypeError)
         known = self._sizes
+        seen = len(known)
         if tensor.ndim != len(dims) or any(
             size != (known.setdefault(dim, size) if isinstance(dim, str) else dim)
             for dim, size in zip(dims, tensor.shape, strict=True)
         ):
             rule = ", ".join(f"{dim}={known[dim]}" if dim in known else str(dim) for dim in dims)
             self.fail(f"{name} has shape {list(tensor.shape)}, but must be [{rule}]")
+        fresh = list(known.items())[seen:]
+        if len(dims) > 1 and dims[0] == "seqs" and dims[1] in _TOKENS:
+            fresh.append(("tokens", known["seqs"] * known[dims[1]]))
+        for dim, size in fresh:
+            low, high = _BOUNDS.get(dim, _ANY)
+            if not low <= size <= high:
+                self.fail(
+                    f"{name} has shape {list(tensor.shape)}, but {dim} must be from {low} to {high}"
+                )
         return tensor
+
+    def integer(self, name: str, value: Any, most: int | None = None) -> int:
+        try:
+            number = operator.index(value)
+        except TypeError:
+            self.fail(f"{name} is {value!r}, but must be an integer", TypeError)
+        if most is not None and not 0 <= number <= most:
+            self.fail(f"{name} is {number}, but must be from 0 to {most}")
+        return number
 
     def unsupported(self, default: object = None, /, **arguments: object) -> None:
         for name, value in arguments.items():

@@ -1,9 +1,14 @@
 """The `octavo` command, as a user runs it."""
 
+import io
 import json
 import logging
+import os
+import shlex
+import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -12,6 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 import octavo
 from models import needs_gpu, tiny_model
+from octavo.cli.loading import encode
 from octavo.cli.prompts import read_prompts
 from octavo.cli.streaming import Answer
 from octavo.cli.terminal import printable
@@ -135,6 +141,7 @@ def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
         (["fine", " "], "prompts[1] is empty"),
         (["\udcff"], "prompts[0] is not valid Unicode"),
         (["--buckets", "1;2"], "--buckets is '1;2', but must be sizes"),
+        (["--buckets", f"1,{2**24 + 1}"], "--buckets is '1,16777217'"),
         (["--kv-block-size", 8], "but needs --kv-blocks too"),
         (["--top-p", 2], "top_p is 2.0"),
         (["-f", "/no/such/file"], "No such file or directory: '/no/such/file'"),
@@ -192,6 +199,7 @@ def test_a_jsonl_line_may_be_a_chat(cli, folder, tmp_path):
         ("p.txt", b"\n\n", "holds no prompt"),
         ("p.json", b'["one"]', "is a .json file"),
         ("p.jsonl", b'"one"\n\n{"prompt": two}', "line 3 is not JSON"),
+        pytest.param("p.jsonl", b"[" * 100_000, "line 1 ", id="nested"),
         ("p.jsonl", b'{"text": "one"}', "line 1 must be a string"),
         ("p.jsonl", b'{"messages": ["one"]}', "line 1 must be a string"),
     ],
@@ -200,6 +208,84 @@ def test_prompt_files_that_cannot_be_read(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_prompts(tmp_path / name)
+
+
+def test_a_role_that_the_template_drops_is_refused(tokenizer, monkeypatch):
+    chat = [{"role": "User", "content": "why"}]
+    assert tokenizer.decode(encode(tokenizer, chat, 0, True)) == "<User>why<bot>"
+    only_users = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}<bot>"
+    monkeypatch.setattr(tokenizer, "chat_template", only_users)
+    with pytest.raises(ValueError, match=r"leaves out the role 'User' of prompts\[0\]"):
+        encode(tokenizer, chat, 0, True)
+
+
+@pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "日"), ("ascii", r"\u65e5")])
+def test_what_a_model_says_is_printed_as_text(cli, folder, tokenizer, monkeypatch, encoding, shown):
+    tokens = tokenizer.encode("\x1b]0;t\x07\x9b2J\r[/b] :smile: 日")
+    updates = [Update(0, 1, (token,), i == len(tokens)) for i, token in enumerate(tokens, 1)]
+    monkeypatch.setattr(Runner, "stream", lambda *_, **__: updates)
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as out:
+        assert cli("generate", "x", "--no-chat", "-m", folder)[0] == 0
+    lines = out.buffer.getvalue().decode().split("\n")
+    assert lines[1] == r"\x1b]0;t\x07\x9b2J\x0d[/b] :smile: " + shown
+
+
+def start(*arguments, **options):
+    """As a shell does: in a group of its own, which heeds Ctrl-C, and with buffered output."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "octavo", *map(str, arguments)],
+        stderr=subprocess.PIPE,
+        env=os.environ | {"PYTHONUNBUFFERED": ""},
+        process_group=0,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "info",
+        "audit layout --kv-blocks 4 --kv-block-size 16 --pad-block 4",
+        pytest.param("audit kernel octavo:append_kv", marks=pytest.mark.slow),
+        pytest.param("generate x -m {}", marks=pytest.mark.slow),
+        pytest.param("bench 'decode b1 2048' --rounds 1 --pool-mib 32", marks=pytest.mark.slow),
+    ],
+)
+def test_a_closed_pipe_ends_a_command_quietly(folder, line):
+    arguments = [word.format(folder) for word in shlex.split(line)]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe, start(*arguments, stdout=pipe) as command:
+        assert (command.stderr.read(), command.wait()) == (b"", 141)
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_generate_quietly(folder):
+    with start(
+        "generate", *"abcdefgh", "-m", folder, "-n", 2000, stdout=subprocess.PIPE
+    ) as command:
+        assert command.stdout.readline() == b"> a\n"
+        os.killpg(command.pid, signal.SIGINT)
+        assert (command.communicate()[1], command.returncode) == (b"", 130)
+
+
+def test_ctrl_c_ends_an_audit_and_its_worker_quietly(tmp_path):
+    (tmp_path / "stuck.py").write_text("import os, time; print(os.getpid()); time.sleep(60)")
+    with start("audit", "kernel", tmp_path / "stuck.py:f") as command:
+        worker = int(command.stderr.readline())
+        os.killpg(command.pid, signal.SIGINT)
+        assert (command.stderr.read(), command.wait()) == (b"", 130)
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
+
+
+def test_ctrl_c_ends_bench_quietly(cli, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("octavo.bench.measure.Contest.take_turns", interrupt)
+    assert cli("bench", "decode b1 2048", "--pool-mib", 32) == (130, "", "")
 
 
 @needs_gpu

@@ -1,6 +1,7 @@
 """The drop-ins, against upstream's documented rules written out in float64."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -143,6 +144,13 @@ def test_varlen_functions_agree_to_the_bit_on_packed_and_paged_keys():
         r.vllm(scheduler_metadata=torch.zeros(3), **with_lse),
     ):
         assert list(map(raw, other)) == list(map(raw, first))
+
+
+@pytest.mark.parametrize("longest", [None, 2**62])
+def test_varlen_takes_none_for_off_and_finds_the_longest_itself(longest):
+    r = Ragged()
+    call = partial(flash_attn.flash_attn_varlen_func, r.q, r.k, r.v, r.cu_q, r.cu_k)
+    assert call(None, longest, softcap=None, window_size=(None, None)).equal(call(6, 70))
 
 
 def test_varlen_takes_slopes_for_each_sequence():
@@ -556,6 +564,8 @@ REFUSALS = {
     "q is a ndarray": lambda r: flash_attn.flash_attn_func(X.numpy(), X, X),
     r"k has shape \[2, 2, 16\]": lambda r: flash_attn.flash_attn_func(X, X[0], X),
     "window_size is": lambda r: flash_attn.flash_attn_func(X, X, X, window_size=(1,)),
+    "window_size is 4": lambda r: flash_attn.flash_attn_func(X, X, X, window_size=4),
+    "head_dim must be from 1": lambda r: flash_attn.flash_attn_func(*[X[..., :0]] * 3),
     "max_seqlen_k is 69": lambda r: flash_attn.flash_attn_varlen_func(
         r.q, r.k, r.v, r.cu_q, r.cu_k, 6, 69
     ),

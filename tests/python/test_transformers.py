@@ -261,6 +261,19 @@ def test_a_static_cache_is_read_in_place(side, monkeypatch):
     assert seen == {x.data_ptr() for layer in cache.layers for x in (layer.keys, layer.values)}
 
 
+@pytest.mark.parametrize("sizes", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_an_empty_batch_or_no_keys(sizes):
+    batch, queries, keys = sizes
+    q, (k, v) = torch.randn(batch, 2, queries, 8), torch.randn(2, batch, 2, keys, 8)
+    made = [
+        _mask.make_mask(*sizes, mask_function=rule, attention_mask=padding)
+        for rule in RULES.values()
+        for padding in (None, torch.ones(batch, keys, dtype=torch.bool))
+    ]
+    for mask in (None, torch.ones(batch, 1, queries, keys, dtype=torch.bool), *made):
+        assert attention(None, q, k, v, mask)[0].equal(torch.zeros(batch, queries, 2, 8))
+
+
 def test_autocast_settles_mixed_dtypes():
     q, k, v = torch.randn(3, 1, 2, 4, 8)
     with torch.autocast("cpu"):

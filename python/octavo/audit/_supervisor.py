@@ -26,7 +26,11 @@ class _Lost(Exception):
 
 def _events(job: Job, timeout: float) -> Iterator[tuple[str, Any]]:
     ours, theirs = Pipe()
-    program = "from octavo.audit._worker import main; main()"
+    # Ctrl-C reaches the worker too, and must end it without a traceback.
+    program = (
+        "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+        "from octavo.audit._worker import main; main()"
+    )
     with ours:
         with theirs:
             worker = subprocess.Popen(

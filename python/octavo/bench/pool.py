@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 from functools import cached_property
 
 import torch
@@ -10,6 +11,9 @@ _HUGE_PAGE = 2 << 20
 
 
 def _huge_pages(size_bytes: int) -> torch.Tensor:
+    # A system that overcommits would grant it, and kill the process as it fills.
+    if size_bytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        raise OSError("more than the machine has")
     memory = mmap.mmap(-1, size_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -23,10 +27,15 @@ class Pool:
 
     def __init__(self, size_bytes: int, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
-        if self.device.type == "cpu":
-            self.bytes = _huge_pages(size_bytes)
-        else:
-            self.bytes = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        try:
+            if self.device.type == "cpu":
+                self.bytes = _huge_pages(size_bytes)
+            else:
+                self.bytes = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        except (OSError, torch.OutOfMemoryError) as error:
+            raise ValueError(
+                f"--pool-mib is {size_bytes >> 20}, but memory cannot hold that"
+            ) from error
         # An odd length, so that no two pages come out alike.
         noise = torch.randn(4_000_037, generator=torch.Generator().manual_seed(0)).bfloat16()
         # Without this bit, no byte is NaN in FP8 either.

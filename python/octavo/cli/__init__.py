@@ -1,5 +1,7 @@
 """The `octavo` command. Each subcommand imports torch only when it runs."""
 
+import io
+import signal
 import sys
 
 import typer
@@ -33,8 +35,16 @@ app.command(epilog="Example: OCTAVO_ISA=portable octavo info --json")(info)
 
 def main() -> None:
     """Run the command, and report what the user can mend in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A closed pipe must show while the command runs, and a model may say what no locale spells.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         app(prog_name="octavo")
+    except SystemExit as stop:
+        # For this typer and rich exit with 1, which from an audit means a fault.
+        if isinstance(stop.__context__, BrokenPipeError):
+            sys.exit(128 + signal.SIGPIPE)
+        raise
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from octavo._limits import MAX_KV_LEN
 from octavo.bench.cases import CASES, GPU_CASES, Case
 from octavo.cli.info import facts
 from octavo.cli.terminal import (
@@ -32,12 +33,15 @@ def bench(
     names: Annotated[
         list[str] | None, typer.Argument(help="Run only the cases whose name holds one of these.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 7,
+    rounds: Annotated[
+        int, typer.Option(min=1, max=10_000, help="Turns that each contender gets.")
+    ] = 7,
     device: Device = "cpu",
     pool_mib: Annotated[
         int | None,
         typer.Option(
             min=16,
+            max=2**20,
             help="MiB of keys and values; far more than the caches hold. "
             "[default: 1024; 4096 on a GPU]",
         ),
@@ -52,7 +56,9 @@ def bench(
     ] = None,
     context: Annotated[
         int | None,
-        typer.Option(min=128, help="The longest context for --model. [default: the model's]"),
+        typer.Option(
+            min=128, max=MAX_KV_LEN, help="The longest context for --model. [default: the model's]"
+        ),
     ] = None,
     threads: Threads = None,
     as_json: JsonFlag = False,

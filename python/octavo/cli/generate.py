@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import octavo
+from octavo._limits import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
 from octavo.cli.prompts import Prompt, read_prompts
 from octavo.cli.terminal import (
     Device,
@@ -44,10 +45,13 @@ class KvDType(StrEnum):
 
 
 def _sizes(text: str) -> list[int]:
-    try:
-        return [int(size) for size in text.split(",")]
-    except ValueError:
-        raise ValueError(f"--buckets is {text!r}, but must be sizes such as 1,8,64,512") from None
+    with suppress(ValueError):
+        sizes = [int(size) for size in text.split(",")]
+        if min(sizes) >= 0 and 0 < max(sizes) <= MAX_TOKENS:
+            return sizes
+    raise ValueError(
+        f"--buckets is {text!r}, but must be sizes such as 1,8,64,512, up to {MAX_TOKENS}"
+    )
 
 
 def generate(
@@ -66,7 +70,9 @@ def generate(
         Path | None,
         typer.Option("--file", "-f", help="A text or .jsonl file, one prompt per line."),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=0)] = 128,
+    max_new_tokens: Annotated[
+        int, typer.Option("--max-new-tokens", "-n", min=0, max=MAX_KV_LEN)
+    ] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     top_p: Annotated[
         float, typer.Option(help="Sample from the likeliest tokens of this mass.")
@@ -83,7 +89,8 @@ def generate(
         KvDType | None, typer.Option(help="Of the cache. [default: that of the weights]")
     ] = None,
     speculate: Annotated[
-        int, typer.Option(min=0, help="Tokens to draft, and verify in one step.")
+        int,
+        typer.Option(min=0, max=MAX_TOKENS - 1, help="Tokens to draft, and verify in one step."),
     ] = 0,
     draft_model: Annotated[
         str | None, typer.Option(help="A model to draft them. [default: look them up in the text]")
@@ -104,16 +111,20 @@ def generate(
     kv_blocks: Annotated[
         int | None,
         typer.Option(
-            min=1, max=2**31 - 1, help="Blocks in the cache. [default: what the prompts need]"
+            min=1, max=MAX_BLOCKS, help="Blocks in the cache. [default: what the prompts need]"
         ),
     ] = None,
     kv_block_size: Annotated[
         int | None,
-        typer.Option(min=1, max=2**30, help="Tokens in each of --kv-blocks. [default: 16]"),
+        typer.Option(min=1, max=MAX_KV_LEN, help="Tokens in each of --kv-blocks. [default: 16]"),
     ] = None,
     state_slots: Annotated[
         int | None,
-        typer.Option(min=1, help="A hybrid's recurrent states. [default: what the prompts need]"),
+        typer.Option(
+            min=1,
+            max=MAX_STATE_SLOTS,
+            help="A hybrid's recurrent states. [default: what the prompts need]",
+        ),
     ] = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Print the cache's layout.")

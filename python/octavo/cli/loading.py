@@ -14,6 +14,7 @@ from octavo.runner._support import check_config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FALLBACK_MODEL = "openai-community/gpt2"
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 def load(
@@ -87,6 +88,13 @@ def encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]:
             )
         except jinja2.TemplateError as error:
             raise ValueError(f"the chat template refuses prompts[{index}]: {error}") from error
+        for message in messages:
+            # Many templates pass over a role that they do not know, such as "User".
+            if message["role"] not in _ROLES and message["content"].strip() not in prompt:
+                raise ValueError(
+                    f"the chat template leaves out the role {message['role']!r} of "
+                    f"prompts[{index}]; the usual ones are {', '.join(_ROLES)}"
+                )
     if not isinstance(prompt, str):
         raise ValueError(f"prompts[{index}] is a chat, but no chat template is in use")
     try:

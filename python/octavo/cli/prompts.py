@@ -38,6 +38,8 @@ def _parse(line: str, place: str) -> Prompt:
         value = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"{place} is not JSON: {error.msg} at column {error.colno}") from None
+    except RecursionError:
+        value = None  # No prompt is nested so deeply.
     match value:
         case str(text) | {"prompt": str(text)}:
             return text

@@ -8,13 +8,15 @@ import typer
 
 import octavo
 from octavo import _core
+from octavo._limits import MAX_THREADS
 
 if TYPE_CHECKING:
     import torch
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Threads = Annotated[
-    int | None, typer.Option(min=1, help="Threads for Octavo and torch. [default: all cores]")
+    int | None,
+    typer.Option(min=1, max=MAX_THREADS, help="Threads for Octavo and torch. [default: all cores]"),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 

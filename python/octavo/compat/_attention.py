@@ -1,7 +1,7 @@
 """FlashAttention's conventions, which vLLM shares, in the terms of ``octavo.attention``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,12 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
+from octavo._limits import MAX_KV_LEN
 from octavo._tensors import whole_heads
 
 # Options with an entry for each sequence, and options of which the core takes one row for all.
 _PER_SEQUENCE = ("causal", "ranges", "kv_starts")
 _PER_HEAD = ("alibi_slopes", "k_scale", "v_scale")
-_MAX_KV_LEN = 2**30  # The core's limit, so a window this wide hides nothing.
 
 
 class Keys(NamedTuple):
@@ -41,24 +41,32 @@ def paged_keys(
     return Keys(k, v, lens, table)
 
 
-def packed_keys(check: Check, k: Tensor, v: Tensor, offsets: Tensor, longest: int) -> Keys:
+def packed_keys(check: Check, k: Tensor, v: Tensor, offsets: Tensor, longest: int | None) -> Keys:
     """Sequences back to back, as pages of one token: their bits do not depend on their place."""
     check.shape("k", k, "keys", "kv_heads", "head_dim")
     check.shape("v", v, "keys", "kv_heads", "v_head_dim")
     lens = check.gaps("cu_seqlens_k", offsets)
-    if lens.is_cpu and len(lens) and lens.max() > longest:
-        check.fail(f"max_seqlen_k is {longest}, but a sequence has {int(lens.max())} keys")
-    steps = torch.arange(min(longest, len(k)), dtype=torch.int32, device=offsets.device)
+    longest = None if longest is None else check.integer("max_seqlen_k", longest)
+    if lens.is_cpu or longest is None:  # On a GPU, to look is to synchronize.
+        found = int(lens.max()) if len(lens) else 0
+        if longest is not None and found > longest:
+            check.fail(f"max_seqlen_k is {longest}, but a sequence has {found} keys")
+        longest = found
+    steps = torch.arange(max(min(longest, len(k)), 0), dtype=torch.int32, device=offsets.device)
     return Keys(k[:, None], v[:, None], lens, offsets[:-1, None] + steps)
 
 
-def variant(check: Check, window_size: Sequence[int] | None, softcap: float) -> dict[str, Any]:
-    """Upstream turns a side of the window off with -1, and the cap with 0."""
+def variant(
+    check: Check, window_size: Sequence[int | None] | None, softcap: float | None
+) -> dict[str, Any]:
+    """Upstream turns a side of the window off with -1, and the cap with 0. So does None."""
     sides = (-1, -1) if window_size is None else window_size
-    if len(sides) != 2:
+    if not isinstance(sides, Sized) or len(sides) != 2:
         check.fail(f"window_size is {window_size}, but must be a pair (left, right)")
-    window = tuple(int(side) if 0 <= side < _MAX_KV_LEN else None for side in sides)
-    return {"window": window, "softcap": None if softcap <= 0 else softcap}
+    window = tuple(
+        int(side) if side is not None and 0 <= side < MAX_KV_LEN else None for side in sides
+    )
+    return {"window": window, "softcap": None if softcap is None or softcap <= 0 else softcap}
 
 
 def checked_slopes(check: Check, slopes: Tensor | None) -> Tensor | None:

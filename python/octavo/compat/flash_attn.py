@@ -8,6 +8,7 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
+from octavo._limits import MAX_KV_LEN
 from octavo._tensors import bind, whole_heads
 from octavo.compat._attention import (
     Keys,
@@ -31,7 +32,7 @@ def flash_attn_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -62,13 +63,13 @@ def flash_attn_varlen_func(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -113,7 +114,7 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
@@ -141,7 +142,8 @@ def flash_attn_with_kvcache(
     if cache_seqlens is None and not appends:
         cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
     if isinstance(cache_seqlens, int):
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+        length = check.integer("cache_seqlens", cache_seqlens, MAX_KV_LEN)
+        cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
     lens = check.shape("cache_seqlens", cache_seqlens, "seqs")
     keys = paged_keys(check, k_cache, v_cache, lens, block_table, "_cache")
     if cache_leftpad is not None:

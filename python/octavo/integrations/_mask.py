@@ -99,6 +99,8 @@ def make_mask(
         shared = attention_mask.shape[:1] == (1,)
         Check("octavo").shape("attention_mask", attention_mask, 1 if shared else batch_size, "keys")
     q_offset, kv_offset, sizes = int(q_offset), int(kv_offset), (batch_size, q_length, kv_length)
+    if 0 in sizes:  # One sequence, of padding.
+        return Mask(whole_rows([(0, 0)], 0, 0, (None, None)), *sizes)
     window, position = _window(mask_function, local_size), q_offset - kv_offset
     if window is None or position < 0:
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

@@ -55,6 +55,8 @@ def _attention(
     if rows != batch or key.shape[3] != dim:
         check.shape("key", key, batch, "kv_heads", "keys", dim)
         check.shape("value", value, batch, "kv_heads", "keys", "v_head_dim")
+    if 0 in (batch, queries, keys):
+        return query.new_zeros(batch, queries, heads, v_dim), None
 
     mask = attention_mask
     if mask is None:

@@ -1,20 +1,22 @@
 """The loop that joins the scheduler, the model and the sampler."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from transformers import PreTrainedModel
 
 import octavo
+from octavo._limits import MAX_SEQS, MAX_STATE_SLOTS, MAX_TOKENS
 from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
 from octavo.runner._host import Host
 from octavo.runner._model import PagedModel
 from octavo.runner._sampling import Place, Sampler
 from octavo.runner._scheduler import Chunk, Request, Scheduler
-from octavo.runner._settings import KV_DTYPES, MAX_SEQS, Settings, flag, integer, step_sizes
+from octavo.runner._settings import KV_DTYPES, Settings, flag, integer, step_sizes
 from octavo.runner._support import check_model
 
 
@@ -82,9 +84,9 @@ class Runner:
             raise TypeError(f"layout is {layout!r}, but must be an octavo.CacheLayout")
         if kv_dtype is not None and kv_dtype not in KV_DTYPES:
             raise ValueError(f"kv_dtype is {kv_dtype!r}, but must be one of {', '.join(KV_DTYPES)}")
-        speculate = integer("speculate", speculate, at_least=0)
+        speculate = integer("speculate", speculate, at_least=0, at_most=MAX_TOKENS - 1)
         if state_slots is not None:
-            state_slots = integer("state_slots", state_slots, at_least=1 + speculate)
+            state_slots = integer("state_slots", state_slots, 1 + speculate, MAX_STATE_SLOTS)
         buckets, max_tokens = step_sizes(buckets, max_tokens, flag("compile", compile))
         settings = Settings(
             layout=layout,
@@ -171,6 +173,7 @@ class Runner:
         sampler = Sampler(temperature, top_p, seed)
         if not isinstance(prompts, Collection):
             raise TypeError(f"prompts is a {type(prompts).__name__}, but must be a list of prompts")
+        integer("the number of prompts", len(prompts), at_least=0, at_most=MAX_TOKENS)
         requests = [self._request(i, prompt, max_new_tokens) for i, prompt in enumerate(prompts)]
         self.stats = {}
         if not requests or max_new_tokens == 0:
@@ -180,7 +183,9 @@ class Runner:
             stop_tokens = [ends] if isinstance(ends, int) else ends or ()
         if not isinstance(stop_tokens, Iterable):
             raise TypeError(f"stop_tokens is {stop_tokens!r}, but must be a list of token ids")
-        stops = {integer("a stop token", token, at_least=0) for token in stop_tokens}
+        if len(listed := list(islice(stop_tokens, self._vocabulary + 1))) > self._vocabulary:
+            raise ValueError(f"stop_tokens is longer than the vocabulary of {self._vocabulary}")
+        stops = {integer("a stop token", token, at_least=0) for token in listed}
         # The last new token is never fed back, so it takes no slot.
         lengths = [request.limit - 1 for request in requests]
         with ExitStack() as loans:
@@ -193,13 +198,14 @@ class Runner:
             raise TypeError(f"{name} is a {type(prompt).__name__}, but must be a list of token ids")
         tokens = [
             integer(f"{name}[{i}]", token, 0, self._vocabulary - 1, "the vocabulary has ids 0 to")
-            for i, token in enumerate(prompt)
+            for i, token in enumerate(islice(prompt, self._context + 1))
         ]
         if not tokens:
             raise ValueError(f"{name} is empty, but must have at least one token")
         if len(tokens) + max_new_tokens > self._context:
+            count = len(prompt) if isinstance(prompt, Sized) else f"at least {len(tokens)}"
             raise ValueError(
-                f"{name} has {len(tokens)} tokens and max_new_tokens is {max_new_tokens}, "
+                f"{name} has {count} tokens and max_new_tokens is {max_new_tokens}, "
                 f"but the {self._limiter}'s context holds {self._context} in all"
             )
         return Request(index, tokens, len(tokens), len(tokens) + max_new_tokens)

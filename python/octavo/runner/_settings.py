@@ -8,9 +8,9 @@ from itertools import islice
 import torch
 
 import octavo
+from octavo._limits import MAX_TOKENS
 
 BLOCK_SIZE = 16
-MAX_TOKENS, MAX_SEQS = 2**24, 2**20  # Of any Plan.
 _MAX_BUCKETS = 2**20
 PLAIN_KV_DTYPES = ("float32", "bfloat16", "float16")
 KV_DTYPES = (*PLAIN_KV_DTYPES, "fp8", "nvfp4")
