@@ -11,11 +11,12 @@ void throw_fault(const Check& check, const Fault& fault) {
   const char* const skipped = "; that sequence was treated as padding";
   const char* const ended = "; that sequence and all later ones were treated as padding";
   const auto out_of_range = [&](const char* name, const char* limit) {
-    check.fail(Name(name, index), " is ", value, ", but must be from 0 to ", bound, limit, skipped);
+    check.fail(Name(name, fault.index), " is ", fault.value, ", but must be from 0 to ",
+               fault.bound, limit, skipped);
   };
   const auto past_the_pool = [&](const char* name) {
-    check.fail(Name(name, index), " is ", value, ", but must be below num_slots, ", bound + 1,
-               skipped);
+    check.fail(Name(name, fault.index), " is ", fault.value, ", but must be below num_slots, ",
+               fault.bound + 1, skipped);
   };
   switch (static_cast<Fault::Kind>(kind)) {
     case Fault::kNone:

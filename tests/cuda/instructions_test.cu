@@ -108,9 +108,9 @@ struct Matrices : Warp {
       const auto element = [&](const auto& all) {
         return all[lane][matrix] << (n % 2 ? 0 : 16) >> 16;
       };
-      expect("ldmatrix", n, element(result.plain), start((8 * matrix) + (lane / 4)) + along);
-      expect("ldmatrix.trans", n, element(result.transposed),
-             start((8 * matrix) + along) + (lane / 4));
+      const int across = lane / 4;
+      expect("ldmatrix", n, element(result.plain), start((8 * matrix) + across) + along);
+      expect("ldmatrix.trans", n, element(result.transposed), start((8 * matrix) + along) + across);
     }
   }
 };
