@@ -147,7 +147,9 @@ struct Visibility {
   [[nodiscard]] OCTAVO_PORTABLE constexpr KeyMask seen(std::int32_t query, KeyRange keys) const {
     const KeyMask reached = mask_of(reach(query), keys);
     if (sequence.branches == 0) return reached;
-    KeyMask lineage = mask_of(local_keys(shard, 0, sequence.context()), keys);
+    // A tree hides only its own keys. With q_starts, a range may reach keys that come after them.
+    const std::int32_t end = sequence.context() + sequence.query_len;
+    KeyMask lineage = ~mask_of(local_keys(shard, sequence.context(), end), keys);
     for (std::int32_t node = query; node >= 0; node = marks[node].parent) {
       const std::int32_t position = sequence.context() + node;
       lineage |= mask_of(local_keys(shard, position, position + 1), keys);

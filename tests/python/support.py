@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -35,7 +36,12 @@ LARGEST_HEAD = pick(576, 256)
 
 def raw(tensor):
     """The bytes of a tensor, for comparisons that NaN and -0 cannot fool."""
-    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+    return tensor.contiguous().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def poisoned(tensor):
+    """Which rows hold nothing but the 0xff that Memory starts with."""
+    return tensor.view(torch.uint8).amin(-1) == 0xFF
 
 
 class Memory:
@@ -51,8 +57,8 @@ class Memory:
 
     def check_guards(self):
         for buffer in self.buffers:
-            assert (buffer[:GUARD] == 0xFF).all()
-            assert (buffer[-GUARD:] == 0xFF).all()
+            data = buffer.numpy()
+            assert data[:GUARD].tobytes() == data[-GUARD:].tobytes() == b"\xff" * GUARD
 
     def snapshot(self):
         return [raw(buffer) for buffer in self.buffers]
@@ -91,11 +97,12 @@ class Step:
         kv_scales=None,
         kv_format=None,
         shard=(0, 1, 1),
+        memory=None,
         **variant,
     ):
         self.seqs, self.causal = seqs, causal
         self.q_starts, self.kv_starts = q_starts, kv_starts
-        self.memory = memory = Memory()
+        self.memory = memory = memory or Memory()
         self.variant, self.ranges, self.trees = variant, ranges, trees or {}
         self.shard, self.kv_format = shard, kv_format or (kv_scales and "fp8_e4m3")
         self.spec = self.make_spec(heads, dims, block_size, dtype)
@@ -152,10 +159,16 @@ class Step:
             unseen = torch.bincount(places // block_size, seen) == 0
             self.table[i, : counts[i]][unseen] = WILD_PAGE
             self.q[self.rows(i)] = q
-            if 0 < query_len <= kv_len:
-                self.k[self.rows(i)], self.v[self.rows(i)] = k[-query_len:], v[-query_len:]
-                context = int(owned[:-query_len].sum())
-                self.slots += (pages * block_size + places % block_size)[context:].tolist()
+            if query_len:
+                slots = torch.full((kv_len,), -1)
+                slots[owned] = pages * block_size + places % block_size
+                own = self.positions(i)[0][:, 0]
+                is_key = (self.kv_start(i) <= own) & (own < kv_len)
+                for new, keys in ((self.k, k), (self.v, v)):
+                    new[self.rows(i)][is_key] = keys[own[is_key]]
+                self.slots += (
+                    torch.full_like(own, -1).masked_scatter(is_key, slots[own[is_key]]).tolist()
+                )
             self.data.append((q, *(value for _, value in encoded)))
 
     def make_spec(self, heads, dims, block_size, dtype):
@@ -174,7 +187,7 @@ class Step:
 
     def owned(self, kv_len):
         rank, world, interleave = self.shard
-        return torch.arange(kv_len) // interleave % world == rank
+        return torch.from_numpy(np.arange(kv_len) // interleave % world == rank)
 
     def rows(self, seq):
         start = sum(self.query_lens[:seq])
@@ -211,17 +224,25 @@ class Step:
             lineage = torch.eye(query_len, dtype=torch.bool)
             for node in range(1, query_len):
                 lineage[node] |= lineage[parents[node]]
-            see[:, -query_len:] &= lineage
-        return see & (j >= (self.kv_starts[seq] if self.kv_starts else 0))
+            own = see[:, int(p[0]) : int(p[0]) + query_len]
+            own &= lineage[:, : own.shape[1]]
+        return see & (j >= self.kv_start(seq))
+
+    def kv_start(self, seq):
+        return self.kv_starts[seq] if self.kv_starts else 0
 
     def parents(self, seq):
         return self.trees.get(seq, list(range(-1, self.query_lens[seq] - 1)))
 
     def erase_own_keys(self):
         """Take the step's own keys and values out of the cache again, for append to write."""
-        for slot in self.slots:
-            for cache in (self.k_cache, self.v_cache):
-                cache[divmod(slot, self.spec.block_size)].view(torch.uint8).fill_(0xFF)
+        for cache in self.caches().values():
+            cache.view(torch.uint8)[self.own_places()] = 0xFF
+
+    def own_places(self):
+        """The pages and rows that append writes."""
+        slots = torch.tensor([slot for slot in self.slots if slot >= 0], dtype=torch.int64)
+        return slots // self.spec.block_size, slots % self.spec.block_size
 
     def plan(self, **limits):
         return octavo.Plan(self.spec, **self.limits | limits)
@@ -276,8 +297,8 @@ class Step:
         if (slopes := self.options["alibi_slopes"]) is not None:
             distance = torch.sub(*self.positions(seq)).abs()
             scores -= torch.as_tensor(slopes).to(wide)[:, None, None] * distance
-        scores += self.counts(seq).to(wide).log()
-        scores[:, ~self.visible(seq)] = -math.inf
+        counts = self.counts(seq)
+        scores = (scores + counts.to(wide).log()).masked_fill(counts == 0, -math.inf)
         if (sinks := self.options["sinks"]) is not None:
             column = torch.as_tensor(sinks).to(wide)[:, None, None].expand(-1, query_len, 1)
             scores = torch.cat([scores, column], dim=-1)

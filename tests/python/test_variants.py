@@ -256,6 +256,15 @@ def test_starts_move_the_queries_and_hide_left_padding(causal, window):
     assert raw(out) == raw(step.out)
 
 
+@pytest.mark.parametrize("heads", [(2, 2), (32, 1)])
+def test_a_tree_does_not_hide_a_range_that_reaches_past_it(heads):
+    options = {"trees": {0: [-1, 0, 0]}, "q_starts": [2], "ranges": [[(3, 7)]]}
+    step = Step([(3, 9)], heads=heads, ramp=True, **options).run()
+    # The tree is keys 2 to 4. Each leaf sees 0 to 7, but for the other leaf.
+    assert step.lse[:3, 0].exp().tolist() == pytest.approx([3, 7, 7])
+    step.check()
+
+
 def test_append_leaves_out_the_tokens_of_left_and_right_padding():
     k = torch.arange(1.0, 9).view(8, 1, 1).expand(8, 1, 8).to(torch.bfloat16).contiguous()
     caches = [torch.zeros(2, 2, 1, 8, dtype=k.dtype) for _ in "kv"]
