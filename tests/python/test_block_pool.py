@@ -282,9 +282,7 @@ class Engine:
     def tokens(self, count):
         return tuple(self.rng.choices((0, 1), (5, 1), k=count))
 
-    def admit(self, request):
-        prompt = self.rng.choice(self.history[-20:])[:24] + self.tokens(self.rng.randint(1, 6))
-        limit = self.rng.choice((None, self.rng.randrange(20)))
+    def admit(self, request, prompt, limit):
         expected = self.pool.lookup(prompt, limit)
         hit = self.pool.admit(request, prompt, limit)
         ends = range(0, len(prompt) if limit is None else min(len(prompt), limit + 1), 4)
@@ -327,12 +325,14 @@ class Engine:
                 self.texts[request] += (token,)
                 self.kv[row[position // 2], position % 2] = self.texts[request]
 
-    def step(self, requests):
+    def step(self, requests, given=()):
+        """Each request goes on with the `given` tokens, or with random ones, and then drafts."""
         new, drafts, ends = {}, [], {}
         for request in requests:
             certain, guessed = self.rng.choice((1, 1, 3, 9)), self.rng.randint(0, self.speculate)
+            certain = len(given) or certain
             if self.reserve(request, certain + self.speculate):
-                new[request] = self.tokens(certain + guessed)
+                new[request] = given + self.tokens(certain + guessed - len(given))
                 drafts.append(guessed)
                 ends[request] = len(self.texts[request]), len(self.texts[request]) + certain
         if not new:
@@ -351,6 +351,16 @@ class Engine:
             self.known.update(text[:end] for end in range(0, len(text) + 1, 4))
             self.history.append(text)
 
+    def cuts(self, request):
+        """The fewest and the most tokens that truncate can be asked to keep."""
+        length = len(self.texts[request])
+        return max(length - self.window + 1, 0) // 4 * 4, length
+
+    def free(self, request):
+        self.pool.free(request)
+        del self.texts[request]
+        self.running.discard(request)
+
     def truncate(self, request, n):
         kept = self.pool.truncate(request, n)
         assert kept == n or (kept < n and kept % 4 == 0)
@@ -368,18 +378,19 @@ class Engine:
         for _ in range(actions):
             request, action = self.rng.randrange(5), self.rng.random()
             if request not in self.texts:
-                self.admit(request)
+                start = self.rng.choice(self.history[-20:])[:24]
+                prompt = start + self.tokens(self.rng.randint(1, 6))
+                self.admit(request, prompt, self.rng.choice((None, self.rng.randrange(20))))
             elif action < 0.3:
-                self.pool.free(request)
-                del self.texts[request]
-                self.running.discard(request)
+                self.free(request)
             elif action < 0.3 + truncating:
-                length = len(self.texts[request])
-                first = max(length - self.window + 1, 0) // 4 * 4
-                self.truncate(request, self.rng.randint(first, length))
+                self.truncate(request, self.rng.randint(*self.cuts(request)))
             else:
                 self.step(self.rng.sample(list(self.texts), min(3, len(self.texts))))
             self.check()
+        return self.finish()
+
+    def finish(self):
         for request in self.texts:
             self.pool.free(request)
         assert self.pool.free_blocks == self.layout.kv_blocks

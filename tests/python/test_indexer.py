@@ -32,10 +32,14 @@ class IndexerStep(MlaStep):
     def key(self, k, v):
         return k.round() if self.coarse else k
 
-    def run(self, binding=None):
-        (binding or self.bind()).run(self.q, self.weights, self.kv_cache, out=self.out)
-        self.memory.check_guards()
-        return self
+    def caches(self):
+        return {"k_cache": self.kv_cache}
+
+    def append_arguments(self):
+        return {"k": self.kv, **self.caches()}
+
+    def run_arguments(self):
+        return {"q": self.q, "weights": self.weights, **self.caches(), "out": self.out}
 
     def scores(self, seq):
         products = self.q[self.rows(seq)].double() @ self.data[seq][1][:, 0].T

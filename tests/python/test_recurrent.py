@@ -101,8 +101,8 @@ class Case:
     state from its number. Every other row and slot is NaN. Inputs are strided slices.
     """
 
-    def __init__(self, layer, seqs, *, slots=8, padding=2, out_dtype=None, **batch):
-        self.layer, self.seqs, self.memory = layer, seqs, Memory()
+    def __init__(self, layer, seqs, *, slots=8, padding=2, out_dtype=None, memory=None, **batch):
+        self.layer, self.seqs, self.memory = layer, seqs, memory or Memory()
         lens = [query_len for query_len, _ in seqs]
         self.batch = {"query_lens": lens, "state_slots": [slot for _, slot in seqs], **batch}
         self.starts = [0, *itertools.accumulate(lens)]
@@ -168,11 +168,11 @@ class Case:
                 saved[save] = state
         return out, {slot: state for slot, state in saved.items() if slot >= 0}
 
-    def check(self):
+    def check(self, run=run):
         """Run, with at most 3 times the error of plain float32 code, and no other slot changed."""
         (out, saved), (rough_out, rough) = self.plain(torch.float64), self.plain(torch.float32)
         before = self.state.clone()
-        self.run()
+        run(self)
         results = [(self.state[slot], state, rough[slot]) for slot, state in saved.items()]
         for got, exact, plain in [(self.out, out, rough_out), *results]:
             if exact.numel():
@@ -200,10 +200,13 @@ def layers(dtype=torch.float32):
 
 
 each_layer = pytest.mark.parametrize("layer", layers(), ids=repr)
+each_layer_and_dtype = pytest.mark.parametrize(
+    "layer", [x for dtype in DTYPES for x in layers(dtype)], ids=repr
+)
 MIXED = [(1, 5), (70, 0), (0, WILD), (2, -1), (4, 3), (33, 6)]
 
 
-@pytest.mark.parametrize("layer", [x for dtype in DTYPES for x in layers(dtype)], ids=repr)
+@each_layer_and_dtype
 def test_a_mixed_batch_matches_the_reference(layer):
     case = Case(layer, MIXED, has_state=[True, True, True, True, False, True]).check()
     wide = Case(layer, MIXED, has_state=case.batch["has_state"], out_dtype=torch.float32)
@@ -249,14 +252,14 @@ def test_model_sizes_and_limits(layer):
     Case(layer, [(1, 1), (35, 0)], slots=3).check()
 
 
-@each_layer
+@each_layer_and_dtype
 @pytest.mark.parametrize("query_len", [1, 5])
 def test_a_padding_sequence_touches_no_slot(layer, query_len):
     padded = Case(layer, [(query_len, 1), (query_len, -1)], slots=4).check()
     assert padded.bits(0) == Case(layer, [(query_len, 1)], padding=0).run().bits(0)
 
 
-@each_layer
+@each_layer_and_dtype
 def test_stale_rows_past_num_seqs_are_padding(layer):
     seqs = [(1, 0), (1, 1), (1, 2), (1, 0)]
     stale = Case(layer, seqs, num_seqs=2).check()
@@ -287,7 +290,7 @@ def test_bits_depend_on_neither_chunks_nor_saves(layer):
     assert chunked.bits(0) == whole.bits(0)
 
 
-@each_layer
+@each_layer_and_dtype
 @pytest.mark.parametrize("kept", [1, 2, 3, 4])
 def test_rejected_drafts_leave_no_trace(layer, kept):
     verified, plain = Case(layer, [(5, 0)]), Case(layer, [(5, 0)])
