@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPE, DTYPES, LARGEST_HEAD, Memory, Step, cheaper, pick, raw
+from support import DTYPE, DTYPES, LARGEST_HEAD, Memory, MlaStep, Step, cheaper, pick, raw
 
 pytestmark = pytest.mark.any_device
 
@@ -45,6 +45,16 @@ def test_nan_in_padded_tokens():
 @pytest.mark.parametrize("heads", [1, 4, 12])
 def test_head_counts_that_do_not_fill_a_tile(heads):
     Step([(1, 70)], heads=(heads, 1), dims=WIDE).run().check()
+
+
+@pytest.mark.parametrize("heads", [1, 4, 12])
+def test_a_few_mla_heads_agree_with_the_same_heads_of_sixteen(heads):
+    sixteen, few = MlaStep([(1, 70)]).run(), MlaStep([(1, 70)], heads=heads)
+    few.q[0], few.kv_cache[:] = sixteen.q[0, :heads], sixteen.kv_cache
+    few.data = [(few.q[:1], *sixteen.data[0][1:])]
+    few.run().check()
+    torch.testing.assert_close(few.out, sixteen.out[:, :heads])
+    torch.testing.assert_close(few.lse, sixteen.lse[:, :heads])
 
 
 def test_a_padding_row_whose_table_names_a_live_page_writes_nothing():
@@ -128,9 +138,10 @@ def test_k_and_v_as_views_of_one_buffer():
     assert (out == 19.5).all()
 
 
-def test_merging_parts_that_saw_no_key():
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_merging_parts_that_saw_no_key(dtype):
     def state(out, lse):
-        return torch.full((1, 1, 64), out, dtype=DTYPE), torch.full((1, 1), lse)
+        return torch.full((1, 1, 64), out, dtype=dtype), torch.full((1, 1), lse)
 
     def merge(*states):
         return octavo.merge_states(*zip(*states, strict=True))
