@@ -65,18 +65,19 @@ class Path:
 
 
 def paths(*layers):
-    """The quick suite takes bfloat16 and short contexts."""
+    """The quick suite takes bfloat16 and short contexts, and the emulator a few long ones."""
     formats = {"attention": ["fp8_e4m3", *pick(["nvfp4"], [])]}
     cases = []
     for layer in layers:
         storages = [(None, dtype) for dtype in DTYPES]
         storages += [(name, torch.bfloat16) for name in formats.get(layer, ["fp8_ds_mla"])]
         for storage, tile, context in itertools.product(storages, GROUPS, ["short", "long"]):
-            path = Path(layer, *storage, tile, context)
-            is_quick = path.dtype == torch.bfloat16 and context == "short"
-            cases.append(
-                pytest.param(path, id=str(path), marks=[pytest.mark.slow] * (not is_quick))
-            )
+            path, marks = Path(layer, *storage, tile, context), []
+            if path.keys or path.dtype != torch.bfloat16:
+                marks.append(pytest.mark.slow)
+            if path.keys and (storage, tile) != ((None, torch.float16), "narrow"):
+                marks.append(pytest.mark.large)
+            cases.append(pytest.param(path, id=str(path), marks=marks))
     return pytest.mark.parametrize("path", cases)
 
 

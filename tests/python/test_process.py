@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +14,10 @@ import octavo
 from support import Step
 
 
-def python(code, **environment):
+def python(code, timeout=120, **environment):
     command = [sys.executable, "-c", code]
     return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
     )
 
 
@@ -116,3 +117,18 @@ def test_the_environment_caps_the_isa():
     assert (
         "OCTAVO_ISA is 'mmx', but must be one of portable" in python(code, OCTAVO_ISA="mmx").stderr
     )
+
+
+@pytest.mark.slow
+def test_the_fault_cases_on_every_other_isa_of_this_processor():
+    code = "import octavo; print(octavo.cpu_isa())"
+    built = python(code, OCTAVO_ISA="?").stderr.partition("one of ")[2].replace(",", " ").split()
+    present = {python(code, OCTAVO_ISA=name).stdout.strip() for name in built}
+    assert {"portable", octavo.cpu_isa()} <= present
+    suites = ["fault_cases", "fault_neighbours", "recurrent", "properties", "unreadable_padding"]
+    files = [str(Path(__file__).with_name(f"test_{suite}.py")) for suite in suites]
+    arguments = ["-q", "-m", "not (slow and large)", *files]
+    code = f"import pytest; raise SystemExit(pytest.main({arguments}))"
+    for isa in present - {octavo.cpu_isa()}:
+        result = python(code, timeout=1200, OCTAVO_ISA=isa)
+        assert result.returncode == 0, f"{isa}: {result.stdout}"

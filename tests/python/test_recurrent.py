@@ -411,3 +411,12 @@ def test_a_subnormal_input_counts_alike_in_prefill_and_decode():
     state = torch.zeros(1, 1, 1)
     steps = [octavo.causal_conv1d(row, weight, state, [1], [0]) for row in x.split(1)]
     assert torch.equal(torch.cat(steps), whole)
+
+
+def test_every_finite_half_passes_unchanged():
+    """Its subnormals are normal in float32, so they are not among those that x86 flushes."""
+    x = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).view(31, 1024)
+    weight, state = torch.ones(1024, 1, dtype=x.dtype), torch.empty(1, 0, 1024)
+    for out in (torch.empty_like(x), torch.empty(x.shape)):
+        octavo.causal_conv1d(x, weight, state, [31], [0], out=out)
+        assert raw(out) == raw(x.to(out.dtype))

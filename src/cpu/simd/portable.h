@@ -38,17 +38,23 @@ inline Vec load(const float* from) {
 
 inline Vec load(const BFloat16* from) { return float_of(load_halves(from) << 16); }
 
-// With a half's fields moved to a float's, its value is 2^112 too small, subnormal or not.
+// From a half's exponent and fraction, moved to a float's. No step has a subnormal float, which the
+// recurrent kernels would take as 0.
+inline Vec half_magnitude(Bits fields) {
+  const Vec normal = float_of(fields + (112U << 23));
+  return normal < 0x1p-14F ? (normal + normal) - 0x1p-14F : normal;
+}
+
 inline Vec load(const Float16* from) {
   const Bits half = load_halves(from);
-  const Vec magnitude = float_of((half & 0x7fff) << 13) * 0x1p112F;
+  const Vec magnitude = half_magnitude((half & 0x7fff) << 13);
   const Bits special = reinterpret_cast<Bits>(magnitude >= 0x1p16F) & 0x7f800000;
   return float_of(bits_of(magnitude) | special | ((half & 0x8000) << 16));
 }
 
 inline Vec load(const Float8* from) {
   const Bits code{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
-  const Vec magnitude = float_of((code & 0x7f) << 20) * 0x1p112F;
+  const Vec magnitude = half_magnitude((code & 0x7f) << 20);
   const Bits nan = reinterpret_cast<Bits>((code & 0x7f) == 0x7f);
   return float_of(bits_of(magnitude) | nan | ((code & 0x80) << 24));
 }
