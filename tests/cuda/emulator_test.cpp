@@ -169,7 +169,8 @@ TEST(Emulator, ACaptureRunsOnlyWhenReplayedAndRefusesToWait) {
   static int threads_run = 0;
   using Counter = Lambda<[](Numbers&, Floats*, int) { ++threads_run; }>;
   emulator::begin_capture();
-  EXPECT_THROW(launch<Counter>(), std::runtime_error);
+  EXPECT_THROW(launch<Counter>(), std::invalid_argument);
+  EXPECT_NE(cudaStreamSynchronize(nullptr), cudaSuccess);
   const emulator::Graph graph = emulator::end_capture();
   for (int replays = 0; replays < 3; ++replays) {
     ASSERT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
