@@ -11,7 +11,6 @@
 #include "cpu/operations.h"
 #include "cpu/tiling.h"
 #include "cuda/operations.h"
-
 #include "octavo/runtime.h"
 
 namespace octavo {

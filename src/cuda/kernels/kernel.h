@@ -44,13 +44,6 @@ OCTAVO_DEVICE void report(Seal* seal, const Fault& fault) {
 }
 
 /// One element of a float32, bfloat16 or float16 array.
-OCTAVO_DEVICE float load_float(const void* at, DType dtype) {
-  if (dtype == DType::kFloat32) return ptx::load<float>(at);
-  const auto bits = ptx::load<std::uint16_t>(at);
-  return dtype == DType::kBFloat16 ? ptx::widen<DType::kBFloat16>(bits)
-                                   : ptx::widen<DType::kFloat16>(bits);
-}
-
 OCTAVO_DEVICE void store_float(void* at, DType dtype, float value) {
   if (dtype == DType::kFloat32) return ptx::store(at, value);
   ptx::store(at, static_cast<std::uint16_t>(dtype == DType::kBFloat16
