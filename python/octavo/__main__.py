@@ -1,5 +1,5 @@
 """``python -m octavo`` is the ``octavo`` command."""
 
-from octavo.cli import main
+from octavo._cli import main
 
 main()

@@ -103,7 +103,7 @@ def pretrained():
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Run the command; return its exit code or message, its stdout and its stderr."""
-    from octavo.cli import main
+    from octavo._cli import main
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])

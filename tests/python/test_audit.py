@@ -7,8 +7,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from octavo._cli import app
 from octavo.audit._worker import Job, work
-from octavo.cli import app
 
 LAYOUT = "layout --kv-blocks 1003 --kv-block-size 640 --kernel-block-size 128"
 
@@ -94,7 +94,7 @@ def test_layout(arguments, status, text):
 
 
 def test_layout_needs_no_torch():
-    program = "import sys; sys.modules['torch'] = None; from octavo.cli import main; main()"
+    program = "import sys; sys.modules['torch'] = None; from octavo._cli import main; main()"
     arguments = f"audit {LAYOUT} --pad-block 1003 --json".split()
     result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
     report = json.loads(result.stdout)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from octavo.bench import attention, latent
-from octavo.bench.cases import Case
-from octavo.bench.contenders import WrongResultError
-from octavo.bench.measure import measure
-from octavo.bench.pool import Pool
-from octavo.bench.report import report
-from octavo.bench.shapes import IndexerShape, MlaShape, PoolShape, RecurrentShape, Shape
+from octavo._bench import attention, latent
+from octavo._bench.cases import Case
+from octavo._bench.contenders import WrongResultError
+from octavo._bench.measure import measure
+from octavo._bench.pool import Pool
+from octavo._bench.report import report
+from octavo._bench.shapes import IndexerShape, MlaShape, PoolShape, RecurrentShape, Shape
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ from transformers import PreTrainedTokenizerFast
 
 import octavo
 from models import needs_gpu, tiny_model
-from octavo.cli.loading import encode
-from octavo.cli.prompts import read_prompts
-from octavo.cli.streaming import Answer
-from octavo.cli.terminal import printable
+from octavo._cli.loading import encode
+from octavo._cli.prompts import read_prompts
+from octavo._cli.streaming import Answer
+from octavo._cli.terminal import printable
 from octavo.runner import Runner, Update
 
 
@@ -284,7 +284,7 @@ def test_ctrl_c_ends_bench_quietly(cli, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("octavo.bench.measure.Contest.take_turns", interrupt)
+    monkeypatch.setattr("octavo._bench.measure.Contest.take_turns", interrupt)
     assert cli("bench", "decode b1 2048", "--pool-mib", 32) == (130, "", "")
 
 

@@ -10,10 +10,10 @@ import torch
 import octavo
 from fake_gpu import FakeGpu
 from models import check_against_eager, random_prompts, tiny_model
-from octavo.bench import attention, gpu
-from octavo.bench.cases import GPU_CASES
-from octavo.bench.measure import Timing
-from octavo.bench.shapes import MlaShape, RecurrentShape
+from octavo._bench import attention, gpu
+from octavo._bench.cases import GPU_CASES
+from octavo._bench.measure import Timing
+from octavo._bench.shapes import MlaShape, RecurrentShape
 from octavo.runner import Runner
 from octavo.runner._support import MODEL_TYPES
 
@@ -156,7 +156,7 @@ SMALL_CASES = tuple(
 
 @pytest.fixture
 def bench(fake, monkeypatch, cli):
-    command = sys.modules["octavo.cli.bench"]
+    command = sys.modules["octavo._cli.bench"]
     monkeypatch.setattr(command, "GPU_CASES", SMALL_CASES)
     monkeypatch.setattr(command, "find_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(gpu, "_COPY_BYTES", 1 << 16)

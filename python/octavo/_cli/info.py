@@ -6,7 +6,7 @@ from typing import Any
 
 import octavo
 from octavo import _core
-from octavo.cli.terminal import JsonFlag, print_json
+from octavo._cli.terminal import JsonFlag, print_json
 
 _CUDA_NOTE = "The CUDA back end has been compiled and emulated but has not run on a GPU."
 

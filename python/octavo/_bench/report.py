@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from octavo.bench.measure import Measurement, Timing
+from octavo._bench.measure import Measurement, Timing
 
 # No kernel can be asked for more than the machine has left.
 _AT_THE_LIMIT = 0.8

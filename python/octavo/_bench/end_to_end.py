@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from octavo.bench.implementations import Row, against_sdpa
+from octavo._bench.implementations import Row, against_sdpa
 from octavo.runner import Runner
 from octavo.runner._cache import KvCache
 from octavo.runner._model import PagedModel

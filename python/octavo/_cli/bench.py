@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from octavo._limits import MAX_KV_LEN
-from octavo.bench.cases import CASES, GPU_CASES, Case
-from octavo.cli.info import facts
-from octavo.cli.terminal import (
+from octavo._bench.cases import CASES, GPU_CASES, Case
+from octavo._cli.info import facts
+from octavo._cli.terminal import (
     Device,
     JsonFlag,
     Threads,
@@ -22,11 +21,12 @@ from octavo.cli.terminal import (
     print_json,
     use_threads,
 )
+from octavo._limits import MAX_KV_LEN
 
 if TYPE_CHECKING:
     import torch
 
-    from octavo.bench.report import Figure, Result
+    from octavo._bench.report import Figure, Result
 
 
 def bench(
@@ -79,15 +79,15 @@ def bench(
     cases = _choose_cases(CASES, names)
     if plot:
         # Whatever is missing shows before minutes of measuring.
-        from octavo.bench.plot import plot as draw
+        from octavo._bench.plot import plot as draw
 
         if not picture.parent.is_dir() or picture.suffix not in (".png", ".svg", ".pdf"):
             raise ValueError(
                 f"--picture is {picture}, but must be a .png, .svg or .pdf in a folder that exists"
             )
 
-    from octavo.bench.measure import measure
-    from octavo.bench.report import report
+    from octavo._bench.measure import measure
+    from octavo._bench.report import report
 
     machine = facts()
     result = report(measure(cases, rounds, (pool_mib or 1024) << 20, _progress()))
@@ -108,7 +108,7 @@ def bench(
 def _bench_gpu(
     cases: list[Case], rounds: int, pool_bytes: int, device: "torch.device", as_json: bool
 ) -> None:
-    from octavo.bench.gpu import measure_gpu
+    from octavo._bench.gpu import measure_gpu
 
     result, gpu = (
         measure_gpu(cases, rounds, pool_bytes, device, _progress()),
@@ -159,8 +159,8 @@ def _bench_model(name: str, names: list[str] | None, context: int | None, as_jso
     from rich.console import Console
     from rich.table import Table
 
-    from octavo.bench.end_to_end import PARTS, corpus
-    from octavo.cli.loading import load
+    from octavo._bench.end_to_end import PARTS, corpus
+    from octavo._cli.loading import load
 
     parts = _choose(list(PARTS), names)
     model, tokenizer = load(name, "float32")

@@ -6,8 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from octavo.cli.prompts import Prompt
-from octavo.cli.terminal import printable
+from octavo._cli.prompts import Prompt
+from octavo._cli.terminal import printable
 from octavo.runner import Update
 
 

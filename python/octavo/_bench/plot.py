@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from octavo.bench.report import Report
+from octavo._bench.report import Report
 
 
 def plot(report: Report, title: str, path: Path) -> None:

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from octavo import CacheLayout
+from octavo._cli.terminal import JsonFlag, print_json, printable
 from octavo.audit._layout import LayoutReport, audit_layout
 from octavo.audit._report import EXIT_CODES, Report, Verdict
-from octavo.cli.terminal import JsonFlag, print_json, printable
 
 _EXIT = "Exit status 0 means safe, 1 a fault, and 2 that it could not judge."
 _LAYOUT = (

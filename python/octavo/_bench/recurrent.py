@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import octavo
-from octavo.bench.contenders import Call, bind, check_close, seeded
-from octavo.bench.pool import Pool
-from octavo.bench.shapes import RecurrentShape
+from octavo._bench.contenders import Call, bind, check_close, seeded
+from octavo._bench.pool import Pool
+from octavo._bench.shapes import RecurrentShape
 
 _MAMBA2_CHUNK = 256
 

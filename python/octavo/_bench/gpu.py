@@ -7,14 +7,14 @@ from functools import partial
 
 import torch
 
+from octavo._bench.attention import torch_back_ends
+from octavo._bench.cases import Case
+from octavo._bench.contenders import Call
+from octavo._bench.measure import Contest, Timing
+from octavo._bench.pool import Pool
+from octavo._bench.report import Figure, Result, compared
+from octavo._bench.shapes import Shape
 from octavo._graphs import Recorder
-from octavo.bench.attention import torch_back_ends
-from octavo.bench.cases import Case
-from octavo.bench.contenders import Call
-from octavo.bench.measure import Contest, Timing
-from octavo.bench.pool import Pool
-from octavo.bench.report import Figure, Result, compared
-from octavo.bench.shapes import Shape
 
 # Each call of a graph has its own layer or keys, and together they far exceed any L2.
 _CALLS = 8

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 import octavo
-from octavo.bench.contenders import Call, WrongResultError
-from octavo.bench.pool import Pool
-from octavo.bench.shapes import PoolShape
+from octavo._bench.contenders import Call, WrongResultError
+from octavo._bench.pool import Pool
+from octavo._bench.shapes import PoolShape
 
 _BLOCK_SIZE = 16
 

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModel, DynamicCache, PreTrainedModel, StaticCache
 
 import octavo
-from octavo.bench.contenders import check_close
-from octavo.bench.measure import keep_freed_memory
+from octavo._bench.contenders import check_close
+from octavo._bench.measure import keep_freed_memory
 
 Row = dict[str, str | float]
 

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 import octavo
 from octavo import _core
-from octavo.bench import attention, block_pool, latent, recurrent, shapes
-from octavo.bench.cases import Case
-from octavo.bench.contenders import Call
-from octavo.bench.pool import Pool
+from octavo._bench import attention, block_pool, latent, recurrent, shapes
+from octavo._bench.cases import Case
+from octavo._bench.contenders import Call
+from octavo._bench.pool import Pool
 
 _BURST_SECONDS = 0.03
 _PROBE_BYTES = 256 << 20

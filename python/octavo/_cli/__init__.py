@@ -6,11 +6,11 @@ import sys
 
 import typer
 
-from octavo.cli.audit import audit
-from octavo.cli.bench import bench
-from octavo.cli.generate import generate
-from octavo.cli.info import info
-from octavo.cli.terminal import printable
+from octavo._cli.audit import audit
+from octavo._cli.bench import bench
+from octavo._cli.generate import generate
+from octavo._cli.info import info
+from octavo._cli.terminal import printable
 
 _EXTRAS = {
     "torch": "torch",

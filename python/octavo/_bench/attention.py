@@ -13,9 +13,9 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import octavo
-from octavo.bench.contenders import Call, WrongResultError, bind, check_close, seeded
-from octavo.bench.pool import Pool
-from octavo.bench.shapes import Shape
+from octavo._bench.contenders import Call, WrongResultError, bind, check_close, seeded
+from octavo._bench.pool import Pool
+from octavo._bench.shapes import Shape
 
 _log = logging.getLogger("octavo.bench")
 _MAX_LAYERS = 4096

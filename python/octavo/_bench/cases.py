@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from octavo.bench.shapes import AnyShape, IndexerShape, MlaShape, PoolShape, RecurrentShape, Shape
+from octavo._bench.shapes import AnyShape, IndexerShape, MlaShape, PoolShape, RecurrentShape, Shape
 
 _CONTEXTS = (2048, 8192, 27000)
 

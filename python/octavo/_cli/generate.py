@@ -11,9 +11,8 @@ from typing import Annotated
 import typer
 
 import octavo
-from octavo._limits import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
-from octavo.cli.prompts import Prompt, read_prompts
-from octavo.cli.terminal import (
+from octavo._cli.prompts import Prompt, read_prompts
+from octavo._cli.terminal import (
     Device,
     JsonFlag,
     Threads,
@@ -22,6 +21,7 @@ from octavo.cli.terminal import (
     print_json,
     use_threads,
 )
+from octavo._limits import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
 
 _BUILT_IN_PROMPTS: list[Prompt] = [
     "Why is the sky blue? Answer in two sentences.",
@@ -145,8 +145,8 @@ def generate(
         logging.basicConfig(format="%(message)s")
         logging.getLogger("octavo").setLevel(logging.INFO)
 
-    from octavo.cli.loading import encode, load
-    from octavo.cli.streaming import Answer, Display
+    from octavo._cli.loading import encode, load
+    from octavo._cli.streaming import Answer, Display
     from octavo.runner import Runner
     from octavo.runner._settings import BLOCK_SIZE
 

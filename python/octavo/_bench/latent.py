@@ -9,9 +9,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import octavo
-from octavo.bench.contenders import Call, WrongResultError, bind, check_close, seeded
-from octavo.bench.pool import Pool
-from octavo.bench.shapes import IndexerShape, MlaShape
+from octavo._bench.contenders import Call, WrongResultError, bind, check_close, seeded
+from octavo._bench.pool import Pool
+from octavo._bench.shapes import IndexerShape, MlaShape
 
 _BLOCK_SIZE = 16
 _SCALE = 192**-0.5
