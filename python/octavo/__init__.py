@@ -1,8 +1,9 @@
 """Paged attention for LLM serving.
 
-Padding cannot touch live data, and a request's bits do not depend on its batch. The public API is
-the names below, ``octavo.compat``, ``octavo.distributed``, ``octavo.ops``, ``octavo.runner`` and
-``octavo.audit.adapters``; every other module is private.
+Padding cannot touch live data, and a request's bits do not depend on its batch.
+
+A module is public if no part of its path starts with an underscore, and its public names are those
+in its ``__all__``. Everything else may change in any release.
 """
 
 import importlib
@@ -80,7 +81,7 @@ __all__ = [
 
 def register_transformers() -> None:
     """Make ``attn_implementation="octavo"`` work in transformers. Calling it again does no harm."""
-    from octavo.integrations.transformers import register
+    from octavo._integrations.transformers import register
 
     register()
 

@@ -1,13 +1,12 @@
 """The manual's self-contained snippets run, and it keeps up with the code."""
 
 import importlib
-import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 
-import octavo.compat
+import octavo
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,25 +34,21 @@ def test_the_guide_shows_the_examples_whole(name):
     assert len(example.splitlines()) < 60
 
 
-MODULES = [
-    "octavo",
-    "octavo.distributed",
-    "octavo.ops",
-    "octavo.runner",
-    *(
-        f"octavo.compat.{module.name}"
-        for module in pkgutil.iter_modules(octavo.compat.__path__)
-        if not module.name.startswith("_")
-    ),
-]
+PATHS = (
+    path.relative_to(ROOT / "python").with_suffix("").as_posix().removesuffix("/__init__")
+    for path in sorted(ROOT.glob("python/octavo/**/*.py"))
+)
+PUBLIC_MODULES = {path.replace("/", ".") for path in PATHS if "/_" not in path}
+FOLDERS = {"octavo.audit", "octavo.compat"}  # They have modules, but no names.
 
 
-@pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("module", sorted(PUBLIC_MODULES - FOLDERS))
 def test_the_reference_lists_every_public_name(module):
     reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     if module == "octavo":
         listing = reference[: reference.index("| module |")]
     else:
+        assert f"\n| `{module}` |" in reference, "list it, or start its name with an underscore"
         listing = reference.split(f"\n| `{module}` |")[1].splitlines()[0]
     assert set(importlib.import_module(module).__all__) <= set(re.findall(r"`(\w+)`", listing))
 

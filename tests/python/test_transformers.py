@@ -18,7 +18,7 @@ from transformers import (
 
 import octavo
 from models import VOCAB, tiny_model
-from octavo.integrations import _mask
+from octavo._integrations import _mask
 
 octavo.register_transformers()
 attention = AttentionInterface()["octavo"]

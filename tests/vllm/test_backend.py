@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import (
     create_kv_cache_views,
 )
 
-from octavo.integrations.vllm_backend import OctavoBackend
+from octavo._integrations.vllm_backend import OctavoBackend
 from support import DTYPES, WILD_PAGE, Step, raw
 
 # Decode, verify, a prompt, a prompt's later chunk, and two requests that a graph added as padding.

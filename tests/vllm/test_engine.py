@@ -8,7 +8,7 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from models import eager_logits, random_prompts, tiny_model
-from octavo.integrations.vllm_backend import OctavoBackend
+from octavo._integrations.vllm_backend import OctavoBackend
 
 TOLERANCE = {"rtol": 0, "atol": 1e-4}
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 from torch.nn.functional import scaled_dot_product_attention
 
+__all__ = ["flex_attention", "sdpa", "sdpa_per_request"]
+
 # From q, k and v as [seqs, heads, tokens, dim], and a mask of [seqs, queries, keys], to the output.
 _Dense = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from octavo._check import Check
+from octavo._integrations._mask import Mask, make_mask, read_mask
 from octavo._tensors import whole_heads
-from octavo.integrations._mask import Mask, make_mask, read_mask
 
 NAME = "octavo"
 

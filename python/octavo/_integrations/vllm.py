@@ -2,7 +2,7 @@
 
 import os
 
-_BACKEND = "octavo.integrations.vllm_backend.OctavoBackend"
+_BACKEND = "octavo._integrations.vllm_backend.OctavoBackend"
 
 
 def register() -> None:

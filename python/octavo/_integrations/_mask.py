@@ -11,8 +11,8 @@ from transformers import masking_utils
 
 import octavo
 from octavo._check import Check
+from octavo._integrations._sequences import Flags, Sequences, joined, scan, whole_rows, within
 from octavo._tensors import bind
-from octavo.integrations._sequences import Flags, Sequences, joined, scan, whole_rows, within
 
 _PIECE_BYTES = 1 << 24
 _NO_TENSOR = (
