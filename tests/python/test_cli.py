@@ -138,12 +138,13 @@ def test_a_character_that_spans_tokens_waits_for_its_last(tokenizer):
         (["x" * 2048], "the model's context holds 2048"),
         (["x" * 40, "--kv-blocks", 2], "but the cache has 2"),
         (["--kv-blocks", 2**31 - 1], "but free memory holds"),
-        (["fine", " "], "prompts[1] is empty"),
+        (["fine", " ", "-m", "/no/such/folder"], "prompts[1] is empty"),
+        (["--draft-model", "/no/such/folder"], "--draft-model is given, but needs --speculate"),
         (["\udcff"], "prompts[0] is not valid Unicode"),
         (["--buckets", "1;2"], "--buckets is '1;2', but must be sizes"),
         (["--buckets", f"1,{2**24 + 1}"], "--buckets is '1,16777217'"),
         (["--kv-block-size", 8], "but needs --kv-blocks too"),
-        (["--top-p", 2], "top_p is 2.0"),
+        (["--top-p", 0], "top_p is 0.0"),
         (["-f", "/no/such/file"], "No such file or directory: '/no/such/file'"),
     ],
 )
@@ -200,6 +201,7 @@ def test_a_jsonl_line_may_be_a_chat(cli, folder, tmp_path):
         ("p.json", b'["one"]', "is a .json file"),
         ("p.jsonl", b'"one"\n\n{"prompt": two}', "line 3 is not JSON"),
         pytest.param("p.jsonl", b"[" * 100_000, "line 1 ", id="nested"),
+        ("p.jsonl", b'"one"\n\n{"prompt": " "}', "line 3 has an empty prompt"),
         ("p.jsonl", b'{"text": "one"}', "line 1 must be a string"),
         ("p.jsonl", b'{"messages": ["one"]}', "line 1 must be a string"),
     ],
@@ -339,14 +341,28 @@ def test_a_device_that_cannot_be_used(cli, monkeypatch, command, device, gpus, i
     assert message in cli(command, "--device", device)[0]
 
 
-def test_a_missing_extra_is_named(cli, monkeypatch):
+@pytest.mark.parametrize("command", ["generate", "bench"])
+def test_a_missing_extra_is_named(cli, monkeypatch, command):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert cli("generate")[0] == "octavo: this command needs torch: pip install 'octavo[models]'"
+    assert cli(command)[0] == "octavo: this command needs torch: pip install 'octavo[models]'"
+
+
+def test_the_runner_names_its_extra():
+    program = "import sys; sys.modules['torch'] = None; import octavo.runner"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stderr.endswith("pip install 'octavo[models]'\n")
 
 
 @pytest.mark.parametrize("command", ["generate", "bench", "info"])
 def test_help_has_an_example(cli, command):
-    assert f"octavo {command}" in cli(command, "--help")[1].partition("Example:")[2]
+    assert f"octavo {command}" in cli(command, "-h")[1].partition("Example:")[2]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "needed"), [("--picture", "a.png", "--plot"), ("--context", 128, "--model")]
+)
+def test_an_option_of_bench_that_needs_another(cli, option, value, needed):
+    assert cli("bench", option, value)[0] == f"octavo: {option} is {value}, but needs {needed} too"
 
 
 def test_bench_derives_its_figures_from_its_timings(cli):
@@ -369,6 +385,10 @@ def test_bench_draws_its_picture(cli, tmp_path):
     assert cli(*arguments, tmp_path / "bench.svg")[0] == 0
     assert "verify b1 2048 window 1024" in (tmp_path / "bench.svg").read_text()
     assert "in a folder that exists" in cli(*arguments, tmp_path / "no" / "bench.png")[0]
+    (tmp_path / "taken.svg").mkdir()
+    code, out, _ = cli(*arguments, tmp_path / "taken.svg")
+    assert "taken.svg" in code
+    assert "verify b1 2048 window 1024" in out
 
 
 @pytest.mark.slow

@@ -269,8 +269,12 @@ def test_a_window_pool_has_room_for_a_whole_step_of_prefill():
 
 
 def test_nothing_to_do(llama):
-    assert Runner(llama).generate([]) == []
-    assert Runner(llama).generate([[1], [2]], 0) == [[], []]
+    runner = Runner(llama)
+    runner.generate([[1]], 1)
+    zeros = dict.fromkeys(runner.stats, 0)
+    assert runner.generate([]) == []
+    assert runner.generate([[1], [2]], 0) == [[], []]
+    assert runner.stats == zeros
 
 
 def test_a_seed_repeats_whatever_the_batching(llama):
@@ -308,7 +312,11 @@ def test_sampling_follows_the_distribution(temperature, top_p, expected):
         ([1] * 34, {}, ValueError, "prompts[1] needs 5 blocks of 16 tokens"),
         ([1], {"max_new_tokens": -1}, ValueError, "max_new_tokens is -1"),
         ([1], {"temperature": -1}, ValueError, "temperature is -1"),
+        ([1], {"temperature": None}, TypeError, "temperature is None, but must be a number"),
         ([1], {"top_p": 0}, ValueError, "top_p is 0"),
+        ([1], {"top_p": "0.9"}, TypeError, "top_p is '0.9', but must be a number"),
+        ([1], {"seed": 1.5}, TypeError, "seed is 1.5, but must be an integer"),
+        ([1], {"stop_tokens": 2, "max_new_tokens": 0}, TypeError, "stop_tokens is 2"),
     ],
 )
 def test_bad_requests_are_refused_up_front(llama, prompt, options, error, message):

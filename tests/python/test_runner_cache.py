@@ -22,11 +22,11 @@ def llama():
 
 
 def idle_caches(runner):
-    return [cache for host in runner._hosts for cache in host._idle]
+    return [cache for resident in runner._residents for cache in resident._idle]
 
 
 def assert_nothing_is_held(runner):
-    assert len(idle_caches(runner)) == len(runner._hosts)
+    assert len(idle_caches(runner)) == len(runner._residents)
     for cache in idle_caches(runner):
         for window, pool in cache.pools.items():
             assert pool.free_blocks == cache.layouts[window].kv_blocks

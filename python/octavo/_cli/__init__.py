@@ -13,10 +13,7 @@ from octavo._cli.info import info
 from octavo._cli.terminal import printable
 
 _EXTRAS = {
-    "torch": "torch",
-    "transformers": "models",
-    "psutil": "models",
-    "jinja2": "models",
+    **dict.fromkeys(("torch", "transformers", "psutil", "jinja2"), "models"),
     "matplotlib": "plot",
 }
 
@@ -26,6 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(epilog='Example: octavo generate "Why is the sky blue?" --temperature 0.7')(generate)
 app.command(epilog="Example: octavo bench decode --rounds 15")(bench)
@@ -41,7 +39,7 @@ def main() -> None:
     try:
         app(prog_name="octavo")
     except SystemExit as stop:
-        # For this typer and rich exit with 1, which from an audit means a fault.
+        # On a closed pipe, typer and rich exit with 1, which from an audit means a fault.
         if isinstance(stop.__context__, BrokenPipeError):
             sys.exit(128 + signal.SIGPIPE)
         raise
@@ -49,7 +47,6 @@ def main() -> None:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
             raise
-        extra = "models" if "generate" in sys.argv else _EXTRAS[package]
-        sys.exit(f"octavo: this command needs {package}: pip install 'octavo[{extra}]'")
+        sys.exit(f"octavo: this command needs {package}: pip install 'octavo[{_EXTRAS[package]}]'")
     except (OSError, ValueError) as error:
         sys.exit("octavo: " + printable(" ".join(str(error).split())))

@@ -11,22 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from octavo._bench.cases import CASES, GPU_CASES, Case
+from octavo._cli.devices import Device, Threads, describe_device, find_device, use_threads
 from octavo._cli.info import facts
-from octavo._cli.terminal import (
-    Device,
-    JsonFlag,
-    Threads,
-    describe_device,
-    find_device,
-    print_json,
-    use_threads,
-)
+from octavo._cli.terminal import JsonFlag, print_json
 from octavo._limits import MAX_KV_LEN
 
 if TYPE_CHECKING:
     import torch
 
     from octavo._bench.report import Figure, Result
+
+_PICTURE = Path("octavo-bench.png")
 
 
 def bench(
@@ -47,7 +42,9 @@ def bench(
         ),
     ] = None,
     plot: Annotated[bool, typer.Option("--plot", help="Draw the roofline and the ratios.")] = False,
-    picture: Annotated[Path, typer.Option(help="Where --plot draws.")] = Path("octavo-bench.png"),
+    picture: Annotated[
+        Path | None, typer.Option(help=f"Where --plot draws. [default: {_PICTURE}]")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -63,7 +60,12 @@ def bench(
     threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time Octavo against torch and against this machine's roofline."""
+    """Time Octavo against torch and against this machine's roofline. All cases take minutes."""
+    if picture and not plot:
+        raise ValueError(f"--picture is {picture}, but needs --plot too")
+    if context and model is None:
+        raise ValueError(f"--context is {context}, but needs --model too")
+    picture = picture or _PICTURE
     use_threads(threads)
     if device != "cpu":
         if plot or model is not None:
@@ -92,17 +94,18 @@ def bench(
     machine = facts()
     result = report(measure(cases, rounds, (pool_mib or 1024) << 20, _progress()))
     setting = f"{machine['isa']}, {machine['threads']} threads, torch {machine['torch']}"
-    if plot:
-        draw(result, f"Octavo in bfloat16 ({setting})", picture)
     if as_json:
         print_json({**machine, **asdict(result)})
-        return
-    _print_table(result.results, "of roofline")
-    print(
-        f"{setting}; roofline from "
-        f"{result.gigabytes_per_second:.1f} GB/s and {result.gigaflops_per_second:.0f} GFLOP/s. "
-        "Targets are in brackets; 80% of the roofline meets a case's first two."
-    )
+    else:
+        _print_table(result.results, "of roofline")
+        print(
+            f"{setting}; roofline from {result.gigabytes_per_second:.1f} GB/s and "
+            f"{result.gigaflops_per_second:.0f} GFLOP/s. "
+            "Targets are in brackets; 80% of the roofline meets a case's first two."
+        )
+    if plot:  # Last, so that a picture that cannot be saved costs no figure.
+        draw(result, f"Octavo in bfloat16 ({setting})", picture)
+        print(f"the picture is in {picture}", file=sys.stderr)
 
 
 def _bench_gpu(
@@ -110,10 +113,8 @@ def _bench_gpu(
 ) -> None:
     from octavo._bench.gpu import measure_gpu
 
-    result, gpu = (
-        measure_gpu(cases, rounds, pool_bytes, device, _progress()),
-        describe_device(device),
-    )
+    result = measure_gpu(cases, rounds, pool_bytes, device, _progress())
+    gpu = describe_device(device)
     if as_json:
         print_json({**facts(), "gpu": gpu, **asdict(result)})
     # Beside JSON, the table is for whoever watches.

@@ -4,44 +4,19 @@ import logging
 import sys
 import time
 from contextlib import closing, suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 import octavo
-from octavo._cli.prompts import Prompt, read_prompts
-from octavo._cli.terminal import (
-    Device,
-    JsonFlag,
-    Threads,
-    describe_device,
-    find_device,
-    print_json,
-    use_threads,
-)
+from octavo._cli.devices import Device, Threads, find_device, use_threads
+from octavo._cli.prompts import gather_prompts
+from octavo._cli.terminal import JsonFlag, print_json
 from octavo._limits import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
 
-_BUILT_IN_PROMPTS: list[Prompt] = [
-    "Why is the sky blue? Answer in two sentences.",
-    "Write a Python function that reverses a string.",
-    "What is the capital of France?",
-]
-
-
-class DType(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-
-
-class KvDType(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-    fp8 = "fp8"
-    nvfp4 = "nvfp4"
+DType = Literal["float32", "bfloat16", "float16"]
+KvDType = Literal[DType, "fp8", "nvfp4"]
 
 
 def _sizes(text: str) -> list[int]:
@@ -71,11 +46,11 @@ def generate(
         typer.Option("--file", "-f", help="A text or .jsonl file, one prompt per line."),
     ] = None,
     max_new_tokens: Annotated[
-        int, typer.Option("--max-new-tokens", "-n", min=0, max=MAX_KV_LEN)
+        int, typer.Option("--max-new-tokens", "-n", min=0, max=MAX_KV_LEN, help="For each prompt.")
     ] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     top_p: Annotated[
-        float, typer.Option(help="Sample from the likeliest tokens of this mass.")
+        float, typer.Option(min=0, max=1, help="Sample from the likeliest tokens of this mass.")
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     chat: Annotated[
@@ -133,29 +108,33 @@ def generate(
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text with a transformers model, on Octavo's kernels."""
-    isa = octavo.cpu_isa()
-    texts = [*(prompts or ()), *(read_prompts(file) if file else ())] or _BUILT_IN_PROMPTS
+    # What can be refused without the model is refused before its download.
+    octavo.cpu_isa()  # It checks OCTAVO_ISA.
+    texts = gather_prompts(prompts or [], file)
     sizes = None if buckets is None else _sizes(buckets)
     if kv_block_size and not kv_blocks:
         raise ValueError(f"--kv-block-size is {kv_block_size}, but needs --kv-blocks too")
+    if draft_model and not speculate:
+        raise ValueError("--draft-model is given, but needs --speculate too")
     use_threads(threads)
     place = find_device(device)
-    dtype = dtype or (DType.float32 if place.type == "cpu" else DType.bfloat16)
+    dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
     if verbose:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("octavo").setLevel(logging.INFO)
 
     from octavo._cli.loading import encode, load
     from octavo._cli.streaming import Answer, Display
+    from octavo._cli.summary import print_summary, summarize
     from octavo.runner import Runner
     from octavo.runner._settings import BLOCK_SIZE
 
     layout = octavo.CacheLayout(kv_blocks, kv_block_size or BLOCK_SIZE) if kv_blocks else None
-    network, tokenizer = load(model, dtype.value, place)
+    network, tokenizer = load(model, dtype, place)
     answers = [Answer(p, encode(tokenizer, p, i, chat), tokenizer) for i, p in enumerate(texts)]
     if compile:
         print("compiling the model for each bucket", file=sys.stderr)
-    drafter = load(draft_model, dtype.value, place)[0] if draft_model else None
+    drafter = load(draft_model, dtype, place)[0] if draft_model else None
     try:
         runner = Runner(
             network,
@@ -164,7 +143,7 @@ def generate(
             compile=compile,
             layout=layout,
             state_slots=state_slots,
-            kv_dtype=kv_dtype and kv_dtype.value,
+            kv_dtype=kv_dtype,
             speculate=speculate,
             draft_model=drafter,
             graphs=graphs,
@@ -181,36 +160,8 @@ def generate(
             answers[update.index].add(update)
             if not as_json:
                 display.refresh(update.index)
-    seconds = time.perf_counter() - start
-
-    prompt_tokens = sum(answer.prompt_length for answer in answers)
-    new_tokens = sum(len(answer.ids) for answer in answers) - prompt_tokens
-    if not as_json:
-        if cached := runner.stats.get("cached_tokens"):
-            print(f"prefix cache: {cached} of {prompt_tokens} prompt tokens", file=sys.stderr)
-        if speculate and (stats := runner.stats):
-            rate = f"{stats['accepted']} of {stats['drafted']} ({stats['acceptance_rate']:.0%})"
-            print(f"drafts accepted: {rate}", file=sys.stderr)
-        print(
-            f"{new_tokens} new tokens after {prompt_tokens} of prompt, in {seconds:.1f} s: "
-            f"{new_tokens / seconds:.1f} tokens/s ({describe_device(place)})",
-            file=sys.stderr,
-        )
-        return
-    print_json(
-        {
-            "model": network.name_or_path,
-            "results": [
-                {"prompt": a.prompt, "text": a.text, "tokens": a.ids[a.prompt_length :]}
-                for a in answers
-            ],
-            "prompt_tokens": prompt_tokens,
-            "new_tokens": new_tokens,
-            "seconds": seconds,
-            "tokens_per_second": new_tokens / seconds,
-            "device": str(place),
-            "isa": isa,
-            "threads": octavo.num_threads(),
-            **runner.stats,
-        }
-    )
+    summary = summarize(answers, time.perf_counter() - start, place) | runner.stats
+    if as_json:
+        print_json({"model": network.name_or_path} | summary)
+    else:
+        print_summary(summary, place, speculate > 0)

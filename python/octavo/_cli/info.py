@@ -30,7 +30,7 @@ def facts() -> dict[str, str | int | None]:
     }
 
 
-def cuda_facts() -> dict[str, Any]:
+def _cuda_facts() -> dict[str, Any]:
     architectures, gpus, problem = _core._cuda()
     return {
         "architectures": [f"sm_{number}" for number in architectures.split()],
@@ -42,7 +42,7 @@ def cuda_facts() -> dict[str, Any]:
 
 def info(as_json: JsonFlag = False) -> None:
     """Print the build, the instruction set, the threads and the GPUs."""
-    cuda = cuda_facts()
+    cuda = _cuda_facts()
     if as_json:
         print_json({**facts(), "cuda": cuda})
         return

@@ -10,9 +10,10 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from octavo._cli.prompts import Prompt
+from octavo._errors import first_line
 from octavo.runner._support import check_config
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FALLBACK_MODEL = "openai-community/gpt2"
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -34,10 +35,10 @@ def _load_or_default(name: str | None, dtype: str) -> tuple[PreTrainedModel, Any
     if name is not None:
         return _load(name, dtype)
     try:
-        return _load(DEFAULT_MODEL, dtype)
+        return _load(_DEFAULT_MODEL, dtype)
     except OSError:
         print(
-            f"{DEFAULT_MODEL} is not available; trying {_FALLBACK_MODEL}. "
+            f"{_DEFAULT_MODEL} is not available; trying {_FALLBACK_MODEL}. "
             "Offline, pass --model FOLDER.",
             file=sys.stderr,
         )
@@ -52,7 +53,7 @@ def _load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
         what = "the folder has no usable config.json"
         if not Path(name).is_dir():
             what = "it is not a folder, and could not be fetched from the Hugging Face hub"
-        raise OSError(f"cannot load model {name!r}: {what} ({_first_line(error)})") from error
+        raise OSError(f"cannot load model {name!r}: {what} ({first_line(error)})") from error
     check_config(config)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -60,7 +61,7 @@ def _load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
             name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
-        raise OSError(f"cannot load model {name!r}: {_first_line(error)}") from error
+        raise OSError(f"cannot load model {name!r}: {first_line(error)}") from error
     model, loading = loaded
     if loading["missing_keys"]:
         raise OSError(
@@ -71,14 +72,8 @@ def _load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
     return model, tokenizer
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]:
     """The ids of a prompt, inside the model's chat template if it has one and `chat` is set."""
-    if isinstance(prompt, str) and not prompt.strip():
-        raise ValueError(f"prompts[{index}] is empty, but must have some text")
     templated = chat and tokenizer.chat_template is not None
     if templated:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

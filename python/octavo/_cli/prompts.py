@@ -6,6 +6,20 @@ from pathlib import Path
 # Plain text, or a chat as a list of {"role": ..., "content": ...}.
 Prompt = str | list[dict[str, str]]
 
+_BUILT_IN_PROMPTS: list[Prompt] = [
+    "Why is the sky blue? Answer in two sentences.",
+    "Write a Python function that reverses a string.",
+    "What is the capital of France?",
+]
+
+
+def gather_prompts(texts: list[str], file: Path | None) -> list[Prompt]:
+    """Those of the command line and then the file's, or else a few built in."""
+    for index, text in enumerate(texts):
+        if not text.strip():
+            raise ValueError(f"prompts[{index}] is empty, but must have some text")
+    return [*texts, *(read_prompts(file) if file else ())] or _BUILT_IN_PROMPTS
+
 
 def read_prompts(path: Path) -> list[Prompt]:
     """One prompt per line, as text or, in a .jsonl file, as JSON. Blank lines are skipped."""
@@ -42,6 +56,8 @@ def _parse(line: str, place: str) -> Prompt:
         value = None  # No prompt is nested so deeply.
     match value:
         case str(text) | {"prompt": str(text)}:
+            if not text.strip():
+                raise ValueError(f"{place} has an empty prompt")
             return text
         case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
             return list(messages)

@@ -1,5 +1,10 @@
 """Runs stock transformers language models on Octavo's paged attention."""
 
-from octavo.runner._runner import Runner, Update
+try:
+    from octavo.runner._loop import Update
+    from octavo.runner._runner import Runner
+except ModuleNotFoundError as error:
+    error.add_note("octavo.runner needs the models extra: pip install 'octavo[models]'")
+    raise
 
 __all__ = ["Runner", "Update"]

@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 import octavo
 from octavo.runner._device import Graphs, free_memory
+from octavo.runner._families import list_layers
 from octavo.runner._layers import BoundLayer
 from octavo.runner._settings import Settings
 from octavo.runner._sizing import STATES, base_layout, size_pools
-from octavo.runner._support import list_layers
 
 _log = logging.getLogger("octavo.runner")
 
@@ -61,8 +61,10 @@ class KvCache:
         _log.info("%s: %s", self._name, self)
 
     def __str__(self) -> str:
-        parts = [f"{layout} for window {window}" for window, layout in self.layouts.items()]
-        parts = [part.removesuffix(" for window None") for part in parts]
+        parts = [
+            f"{layout} for window {window}" if window else str(layout)
+            for window, layout in self.layouts.items()
+        ]
         if self.state_slots:
             parts.append(f"{self.state_slots} state slots")
         size = sum(tensor.nbytes for storage in self._storage for tensor in storage)
@@ -93,7 +95,7 @@ class KvCache:
     def admit(self, request: int, tokens: list[int]) -> int | None:
         """Return how many tokens are cached, or None if the rest of the prefill has no room.
 
-        Half of a prefill could be work wasted.
+        A prefill that ran out of room halfway would be preempted, and its work lost.
         """
         hit = len(tokens)
         while (shortest := min(pool.lookup(tokens, hit) for pool in self.pools.values())) < hit:

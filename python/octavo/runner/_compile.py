@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
 from transformers import PreTrainedModel
 
+from octavo._errors import first_line
 from octavo.runner._layers import Layer
 from octavo.runner._mixers import Calls
 
@@ -78,7 +79,7 @@ class CompiledDecoder(torch.nn.Module):
             with torch.inference_mode(False), torch.no_grad(), plain:
                 self._programs = {n: self._compile(model.base_model, layers, n) for n in buckets}
         except Exception as error:  # Each stage of torch's compiler has errors of its own.
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise ValueError(f"{type(model).__name__} cannot be compiled: {reason}") from error
 
     def forward(

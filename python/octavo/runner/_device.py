@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from octavo._errors import first_line
 from octavo._graphs import Recorder, SynchronizesError
 from octavo.runner._settings import Settings
 
@@ -69,9 +70,8 @@ class Graphs:
             self._synchronizes = True
             _log.warning("%s runs without CUDA graphs, because %s", self._name, error)
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
             raise ValueError(
-                f"{self._name} cannot be captured in a CUDA graph: {reason}; "
+                f"{self._name} cannot be captured in a CUDA graph: {first_line(error)}; "
                 "graphs=False runs it without"
             ) from error
 

@@ -2,7 +2,7 @@
 
 Ordinary attention goes through transformers' own interface. Latent attention and recurrent layers
 have none, so their ``forward`` is replaced by one that uses the same projections and norms. Each
-takes its operations from the front of ``octavo_layers``, in the order that `_support` lists them.
+takes its operations from the front of ``octavo_layers``, in the order that `_families` lists them.
 """
 
 import sys

@@ -1,33 +1,19 @@
-"""The loop that joins the scheduler, the model and the sampler."""
+"""The runner's public face: it checks arguments and requests, and hands them to the loop."""
 
-import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import islice
 
-import torch
 from transformers import PreTrainedModel
 
 import octavo
 from octavo._limits import MAX_SEQS, MAX_STATE_SLOTS, MAX_TOKENS
-from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
-from octavo.runner._host import Host
-from octavo.runner._model import PagedModel
-from octavo.runner._sampling import Place, Sampler
-from octavo.runner._scheduler import Chunk, Request, Scheduler
+from octavo.runner._loop import STATS, Update, run
+from octavo.runner._resident import Resident
+from octavo.runner._sampling import Sampler
+from octavo.runner._scheduler import Request
 from octavo.runner._settings import KV_DTYPES, Settings, flag, integer, step_sizes
 from octavo.runner._support import check_model
-
-
-@dataclass(frozen=True)
-class Update:
-    """What one step did for one prompt."""
-
-    index: int
-    prefilled: int  # How many tokens of the prompt are in the cache.
-    tokens: tuple[int, ...]  # The new ones; none until the prefill is complete.
-    finished: bool
 
 
 class Runner:
@@ -119,8 +105,10 @@ class Runner:
                     f"draft_model has a vocabulary of {config.vocab_size}, "
                     f"but must have the model's {self._vocabulary}"
                 )
-        self._hosts = [Host(each, settings) for each in (model, draft_model) if each is not None]
-        self.stats: dict[str, float] = {}
+        self._residents = [
+            Resident(each, settings) for each in (model, draft_model) if each is not None
+        ]
+        self.stats: dict[str, float] = dict.fromkeys(STATS, 0)
 
     def clear_cache(self) -> None:
         """Forget every cached prefix, and free the memory.
@@ -128,8 +116,8 @@ class Runner:
         A call does this itself if torch knows that a weight has changed. Call it after any other
         change to what the model computes: a write through ``.data``, a hook, or a setting.
         """
-        for host in self._hosts:
-            host.clear_cache()
+        for resident in self._residents:
+            resident.clear_cache()
 
     def generate(
         self,
@@ -175,9 +163,17 @@ class Runner:
             raise TypeError(f"prompts is a {type(prompts).__name__}, but must be a list of prompts")
         integer("the number of prompts", len(prompts), at_least=0, at_most=MAX_TOKENS)
         requests = [self._request(i, prompt, max_new_tokens) for i, prompt in enumerate(prompts)]
-        self.stats = {}
+        stops = self._stops(stop_tokens)
+        self.stats = dict.fromkeys(STATS, 0)
         if not requests or max_new_tokens == 0:
             return (Update(request.index, 0, (), finished=True) for request in requests)
+        # The last new token is never fed back, so it takes no slot.
+        lengths = [request.limit - 1 for request in requests]
+        with ExitStack() as loans:
+            models = [loans.enter_context(each.lend(lengths)) for each in self._residents]
+            return _closing(run(requests, models, sampler, stops, self.stats), loans.pop_all())
+
+    def _stops(self, stop_tokens: Collection[int] | None) -> set[int]:
         if stop_tokens is None:
             ends = self._model.generation_config.eos_token_id
             stop_tokens = [ends] if isinstance(ends, int) else ends or ()
@@ -185,12 +181,7 @@ class Runner:
             raise TypeError(f"stop_tokens is {stop_tokens!r}, but must be a list of token ids")
         if len(listed := list(islice(stop_tokens, self._vocabulary + 1))) > self._vocabulary:
             raise ValueError(f"stop_tokens is longer than the vocabulary of {self._vocabulary}")
-        stops = {integer("a stop token", token, at_least=0) for token in listed}
-        # The last new token is never fed back, so it takes no slot.
-        lengths = [request.limit - 1 for request in requests]
-        with ExitStack() as loans:
-            models = [loans.enter_context(host.lend(lengths)) for host in self._hosts]
-            return _closing(self._run(requests, models, sampler, stops), loans.pop_all())
+        return {integer("a stop token", token, at_least=0) for token in listed}
 
     def _request(self, index: int, prompt: Iterable[int], max_new_tokens: int) -> Request:
         name = f"prompts[{index}]"
@@ -210,71 +201,8 @@ class Runner:
             )
         return Request(index, tokens, len(tokens), len(tokens) + max_new_tokens)
 
-    def _run(
-        self,
-        requests: list[Request],
-        models: list[PagedModel],
-        sampler: Sampler,
-        stops: set[int],
-    ) -> Iterator[Update]:
-        model = models[0]
-        drafter: Drafter = DraftModel(models[1]) if models[1:] else PromptLookup()
-        scheduler = Scheduler(requests, model.cache)
-        stats = self.stats = dict.fromkeys(("steps", "drafted", "accepted", "acceptance_rate"), 0)
-        stats["kv_blocks"] = max(layout.kv_blocks for layout in model.cache.layouts.values())
-        stats["state_slots"] = model.cache.state_slots
-        while chunks := scheduler.next_step():
-            drafter.propose(chunks, scheduler.running)
-            pick = _picker(chunks, model.forward(chunks), sampler, model.cache.settings.on_gpu)
-            stats.update(
-                steps=stats["steps"] + 1,
-                preemptions=scheduler.preemptions,
-                cached_tokens=scheduler.cached_tokens,
-                padded_tokens=model.padded_tokens,
-                replayed_steps=model.replayed_steps,
-            )
-            for chunk in chunks:
-                request = chunk.request
-                new = _verify(chunk, pick, stops)
-                accepted = sum(map(operator.eq, new, chunk.drafts))
-                stats["drafted"] += len(chunk.drafts)
-                stats["accepted"] += accepted
-                stats["acceptance_rate"] = stats["accepted"] / max(stats["drafted"], 1)
-                request.tokens += new
-                finished = len(request.tokens) == request.limit or not stops.isdisjoint(new)
-                scheduler.commit(request, chunk.end + accepted)
-                if finished:
-                    scheduler.finish(request)
-                yield Update(
-                    request.index, min(chunk.end, request.prompt_length), (*new,), finished
-                )
-
 
 def _closing(updates: Iterator[Update], loans: ExitStack) -> Iterator[Update]:
     """Give the caches back however the call ends: done, failed or abandoned."""
     with loans:
         yield from updates
-
-
-def _picker(
-    chunks: list[Chunk], results: Sequence[torch.Tensor], sampler: Sampler, together: bool
-) -> Callable[[Place], int]:
-    """A GPU picks for all rows together. The CPU saves those that follow a rejected draft."""
-    rows = {
-        (chunk.request.index, position): row
-        for chunk, logits in zip(chunks, results, strict=True)
-        for position, row in enumerate(logits, chunk.end)
-    }
-    if together:
-        return sampler.pick(rows).__getitem__
-    return lambda place: sampler.pick({place: rows[place]})[place]
-
-
-def _verify(chunk: Chunk, pick: Callable[[Place], int], stops: set[int]) -> list[int]:
-    """Pick tokens as plain decoding would, for as long as the drafts foresaw them."""
-    new: list[int] = []
-    for draft in [*chunk.drafts, None][: chunk.sampled]:
-        new.append(pick((chunk.request.index, chunk.end + len(new))))
-        if new[-1] != draft or new[-1] in stops:
-            break
-    return new

@@ -1,12 +1,14 @@
 """Picks each request's next token."""
 
 import math
-import operator
 from collections.abc import Mapping
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from octavo.runner._settings import integer
 
 Place = tuple[int, int]  # A request, and a position in it.
 
@@ -15,12 +17,15 @@ class Sampler:
     """Each draw is seeded by its request and position, so batching changes none."""
 
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
+        for name, value in {"temperature": temperature, "top_p": top_p}.items():
+            if not isinstance(value, Real):
+                raise TypeError(f"{name} is {value!r}, but must be a number")
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature is {temperature}, but must be finite and at least 0")
         if not 0 < top_p <= 1:
             raise ValueError(f"top_p is {top_p}, but must be above 0 and at most 1")
-        if seed is not None and operator.index(seed) < 0:
-            raise ValueError(f"seed is {seed}, but must be at least 0")
+        if seed is not None:
+            seed = integer("seed", seed, at_least=0)
         self._temperature = temperature
         self._top_p = top_p
         self._entropy = np.random.SeedSequence(seed).entropy

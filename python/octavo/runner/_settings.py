@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Settings:
-    """What they say about any model and its cache."""
+    """They are the same for a model and for its draft model."""
 
     layout: octavo.CacheLayout | None
     kv_dtype: str | None
@@ -33,7 +33,7 @@ class Settings:
     state_slots: int | None = None
     buckets: octavo.Buckets | None = None
     compile: bool = False
-    models: int = 1  # That share the memory.
+    models: int = 1  # How many share the free memory.
     device: torch.device = _CPU
     graphs: bool = True
 

@@ -8,12 +8,13 @@ import torch
 from transformers import PreTrainedModel
 
 from octavo.runner._cache import KvCache
+from octavo.runner._families import list_layers
 from octavo.runner._model import PagedModel, twin
 from octavo.runner._settings import Settings
-from octavo.runner._support import check_device, list_layers
+from octavo.runner._support import check_device
 
 
-class Host:
+class Resident:
     def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
         for layer in dict.fromkeys(list_layers(model, settings)):
             layer.plan(settings, 1, 1)  # It refuses what Octavo lacks on this device.
@@ -24,9 +25,9 @@ class Host:
         self._versions: object = None
         self._follow_weights()
 
-    def __reduce__(self) -> tuple[type["Host"], tuple[PreTrainedModel, Settings]]:
+    def __reduce__(self) -> tuple[type["Resident"], tuple[PreTrainedModel, Settings]]:
         """A copy starts with no cache."""
-        return Host, (self._model, self._settings)
+        return Resident, (self._model, self._settings)
 
     def clear_cache(self) -> None:
         # A call that is still running gives its cache back to the old list, so to nobody.

@@ -1,0 +1,42 @@
+"""What `octavo generate` reports at its end."""
+
+import sys
+from typing import Any
+
+import torch
+
+import octavo
+from octavo._cli.devices import describe_device
+from octavo._cli.streaming import Answer
+
+
+def summarize(answers: list[Answer], seconds: float, device: torch.device) -> dict[str, Any]:
+    prompt_tokens = sum(answer.prompt_length for answer in answers)
+    new_tokens = sum(len(answer.ids) for answer in answers) - prompt_tokens
+    return {
+        "results": [
+            {"prompt": a.prompt, "text": a.text, "tokens": a.ids[a.prompt_length :]}
+            for a in answers
+        ],
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+        "seconds": seconds,
+        "tokens_per_second": new_tokens / seconds,
+        "device": str(device),
+        "isa": octavo.cpu_isa(),
+        "threads": octavo.num_threads(),
+    }
+
+
+def print_summary(summary: dict[str, Any], device: torch.device, speculates: bool) -> None:
+    """`summary` has the runner's stats too."""
+    lines = []
+    if summary["cached_tokens"]:
+        lines.append("prefix cache: {cached_tokens} of {prompt_tokens} prompt tokens")
+    if speculates:
+        lines.append("drafts accepted: {accepted} of {drafted} ({acceptance_rate:.0%})")
+    lines.append(
+        "{new_tokens} new tokens after {prompt_tokens} of prompt, in {seconds:.1f} s: "
+        "{tokens_per_second:.1f} tokens/s"
+    )
+    print("\n".join(lines).format_map(summary), f"({describe_device(device)})", file=sys.stderr)
