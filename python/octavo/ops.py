@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 import octavo
+from octavo._slots import step_slots
 
 __all__ = [
     "append_kv",
@@ -171,40 +172,7 @@ def batch_slots(
 
     On a GPU it waits for nothing, so a token that would be refused gets -1 instead.
     """
-    seqs, width = _shape("block_table", block_table, 2)
-    batch = {"query_lens": query_lens, "kv_lens": kv_lens, "block_table": block_table}
-    for name, x in batch.items():
-        if x.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} is {x.dtype}, but must be int32 or int64")
-        if x is not block_table and x.shape != (seqs,):
-            raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{seqs}]")
-    query_lens, kv_lens = (x.to(block_table.device, torch.int64) for x in (query_lens, kv_lens))
-    fits = (query_lens > 0) & (query_lens <= kv_lens) & (kv_lens <= width * block_size)
-    if block_table.is_cpu:
-        _check_lengths(query_lens, kv_lens, fits, width * block_size, tokens)
-    if block_table.numel() == 0:
-        return query_lens.new_full((tokens,), -1)
-    ends = query_lens.clamp(0, tokens + 1).cumsum(0)
-    index = torch.arange(tokens, device=ends.device)
-    rows = torch.searchsorted(ends, index, right=True).clamp_(max=seqs - 1)
-    live = fits[rows] & (index < ends[-1]) & (ends[-1] <= tokens)
-    positions = (index + (kv_lens - ends)[rows]) * live
-    pages = block_table[rows, positions // block_size].long()
-    for row in rows[live & (pages < 0)].tolist() if block_table.is_cpu else ():
-        raise ValueError(f"block_table[{row}] has a negative entry, but the step writes that page")
-    return (pages * block_size + positions % block_size).masked_fill_(~live | (pages < 0), -1)
-
-
-def _check_lengths(
-    query_lens: Tensor, kv_lens: Tensor, fits: Tensor, longest: int, tokens: int
-) -> None:
-    for seq in (~fits & (query_lens != 0)).nonzero().flatten().tolist():
-        raise ValueError(
-            f"query_lens[{seq}] is {int(query_lens[seq])} and kv_lens[{seq}] {int(kv_lens[seq])}, "
-            f"but 0 <= query_len <= kv_len <= {longest}, a row of block_table, must hold"
-        )
-    if (live := int(query_lens.sum())) > tokens:
-        raise ValueError(f"tokens is {tokens}, but must be at least sum(query_lens), {live}")
+    return step_slots(query_lens, kv_lens, block_table, block_size, tokens)
 
 
 @batch_slots.register_fake

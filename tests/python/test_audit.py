@@ -117,6 +117,14 @@ def test_a_function_with_its_own_names_and_no_window():
     }
 
 
+@pytest.mark.parametrize("name", ["attention-v1.2.py", "signal.py"])
+def test_a_file_is_found_whatever_its_name(tmp_path, name):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / name).write_text(KERNELS)
+    code, report = audit(f"kernel kernels/{name}:reordered --json")
+    assert (code, report["operation"]) == (0, "append_kv")
+
+
 def test_a_crash_costs_one_probe():
     code, report = audit("kernel mine:crashes --json")
     assert (code, unsafe(report), len(report["probes"])) == (1, {"padded-rows": "fault"}, 8)

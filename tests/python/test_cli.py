@@ -306,6 +306,7 @@ def test_info(cli):
         2,
     )
     assert report["build"] in cli("info")[1]
+    assert cli("--version") == (0, f"octavo {octavo.__version__}\n", "")
 
 
 @pytest.mark.parametrize(

@@ -584,6 +584,11 @@ REFUSALS = {
     "seqused_k and block_table must be None": lambda r: r.vllm(cu_seqlens_k=r.cu_k),
     "q_v is given": lambda r: r.vllm(q_v=X),
     "cp_world_size is 2": lambda r: r.vllm(cp_world_size=2),
+    "s_aux is a ndarray": lambda r: r.vllm(s_aux=torch.zeros(4).numpy()),
+    r"sinks has shape \[3\]": lambda r: r.unified(sinks=torch.zeros(3)),
+    "value is a ndarray": lambda r: vllm.reshape_and_cache_flash(
+        X[0], X[0].numpy(), r.k_cache, r.v_cache, ints(0, 1), "auto", X, X
+    ),
     "qq_bias is given": lambda r: r.unified(qq_bias=X),
     "use_alibi_sqrt is True": lambda r: r.unified(use_alibi_sqrt=True),
     "kv_quant_mode is 3": lambda r: r.unified(kv_quant_mode=3),

@@ -158,11 +158,14 @@ def test_batch_slots_are_where_a_binding_appends():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kv_lens": integers([7])}, r"kv_lens has shape \[1\], but must be \[2\]"),
+        ({"kv_lens": integers([7])}, r"kv_lens has shape \[1\], but must be \[seqs=2\]"),
         ({"kv_lens": integers([4, 3])}, r"query_lens\[0\] is 5 and kv_lens\[0\] 4"),
         ({"kv_lens": integers([9, 3])}, "kv_len <= 8"),
         ({"query_lens": integers([5, -1])}, r"query_lens\[1\] is -1"),
-        ({"kv_lens": integers([7, 5])}, r"block_table\[1\] has a negative entry"),
+        ({"kv_lens": integers([7, 5])}, r"block_table\[1, 1\] is -1, but the step writes there"),
+        ({"block_table": torch.tensor([[2, 0], [2**62, 0]])}, rf"block_table\[1, 0\] is {2**62}"),
+        ({"block_size": 0}, "block_size is 0, but must be from 1"),
+        ({"tokens": 2**62}, f"tokens is {2**62}, but must be from 0 to {2**24}"),
         ({"tokens": 5}, r"tokens is 5, but must be at least sum\(query_lens\), 6"),
     ],
 )

@@ -3,9 +3,11 @@
 import io
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import octavo
 from octavo._cli.audit import audit
 from octavo._cli.bench import bench
 from octavo._cli.generate import generate
@@ -29,6 +31,21 @@ app.command(epilog='Example: octavo generate "Why is the sky blue?" --temperatur
 app.command(epilog="Example: octavo bench decode --rounds 15")(bench)
 app.add_typer(audit, name="audit")
 app.command(epilog="Example: OCTAVO_ISA=portable octavo info --json")(info)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"octavo {octavo.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

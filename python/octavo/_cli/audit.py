@@ -54,7 +54,8 @@ def layout(
 
 
 @audit.command(
-    help="Probe a function that has the signature of attention, append_kv, mla_attention or "
+    help="Probe a function for padding leaks.\n\n"
+    "It has the signature of attention, append_kv, mla_attention or "
     f"gated_delta_rule.\n\n{_EXIT}",
     epilog=_KERNEL,
 )
@@ -63,7 +64,7 @@ def kernel(
         str, typer.Argument(metavar="MODULE:FUNCTION", help="MODULE may also be a .py file.")
     ],
     operation: Annotated[
-        str | None, typer.Option(help="Which of the four it is. [default: found by trying]")
+        str | None, typer.Option(help="Which of those four it is. [default: found by trying]")
     ] = None,
     arrays: Annotated[
         str | None, typer.Option(help="numpy or torch. [default: found by trying]")

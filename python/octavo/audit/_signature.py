@@ -1,12 +1,13 @@
 """Finds a user's function, and which of its parameters are Octavo's optional ones."""
 
-import importlib
+import importlib.util
 import inspect
 import re
 import sys
 from collections.abc import Callable, Collection
 from functools import reduce
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from octavo.audit._report import Absent, Unjudged
@@ -32,14 +33,24 @@ def load(target: str) -> Callable[..., Any]:
     if not module or not name:
         raise ValueError(f"the target is {target!r}, but must be MODULE:FUNCTION")
     sys.path.insert(0, str(Path.cwd()))
-    if module.endswith(".py"):
-        file = Path(module).resolve(strict=True)
-        sys.path.insert(0, str(file.parent))
-        module = file.stem
-    function: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+    owner = (
+        _import_file(Path(module)) if module.endswith(".py") else importlib.import_module(module)
+    )
+    function: Any = reduce(getattr, name.split("."), owner)
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}, but must be a function")
     return function  # type: ignore[no-any-return]
+
+
+def _import_file(path: Path) -> ModuleType:
+    """By its path, since its name may be no identifier, or that of a module already loaded."""
+    file = path.resolve(strict=True)
+    sys.path.insert(0, str(file.parent))
+    name = "audited" if file.stem in sys.modules or "." in file.stem else file.stem
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def prefers_torch(function: Callable[..., Any]) -> bool:

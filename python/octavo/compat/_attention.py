@@ -57,7 +57,10 @@ def packed_keys(check: Check, k: Tensor, v: Tensor, offsets: Tensor, longest: in
 
 
 def variant(
-    check: Check, window_size: Sequence[int | None] | None, softcap: float | None
+    check: Check,
+    window_size: Sequence[int | None] | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
     """Upstream turns a side of the window off with -1, and the cap with 0. So does None."""
     sides = (-1, -1) if window_size is None else window_size
@@ -66,14 +69,14 @@ def variant(
     window = tuple(
         int(side) if side is not None and 0 <= side < MAX_KV_LEN else None for side in sides
     )
-    return {"window": window, "softcap": None if softcap is None or softcap <= 0 else softcap}
-
-
-def checked_slopes(check: Check, slopes: Tensor | None) -> Tensor | None:
-    if slopes is None:
-        return None
-    dims = ("seqs", "heads") if getattr(slopes, "ndim", 1) == 2 else ("heads",)
-    return check.shape("alibi_slopes", slopes, *dims).float()
+    if alibi_slopes is not None:
+        dims = ("seqs", "heads") if _has_rank(alibi_slopes, 2) else ("heads",)
+        alibi_slopes = check.shape("alibi_slopes", alibi_slopes, *dims).float()
+    return {
+        "window": window,
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
+        "alibi_slopes": alibi_slopes,
+    }
 
 
 def attend(

@@ -13,13 +13,13 @@ from octavo._tensors import bind, whole_heads
 from octavo.compat._attention import (
     Keys,
     attend,
-    checked_slopes,
     equal_lens,
     heads_first,
     packed_keys,
     paged_keys,
     variant,
 )
+from octavo.compat._rotary import Rope
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -51,8 +51,7 @@ def flash_attn_func(
         paged_keys(check, k, v, equal_lens(k), None),
         scale=softmax_scale,
         causal=bool(causal),
-        alibi_slopes=checked_slopes(check, alibi_slopes),
-        **variant(check, window_size, softcap),
+        **variant(check, window_size, softcap, alibi_slopes),
     )
     return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
 
@@ -93,8 +92,7 @@ def flash_attn_varlen_func(
         keys,
         scale=softmax_scale,
         causal=bool(causal),
-        alibi_slopes=checked_slopes(check, alibi_slopes),
-        **variant(check, window_size, softcap),
+        **variant(check, window_size, softcap, alibi_slopes),
     )
     return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
 
@@ -148,11 +146,10 @@ def flash_attn_with_kvcache(
     keys = paged_keys(check, k_cache, v_cache, lens, block_table, "_cache")
     if cache_leftpad is not None:
         check.shape("cache_leftpad", cache_leftpad, "seqs")
-    options: dict[str, Any] = variant(check, window_size, softcap) | {
+    options: dict[str, Any] = variant(check, window_size, softcap, alibi_slopes) | {
         "scale": softmax_scale,
         "causal": bool(causal),
         "kv_starts": cache_leftpad,
-        "alibi_slopes": checked_slopes(check, alibi_slopes),
     }
 
     rotates = rotary_cos is not None or rotary_sin is not None
@@ -160,7 +157,7 @@ def flash_attn_with_kvcache(
         k = check.shape("k", k, "seqs", "new", "kv_heads", "head_dim")
         v = check.shape("v", v, "seqs", "new", "kv_heads", "v_head_dim")
         if rotates:
-            rope = _Rope(check, rotary_cos, rotary_sin, rotary_interleaved)
+            rope = Rope(check, rotary_cos, rotary_sin, rotary_interleaved)
             k = rope.rotate(k, lens, advance=True)
             q = rope.rotate(q, lens, advance=causal or options["window"] != (None, None))
         keys = keys._replace(lens=lens + k.shape[1])
@@ -201,34 +198,3 @@ def _append(
     for cache, written in ((keys.k, k_cache), (keys.v, v_cache)):
         if written is not cache:
             cache.copy_(written[..., : cache.shape[3]])
-
-
-class _Rope:
-    """Rotates the first channels of a head in pairs: neighbours, or one of each half."""
-
-    def __init__(self, check: Check, cos: object, sin: object, interleaved: bool) -> None:
-        self._check = check
-        self._cos = check.shape("rotary_cos", cos, "positions", "pairs")
-        self._sin = check.shape("rotary_sin", sin, "positions", "pairs")
-        self._interleaved = interleaved
-
-    def rotate(self, x: Tensor, first: Tensor, advance: bool) -> Tensor:
-        """Each sequence from its `first` position on; without `advance`, all tokens stand there."""
-        count, pairs = self._cos.shape
-        positions = first[:, None] + torch.arange(x.shape[1] if advance else 1, device=first.device)
-        outside = (positions < 0) | (positions >= count)
-        if 2 * pairs > x.shape[3] or (outside.is_cpu and outside.any()):
-            self._check.fail(
-                f"rotary_cos has shape {[count, pairs]}, but must have a row for each new token's "
-                f"position, and at most {x.shape[3] // 2} columns"
-            )
-        positions = positions.masked_fill(outside, 0)
-        cos, sin = (table[positions].float()[:, :, None] for table in (self._cos, self._sin))
-        if self._interleaved:
-            real, imaginary = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-        else:
-            real, imaginary = slice(0, pairs), slice(pairs, 2 * pairs)
-        out = x.clone()
-        out[..., real] = x[..., real] * cos - x[..., imaginary] * sin
-        out[..., imaginary] = x[..., real] * sin + x[..., imaginary] * cos
-        return out

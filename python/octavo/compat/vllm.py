@@ -9,10 +9,9 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
+from octavo.compat import _fp8 as fp8
 from octavo.compat._attention import (
-    Keys,
     attend,
-    checked_slopes,
     heads_first,
     packed_keys,
     paged_keys,
@@ -26,7 +25,6 @@ __all__ = [
     "unified_attention",
 ]
 
-_FP8 = torch.float8_e4m3fn
 _PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3")
 _FP8_PER_TENSOR = 1  # Of vLLM's KVQuantMode.
 
@@ -103,16 +101,15 @@ def flash_attn_varlen_func(
     if out is not None:
         check.shape("out", out, "tokens", "heads", "v_head_dim")
     out, lse = attend(
-        _widened(q, out),
+        fp8.widened(q, out),
         query_lens,
         keys,
         out=out,
         scale=softmax_scale,
         causal=bool(causal),
-        sinks=None if s_aux is None else s_aux.float(),
-        alibi_slopes=checked_slopes(check, alibi_slopes),
-        **variant(check, window_size, softcap),
-        **_scales(check, q, keys, q_descale, k_descale, v_descale),
+        sinks=None if s_aux is None else check.shape("s_aux", s_aux, "heads").float(),
+        **variant(check, window_size, softcap, alibi_slopes),
+        **fp8.kv_scales(check, q, keys, q_descale, k_descale, v_descale),
     )
     if not return_softmax_lse:
         return out
@@ -173,9 +170,9 @@ def unified_attention(
     query_lens = check.lengths("cu_seqlens_q", cu_seqlens_q)
     keys = paged_keys(check, k, v, check.shape("seqused_k", seqused_k, "seqs"), block_table)
     check.shape("out", out, "tokens", "heads", "v_head_dim")
-    _check_output_scale(check, out, output_scale)
+    fp8.check_output_scale(check, out, output_scale)
 
-    rules = variant(check, window_size, softcap)
+    rules = variant(check, window_size, softcap, alibi_slopes)
     left = rules["window"][0]
     rules["window"] = None if left is None else left + 1
     if left is not None and chunk_lookback >= 0:
@@ -188,7 +185,7 @@ def unified_attention(
         rules["chunk_lookback"] = chunk_lookback
     wide = out if output_scale is None else torch.empty_like(out, dtype=torch.float32)
     attend(
-        _widened(q, out),
+        fp8.widened(q, out),
         query_lens,
         keys,
         out=wide,
@@ -196,13 +193,12 @@ def unified_attention(
         causal=causal if isinstance(causal, Tensor) else bool(causal),
         ranges=mm_prefix_range,
         clamp_ranges=mm_prefix_clamp_sliding_window and mm_prefix_range is not None,
-        sinks=None if sinks is None else sinks.float(),
-        alibi_slopes=checked_slopes(check, alibi_slopes),
+        sinks=None if sinks is None else check.shape("sinks", sinks, "heads").float(),
         **rules,
-        **_scales(check, q, keys, q_descale, k_descale, v_descale),
+        **fp8.kv_scales(check, q, keys, q_descale, k_descale, v_descale),
     )
     if output_scale is not None:
-        _store(out, wide, output_scale)
+        fp8.store(out, wide, output_scale)
 
 
 def reshape_and_cache_flash(
@@ -219,11 +215,12 @@ def reshape_and_cache_flash(
     check = Check("reshape_and_cache_flash")
     tokens = len(check.shape("slot_mapping", slot_mapping, "tokens"))
     heads = check.shape("key", key, "rows", "kv_heads", "head_dim").shape[1:2]
+    check.shape("value", value, "value's rows", "kv_heads", "v_head_dim")
     options: dict[str, Any] = {}
     if kv_cache_dtype in _FP8_CACHES:
         options["kv_format"] = "fp8_e4m3"
-        options["k_scale"] = _broadcast(check, "k_scale", k_scale, heads)
-        options["v_scale"] = _broadcast(check, "v_scale", v_scale, heads)
+        options["k_scale"] = fp8.broadcast(check, "k_scale", k_scale, heads)
+        options["v_scale"] = fp8.broadcast(check, "v_scale", v_scale, heads)
     elif kv_cache_dtype not in _PLAIN_CACHES or key_cache.dtype.itemsize == 1:
         check.fail(
             f"kv_cache_dtype is {kv_cache_dtype!r} and key_cache is {key_cache.dtype}, but it must "
@@ -253,7 +250,7 @@ def merge_attn_states(
         check.shape(name, out, "tokens", "heads", "head_dim")
     for name, lse in (lses if output_lse is None else lses | {"output_lse": output_lse}).items():
         check.shape(name, lse, "heads", "tokens")
-    _check_output_scale(check, output, output_scale)
+    fp8.check_output_scale(check, output, output_scale)
 
     parts = [lse.masked_fill(lse.isposinf(), -math.inf).T for lse in lses.values()]
     if prefill_tokens_with_context is not None:
@@ -262,54 +259,6 @@ def merge_attn_states(
     out, lse = octavo.merge_states(
         [out if output_scale is None else out.float() for out in outs.values()], parts
     )
-    _store(output, out, output_scale)
+    fp8.store(output, out, output_scale)
     if output_lse is not None:
         output_lse.copy_(lse.T)
-
-
-def _widened(q: Tensor, out: Tensor | None) -> Tensor:
-    """Either 16-bit type holds an FP8 query exactly."""
-    if q.dtype != _FP8:
-        return q
-    return q.half() if out is not None and out.dtype == torch.float16 else q.bfloat16()
-
-
-def _scales(check: Check, q: Tensor, keys: Keys, *descales: Tensor | None) -> dict[str, Tensor]:
-    """From those of q, k and v. As upstream, one counts only for an FP8 tensor."""
-    if keys.k.dtype != _FP8:
-        if q.dtype == _FP8:
-            check.fail(f"q is {q.dtype}, so k must be too, but it is {keys.k.dtype}", TypeError)
-        return {}
-    shape = (len(keys.lens), keys.k.shape[2])
-    of_q, of_k, of_v = (
-        None if descale is None else _broadcast(check, f"{name}_descale", descale, shape)
-        for name, descale in zip("qkv", descales, strict=True)
-    )
-    if of_q is not None and q.dtype == _FP8:
-        if of_k is None:
-            of_k = of_q
-        elif of_q.stride(0) == of_k.stride(0) == 0:  # It stays one row for all sequences.
-            of_k = (of_q[:1] * of_k[:1]).expand(shape)
-        else:
-            of_k = of_q * of_k
-    return {name: x for name, x in (("k_scale", of_k), ("v_scale", of_v)) if x is not None}
-
-
-def _broadcast(check: Check, name: str, scale: Tensor, shape: Sequence[int]) -> Tensor:
-    try:
-        return torch.as_tensor(scale).expand(shape)
-    except RuntimeError:
-        check.fail(f"{name} is {scale!r}, but must broadcast to {list(shape)}")
-
-
-def _check_output_scale(check: Check, out: Tensor, scale: Tensor | None) -> None:
-    if (out.dtype == _FP8) != (scale is not None):
-        check.fail(
-            f"the output is {out.dtype} and output_scale is {scale}, but it must have a scale if "
-            f"and only if it is {_FP8}"
-        )
-
-
-def _store(out: Tensor, values: Tensor, scale: Tensor | None) -> None:
-    limit = torch.finfo(_FP8).max
-    out.copy_(values if scale is None else values.div_(scale).clamp_(-limit, limit))

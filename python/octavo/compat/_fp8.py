@@ -1,0 +1,59 @@
+"""vLLM's FP8 queries, scales and outputs, in the terms of the core's FP8 caches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octavo._check import Check
+from octavo.compat._attention import Keys
+
+_FP8 = torch.float8_e4m3fn
+
+
+def widened(q: Tensor, out: Tensor | None) -> Tensor:
+    """Either 16-bit type holds an FP8 query exactly."""
+    if q.dtype != _FP8:
+        return q
+    return q.half() if out is not None and out.dtype == torch.float16 else q.bfloat16()
+
+
+def kv_scales(check: Check, q: Tensor, keys: Keys, *descales: Tensor | None) -> dict[str, Tensor]:
+    """From those of q, k and v. As upstream, one counts only for an FP8 tensor."""
+    if keys.k.dtype != _FP8:
+        if q.dtype == _FP8:
+            check.fail(f"q is {q.dtype}, so k must be too, but it is {keys.k.dtype}", TypeError)
+        return {}
+    shape = (len(keys.lens), keys.k.shape[2])
+    of_q, of_k, of_v = (
+        None if descale is None else broadcast(check, f"{name}_descale", descale, shape)
+        for name, descale in zip("qkv", descales, strict=True)
+    )
+    if of_q is not None and q.dtype == _FP8:
+        if of_k is None:
+            of_k = of_q
+        elif of_q.stride(0) == of_k.stride(0) == 0:  # It stays one row for all sequences.
+            of_k = (of_q[:1] * of_k[:1]).expand(shape)
+        else:
+            of_k = of_q * of_k
+    return {name: x for name, x in (("k_scale", of_k), ("v_scale", of_v)) if x is not None}
+
+
+def broadcast(check: Check, name: str, scale: Tensor, shape: Sequence[int]) -> Tensor:
+    try:
+        return torch.as_tensor(scale).expand(shape)
+    except RuntimeError:
+        check.fail(f"{name} is {scale!r}, but must broadcast to {list(shape)}")
+
+
+def check_output_scale(check: Check, out: Tensor, scale: Tensor | None) -> None:
+    if (out.dtype == _FP8) != (scale is not None):
+        check.fail(
+            f"the output is {out.dtype} and output_scale is {scale}, but it must have a scale if "
+            f"and only if it is {_FP8}"
+        )
+
+
+def store(out: Tensor, values: Tensor, scale: Tensor | None) -> None:
+    limit = torch.finfo(_FP8).max
+    out.copy_(values if scale is None else values.div_(scale).clamp_(-limit, limit))
