@@ -116,6 +116,16 @@ def cli(monkeypatch, capsys):
 
 
 @pytest.fixture
+def fake(monkeypatch):
+    """A stand-in for the GPU, which records and replays graphs on the CPU."""
+    from fake_gpu import FakeGpu
+
+    stand_in = FakeGpu(monkeypatch)
+    yield stand_in
+    stand_in.graphs.clear()  # A module that was imported meanwhile may keep the stand-in.
+
+
+@pytest.fixture
 def logits(monkeypatch):
     """The logits that the sampler is given, by request and position."""
     import torch
