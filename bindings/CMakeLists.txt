@@ -7,8 +7,11 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   batch.cpp
   block_pool.cpp
   buckets.cpp
+  cache_layout.cpp
   call.cpp
+  dense.cpp
   indexer.cpp
+  merge.cpp
   mla.cpp
   module.cpp
   options.cpp

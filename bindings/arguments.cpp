@@ -1,14 +1,13 @@
 #include "arguments.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <string>
 #include <utility>
 
 #include "core/access.h"
-#include "octavo/limits.h"
-#include "octavo/recurrent.h"
 
 namespace octavo::python {
 namespace {
@@ -73,7 +72,35 @@ std::optional<DType> dtype_named(std::string_view name) {
   return std::nullopt;
 }
 
-// Widens `shape` to hold nested lists; with `to`, copies them there instead.
+[[noreturn]] void refuse_scalar(const Check& check, Name name, nb::handle object,
+                                const char* kind) {
+  check.fail<TypeError>(name, " is ", nb::repr(object).c_str(), ", but must be ", kind);
+}
+
+// Empty if the object is no integer.
+std::optional<std::int64_t> integer_in(const Check& check, Name name, const char* verb,
+                                       nb::handle object) {
+  const Py_ssize_t value = PyNumber_AsSsize_t(object.ptr(), PyExc_OverflowError);
+  if (value != -1 || PyErr_Occurred() == nullptr) return value;
+  const bool too_wide = PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
+  PyErr_Clear();
+  if (too_wide)
+    check.fail(name, verb, text_of(object), ", which does not fit in a signed 64-bit integer");
+  return std::nullopt;
+}
+
+// Empty if the object has none. A range may be too long for Python to count.
+std::optional<std::int64_t> length_of(const Check& check, Name name, nb::handle object) {
+  const Py_ssize_t length = PyObject_Length(object.ptr());
+  if (length >= 0) return length;
+  const bool too_long = PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
+  PyErr_Clear();
+  if (too_long) check.fail(name, " has more than ", PY_SSIZE_T_MAX, " items");
+  return std::nullopt;
+}
+
+// Visits nested lists twice. Without `to`, it widens the view's shape until that holds them; with
+// it, it copies them there.
 void walk(const Check& check, Name name, nb::handle object, int axis, MutableView& view,
           std::int64_t* to) {
   if (axis == view.rank) {
@@ -81,11 +108,12 @@ void walk(const Check& check, Name name, nb::handle object, int axis, MutableVie
     if (to != nullptr) *to = value;
     return;
   }
-  if (PySequence_Check(object.ptr()) == 0) {
+  const auto length = length_of(check, name, object);
+  if (!length || PySequence_Check(object.ptr()) == 0) {
     check.fail<TypeError>(name, " holds ", nb::repr(object).c_str(), ", but must be lists ",
                           view.rank, " deep");
   }
-  const auto size = static_cast<std::int64_t>(nb::len(object));
+  const std::int64_t size = *length;
   if (to == nullptr && size > view.shape[axis]) {
     view.shape[axis] = size;
     double items = 1;
@@ -120,13 +148,28 @@ bool is_list(nb::handle object) {
 }
 
 std::int64_t integer_of(const Check& check, Name name, nb::handle item) {
-  const Py_ssize_t value = PyNumber_AsSsize_t(item.ptr(), nullptr);
-  if (PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
-    if (is_bool(item)) return PyObject_IsTrue(item.ptr());
-    check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold integers");
-  }
-  return value;
+  if (const auto value = integer_in(check, name, " holds ", item)) return *value;
+  if (is_bool(item)) return PyObject_IsTrue(item.ptr());
+  check.fail<TypeError>(name, " holds ", nb::repr(item).c_str(), ", but must hold integers");
+}
+
+void read_scalar(const Check& check, Name name, nb::handle object, std::int64_t& value) {
+  const auto integer = integer_in(check, name, " is ", object);
+  if (!integer) refuse_scalar(check, name, object, "an integer");
+  value = *integer;
+}
+
+void read_scalar(const Check& check, Name name, nb::handle object, float& value) {
+  if (!nb::try_cast(object, value)) refuse_scalar(check, name, object, "a float");
+}
+
+void read_scalar(const Check& check, Name name, nb::handle object, bool& value) {
+  if (!is_bool(object)) refuse_scalar(check, name, object, "a bool");
+  value = PyObject_IsTrue(object.ptr()) == 1;
+}
+
+void read_scalar(const Check& check, Name name, nb::handle object, std::string& value) {
+  if (!nb::try_cast(object, value)) refuse_scalar(check, name, object, "a string");
 }
 
 Array Array::input(const Check& check, Name name, nb::handle object, std::optional<DType> dtype) {
@@ -221,13 +264,12 @@ Array Array::floats(const Check& check, Name name, nb::handle object) {
 }
 
 void check_length(const Check& check, Name name, nb::handle items, std::int64_t most) {
-  const Py_ssize_t length = PyObject_Length(items.ptr());
-  if (length < 0) {
-    PyErr_Clear();
+  const auto length = length_of(check, name, items);
+  if (!length) {
     check.fail<TypeError>(name, " is a ", type_of(items), ", but must be a list of at most ", most,
                           " items");
   }
-  if (length > most) check.fail(name, " has ", length, " items, but may have at most ", most);
+  if (*length > most) check.fail(name, " has ", *length, " items, but may have at most ", most);
 }
 
 std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle object,
@@ -249,26 +291,20 @@ DType dtype_of(const Check& check, nb::handle dtype) {
   return *known;
 }
 
-ArrayObject empty_like(const Check& check, Name name, nb::handle like,
-                       std::initializer_list<std::int64_t> shape, const char* dtype_name) {
-  const std::int64_t* const asked = shape.begin();
-  if (asked[0] > kMaxTokens)
-    check.fail(name, " has ", asked[0], " rows, but a step has at most ", kMaxTokens, " tokens");
-  // A wider row gets no memory. The call goes on to refuse the argument that it comes from.
-  const bool fits = shape.size() == 2 ? asked[1] <= kMaxConvChannels
-                                      : asked[1] <= kMaxHeads && asked[2] <= kMaxMlaDim;
-  nb::list sizes;
-  for (const std::int64_t size : shape) sizes.append(fits ? size : 1);
-  const nb::object torch = torch_of(like);
-  nb::object library = torch;
+ArrayObject empty_like(nb::handle like, const std::vector<std::int64_t>& shape,
+                       std::optional<DType> dtype) {
+  const nb::tuple sizes(nb::cast(shape));
+  nb::object library = torch_of(like);
+  if (library.is_valid() && !dtype) return nb::borrow<ArrayObject>(like.attr("new_empty")(sizes));
   if (!library.is_valid()) {
     if (!nb::hasattr(like, "__array_namespace__"))
       throw TypeError("Octavo cannot make a result like a " + type_of(like) + "; pass out=");
     library = like.attr("__array_namespace__")();
   }
-  const nb::object dtype = dtype_name != nullptr ? library.attr(dtype_name) : like.attr("dtype");
+  const nb::object type = dtype ? nb::getattr(library, std::string(dtype_name(*dtype)).c_str())
+                                : nb::getattr(like, "dtype");
   return nb::borrow<ArrayObject>(
-      library.attr("empty")(sizes, "dtype"_a = dtype, "device"_a = like.attr("device")));
+      library.attr("empty")(sizes, "dtype"_a = type, "device"_a = like.attr("device")));
 }
 
 }  // namespace octavo::python

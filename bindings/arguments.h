@@ -10,11 +10,13 @@
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "core/check.h"
 #include "module.h"
+#include "octavo/limits.h"
 #include "octavo/tensor.h"
 
 namespace octavo::python {
@@ -31,10 +33,14 @@ struct IntegersObject : nb::object {
 struct DTypeObject : nb::object {
   NB_OBJECT_DEFAULT(DTypeObject, object, "octavo._types.DType", accept_any)
 };
-
 struct FloatsObject : nb::object {
   NB_OBJECT_DEFAULT(FloatsObject, object, "octavo._types.Floats", accept_any)
 };
+
+using OptionalArray = std::optional<ArrayObject>;
+using OptionalDType = std::optional<DTypeObject>;
+using OptionalFloats = std::optional<FloatsObject>;
+using OptionalIntegers = std::optional<IntegersObject>;
 
 /// A view that keeps its memory alive.
 class Array {
@@ -96,8 +102,14 @@ nb::object torch_of(nb::handle object);
 bool is_bool(nb::handle object);
 bool is_list(nb::handle object);
 
-/// A Python integer. Past 64 bits it saturates, and so stays out of every range.
+/// One of the integers that an argument holds.
 std::int64_t integer_of(const Check& check, Name name, nb::handle item);
+
+/// An argument that is one value.
+void read_scalar(const Check& check, Name name, nb::handle object, std::int64_t& value);
+void read_scalar(const Check& check, Name name, nb::handle object, float& value);
+void read_scalar(const Check& check, Name name, nb::handle object, bool& value);
+void read_scalar(const Check& check, Name name, nb::handle object, std::string& value);
 
 /// Comes before a copy: a range or a broadcast array can be absurdly long at no cost to its maker.
 void check_length(const Check& check, Name name, nb::handle items, std::int64_t most);
@@ -109,9 +121,12 @@ std::vector<std::int64_t> integer_list(const Check& check, Name name, nb::handle
 /// From a name, or a dtype of NumPy or torch.
 DType dtype_of(const Check& check, nb::handle dtype);
 
-/// A result of the same library and device as the argument `like`, and of its dtype unless another
-/// is named. `shape` is [tokens, heads, dim] or [tokens, channels], and has not been checked yet.
-ArrayObject empty_like(const Check& check, Name name, nb::handle like,
-                       std::initializer_list<std::int64_t> shape, const char* dtype_name = nullptr);
+/// The rows of an argument that a result is made like.
+inline constexpr Dim kResultRows = at_most("tokens", kMaxTokens);
+
+/// A result of the same library and device as `like`, and by default of its dtype. Check the sizes
+/// first: a broadcast argument can be absurdly large at no cost to its maker.
+ArrayObject empty_like(nb::handle like, const std::vector<std::int64_t>& shape,
+                       std::optional<DType> dtype = std::nullopt);
 
 }  // namespace octavo::python

@@ -1,15 +1,142 @@
 #include "octavo/attention.h"
 
-#include <nanobind/stl/pair.h>
-
-#include <utility>
-#include <vector>
-
-#include "batch.h"
 #include "options.h"
+#include "plan.h"
 
 namespace octavo::python {
 namespace {
+
+using Owned = OwnedBinding<Plan>;
+
+// An array of one element stands for all heads, as a number does.
+Scale scale_of(const Check& check, Name name, const OptionalFloats& object, Arrays& arrays) {
+  if (!object) return 1.0F;
+  const nb::object shape = nb::getattr(*object, "shape", nb::none());
+  const bool is_single = shape.equal(nb::tuple()) || shape.equal(nb::make_tuple(1));
+  // Reading it from a GPU would wait for the stream, and a graph would keep the old value.
+  if (is_single && nb::cast<bool>(nb::getattr(*object, "is_cuda", nb::bool_(false)))) {
+    View single = arrays.hold(Array::floats(check, name, *object));
+    return View(single.data, single.dtype, {1}).on(single.device);
+  }
+  float value = 0;
+  if (is_single && nb::try_cast(object->attr("item")(), value)) return value;
+  if (shape.is_none() && nb::try_cast(*object, value)) return value;
+  return View(arrays.hold(Array::floats(check, name, *object)));
+}
+
+KvScales scales_of(const Check& check, const OptionalFloats& k, const OptionalFloats& v,
+                   Arrays& arrays) {
+  return {.k = scale_of(check, "k_scale", k, arrays), .v = scale_of(check, "v_scale", v, arrays)};
+}
+
+// The arrays of `append` and `append_kv`.
+struct AppendArguments {
+  AppendArguments(const Check& check, Bits bits, nb::handle k_object, nb::handle v_object,
+                  nb::handle k_pages, nb::handle v_pages, const OptionalFloats& k_scale,
+                  const OptionalFloats& v_scale)
+      : k(arrays.hold(Array::input(check, "k", k_object, bits.values))),
+        v(arrays.hold(Array::input(check, "v", v_object, bits.values))),
+        k_cache(arrays.hold(Array::output(check, "k_cache", k_pages, bits.caches))),
+        v_cache(arrays.hold(Array::output(check, "v_cache", v_pages, bits.caches))),
+        scales(scales_of(check, k_scale, v_scale, arrays)) {}
+
+  Arrays arrays;
+  View k;
+  View v;
+  MutableView k_cache;
+  MutableView v_cache;
+  KvScales scales;
+};
+
+ArrayObject new_out(const Check& check, nb::handle like, const View& q, const View& v_cache) {
+  check_queries(check, q, "q_heads");
+  check.shape("v_cache", v_cache,
+              {{"blocks"}, {"block_size"}, {"kv_heads"}, at_most("v_head_dim", kMaxHeadDim)});
+  const std::int64_t size = v_cache.shape[3];
+  return empty_like(like, {q.shape[0], q.shape[1],
+                           v_cache.dtype == DType::kUInt8 ? detail::nvfp4_channels(size) : size});
+}
+
+// The arrays of `run` and `attention`.
+struct RunArguments {
+  RunArguments(const Check& check, Bits bits, nb::handle q_object, nb::handle k_pages,
+               nb::handle v_pages, const OptionalArray& out_object)
+      : q(arrays.hold(Array::input(check, "q", q_object, bits.values))),
+        k_cache(arrays.hold(Array::input(check, "k_cache", k_pages, bits.caches))),
+        v_cache(arrays.hold(Array::input(check, "v_cache", v_pages, bits.caches))),
+        result(out_object ? *out_object : new_out(check, q_object, q, v_cache)),
+        out(arrays.hold(Array::output(check, "out", result, bits.values))) {}
+
+  void set_options(const Check& check, const OptionalArray& lse, std::optional<float> scale,
+                   const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
+                   const OptionalFloats& k_scale, const OptionalFloats& v_scale) {
+    options.scale = scale;
+    if (lse) options.lse = arrays.hold(Array::output(check, "lse", *lse));
+    if (sinks) options.sinks = arrays.hold(Array::floats(check, "sinks", *sinks));
+    if (alibi_slopes)
+      options.alibi_slopes = arrays.hold(Array::floats(check, "alibi_slopes", *alibi_slopes));
+    options.kv_scales = scales_of(check, k_scale, v_scale, arrays);
+  }
+
+  Arrays arrays;
+  View q;
+  View k_cache;
+  View v_cache;
+  ArrayObject result;
+  MutableView out;
+  RunOptions options;
+};
+
+void append(const Owned& self, const ArrayObject& k, const ArrayObject& v,
+            const ArrayObject& k_cache, const ArrayObject& v_cache, const OptionalFloats& k_scale,
+            const OptionalFloats& v_scale) {
+  const Check check("append");
+  const Binding& binding = self.checked(check);
+  const AppendArguments args(check, bits_of(self.plan.spec()), k, v, k_cache, v_cache, k_scale,
+                             v_scale);
+  const Call call(k, args.k);
+  binding.append(args.k, args.v, args.k_cache, args.v_cache, args.scales);
+}
+
+ArrayObject run(const Owned& self, const ArrayObject& q, const ArrayObject& k_cache,
+                const ArrayObject& v_cache, const OptionalArray& out, const OptionalArray& lse,
+                std::optional<float> scale, const OptionalFloats& sinks,
+                const OptionalFloats& alibi_slopes, const OptionalFloats& k_scale,
+                const OptionalFloats& v_scale) {
+  const Check check("run");
+  const Binding& binding = self.checked(check);
+  RunArguments args(check, bits_of(self.plan.spec()), q, k_cache, v_cache, out);
+  args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
+  {
+    const Call call(q, args.q);
+    binding.run(args.q, args.k_cache, args.v_cache, args.out, args.options);
+  }
+  return args.result;
+}
+
+void bind_binding(nb::module_& module) {
+  nb::class_<Owned> binding(module, "Binding", R"(One step, ready to run for each layer.
+
+It is a view of its scratch. After another ``bind`` there with the same plan and table array it
+runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.)");
+  binding.def_prop_ro("spec", [](const Owned& self) { return self.plan.spec(); })
+      .def("append", append, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(),
+           "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
+           R"(Store the step's keys and values at the end of each sequence.
+
+``k`` and ``v`` are ``[tokens, kv_heads, dim]``; rows past ``sum(query_lens)`` are not read.
+Two tokens that the table sends to one slot are refused. The scales are as in ``attention``.)");
+  def(binding, "run", run, "q"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(), "out"_a = nb::none(),
+      "lse"_a = nb::none(), "scale"_a = nb::none(), "sinks"_a = nb::none(),
+      "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
+      R"(Attend, and return ``out``. The arguments are those of ``attention``.
+
+``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no
+array is allocated.)");
+  binding.def("check", check_binding<Plan>, kCheckDoc)
+      .def("describe", describe_binding<Plan>,
+           "Report each live sequence's segments, tiles, padded heads and tasks.");
+}
 
 ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const ArrayObject& v_cache,
                       const IntegersObject& query_lens, const IntegersObject& kv_lens,
@@ -17,14 +144,12 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
                       const FlagsObject& causal, const std::optional<WindowObject>& window,
                       std::optional<std::int64_t> chunk, std::int64_t chunk_lookback,
                       bool clamp_ranges, std::optional<float> softcap,
-                      const std::optional<IntegersObject>& ranges,
-                      const std::optional<IntegersObject>& parents,
+                      const OptionalIntegers& ranges, const OptionalIntegers& parents,
                       const OptionalIntegers& q_starts, const OptionalIntegers& kv_starts,
                       const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
                       const OptionalFloats& k_scale, const OptionalFloats& v_scale,
-                      const std::optional<DTypeObject>& dtype,
-                      const std::optional<std::string>& kv_format,
-                      const std::optional<ArrayObject>& out, bool return_lse) {
+                      const OptionalDType& dtype, const std::optional<std::string>& kv_format,
+                      const OptionalArray& out, bool return_lse) {
   const Check check("attention");
   const Bits bits = bits_of(check, dtype, kv_format, kAttentionFormats);
   const Variant variant{.window = window_of(check, window),
@@ -38,22 +163,21 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
   RunArguments args(check, bits, q, k_cache, v_cache, out);
   check_stated(check, "q", args.q, bits.values);
   check_cache(check, "k_cache", args.k_cache, bits, kAttentionFormats);
-  std::optional<ArrayObject> lse;
-  if (return_lse) lse = empty_like(check, "q", q, {args.q.shape[0], args.q.shape[1]}, "float32");
+  OptionalArray lse;
+  if (return_lse) lse = new_lse(check, q, args.q, "q_heads");
   args.set_options(check, lse, scale, sinks, alibi_slopes, k_scale, v_scale);
   {
     const Call call(q, args.q);
     octavo::attention(args.q, args.k_cache, args.v_cache, sequences, args.out, args.options,
                       variant);
   }
-  return lse ? nb::borrow<ArrayObject>(nb::make_tuple(args.result, *lse)) : args.result;
+  return with_lse(args.result, lse);
 }
 
 void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_cache,
                const ArrayObject& v_cache, const IntegersObject& slots,
                const OptionalFloats& k_scale, const OptionalFloats& v_scale,
-               const std::optional<DTypeObject>& dtype,
-               const std::optional<std::string>& kv_format) {
+               const OptionalDType& dtype, const std::optional<std::string>& kv_format) {
   const Check check("append_kv");
   const Bits bits = bits_of(check, dtype, kv_format, kAttentionFormats);
   const AppendArguments args(check, bits, k, v, k_cache, v_cache, k_scale, v_scale);
@@ -64,56 +188,21 @@ void append_kv(const ArrayObject& k, const ArrayObject& v, const ArrayObject& k_
   octavo::append_kv(args.k, args.v, args.k_cache, args.v_cache, slot_list.view(), args.scales);
 }
 
-struct Parts {
-  static constexpr std::int64_t kMost = std::int64_t{1} << 16;
-
-  Parts(const Check& check, const char* name, nb::handle objects, std::optional<DType> dtype) {
-    check_length(check, name, objects, kMost);
-    for (const nb::handle object : objects) {
-      arrays.push_back(Array::input(check, {name, std::ssize(arrays)}, object, dtype));
-      views.emplace_back(arrays.back().view());
-    }
-    if (arrays.empty()) check.fail(name, " is empty, but must hold at least one part");
-  }
-
-  std::vector<Array> arrays;
-  std::vector<View> views;
-};
-
-std::pair<ArrayObject, ArrayObject> merge_states(const nb::typed<nb::sequence, ArrayObject>& outs,
-                                                 const nb::typed<nb::sequence, ArrayObject>& lses,
-                                                 const std::optional<DTypeObject>& dtype_object) {
-  const Check check("merge_states");
-  const auto dtype = bits_of(check, dtype_object).values;
-  const Parts out_parts(check, "outs", outs, dtype);
-  const Parts lse_parts(check, "lses", lses, std::nullopt);
-  const Array& first = out_parts.arrays[0];
-  check_stated(check, {"outs", 0}, first.view(), dtype);
-  const nb::object like = outs[0];
-  std::pair result{
-      empty_like(check, {"outs", 0}, like, {first.size(0), first.size(1), first.size(2)}),
-      empty_like(check, {"outs", 0}, like, {first.size(0), first.size(1)}, "float32")};
-  const Array out = Array::output(check, "out", result.first, dtype);
-  const Array lse = Array::output(check, "lse", result.second);
-  {
-    const Call call(like, first.view());
-    octavo::merge_states(out_parts.views, lse_parts.views, out.view(), lse.view());
-  }
-  return result;
-}
-
 }  // namespace
 
-void bind_attention(nb::module_& module) {
-  module.def("attention", attention, "q"_a, "k_cache"_a, "v_cache"_a, "query_lens"_a, "kv_lens"_a,
-             "block_table"_a, nb::kw_only(), "scale"_a = nb::none(), "causal"_a = true,
-             "window"_a = nb::none(), "chunk"_a = nb::none(), "chunk_lookback"_a = 0,
-             "clamp_ranges"_a = false, "softcap"_a = nb::none(), "ranges"_a = nb::none(),
-             "parents"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none(),
-             "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(),
-             "v_scale"_a = nb::none(), "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
-             "out"_a = nb::none(), "return_lse"_a = false,
-             R"(Paged attention over a mixed batch, in one call.
+void bind_attention(nb::module_& module, nb::class_<AnyPlan>& plans) {
+  bind_binding(module);
+  def_paged_plan<Plan>(plans, "AttentionSpec", "Binding");
+
+  def(module, "attention", attention, "q"_a, "k_cache"_a, "v_cache"_a, "query_lens"_a, "kv_lens"_a,
+      "block_table"_a, nb::kw_only(), "scale"_a = nb::none(), "causal"_a = true,
+      "window"_a = nb::none(), "chunk"_a = nb::none(), "chunk_lookback"_a = 0,
+      "clamp_ranges"_a = false, "softcap"_a = nb::none(), "ranges"_a = nb::none(),
+      "parents"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none(),
+      "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(),
+      "v_scale"_a = nb::none(), "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
+      "out"_a = nb::none(), "return_lse"_a = false,
+      R"(Paged attention over a mixed batch, in one call.
 
 Arrays are NumPy or torch, with any strides whose last is 1, and are used in place.
 
@@ -153,21 +242,14 @@ Returns:
     ``out``, or ``(out, lse)``. A row that is padding or sees no key has out 0 and lse -inf,
     or its sink if it is live and has one.)");
 
-  module.def("append_kv", append_kv, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, "slots"_a,
-             nb::kw_only(), "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
-             "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
-             R"(Store token ``t`` in page ``slots[t] // block_size``, row ``slots[t] % block_size``.
+  def(module, "append_kv", append_kv, "k"_a, "v"_a, "k_cache"_a, "v_cache"_a, "slots"_a,
+      nb::kw_only(), "k_scale"_a = nb::none(), "v_scale"_a = nb::none(), "dtype"_a = nb::none(),
+      "kv_format"_a = nb::none(),
+      R"(Store token ``t`` in page ``slots[t] // block_size``, row ``slots[t] % block_size``.
 
 ``k`` and ``v`` are ``[tokens, kv_heads, dim]``. A token with a negative slot is neither read
 nor stored. Of several tokens with one slot, the last wins. A quantized cache gets
 ``x / scale``, saturated. The keywords are as in ``attention``.)");
-
-  module.def("merge_states", merge_states, "outs"_a, "lses"_a, nb::kw_only(),
-             "dtype"_a = nb::none(),
-             R"(Join results over disjoint sets of keys, and return ``(out, lse)`` over their union.
-
-Each of ``outs`` is ``[tokens, heads, dim]``, and each of ``lses`` ``[tokens, heads]`` float32.
-A row whose lse is -inf is not read. ``dtype`` is as in ``attention``.)");
 }
 
 }  // namespace octavo::python

@@ -1,5 +1,7 @@
 #include "batch.h"
 
+#include "def.h"
+
 namespace octavo::python {
 
 OwnedBatch::OwnedBatch(const Check& check, nb::handle query_lens, nb::handle kv_lens,
@@ -51,7 +53,7 @@ std::variant<bool, View> OwnedBatch::flags(const Check& check, Name name, nb::ha
 }
 
 void bind_batch(nb::module_& module) {
-  nb::class_<OwnedBatch>(module, "Batch", R"(The sequences of one step.
+  nb::class_<OwnedBatch> batches(module, "Batch", R"(The sequences of one step.
 
 ``query_lens`` is ``[seqs]``. Attention needs ``kv_lens``, ``[seqs]`` with the step's own tokens
 counted, and ``block_table``, ``[seqs, max_blocks]``. The recurrent layers need ``state_slots``,
@@ -61,35 +63,34 @@ counted, and ``block_table``, ``[seqs, max_blocks]``. The recurrent layers need 
 ``gated_delta_rule``.
 
 A sequence whose ``query_len`` is 0, or that stands past ``num_seqs``, is padding. Its
-``kv_len``, slot and table row may hold anything, and so may each table entry that no query sees.)")
-      .def(
-          "__init__",
-          [](OwnedBatch* self, const IntegersObject& query_lens, const OptionalIntegers& kv_lens,
-             const OptionalIntegers& block_table, std::optional<std::int64_t> num_seqs,
-             const FlagsObject& causal, const OptionalIntegers& ranges,
-             const OptionalIntegers& parents, const OptionalIntegers& state_slots,
-             const OptionalFlags& has_state, const OptionalIntegers& save_slots,
-             const OptionalIntegers& q_starts, const OptionalIntegers& kv_starts) {
-            const Check check("Batch");
-            if (kv_lens.has_value() != block_table.has_value() || (!kv_lens && !state_slots)) {
-              check.fail<TypeError>(kv_lens ? "block_table" : "kv_lens",
-                                    " is None, but a batch needs kv_lens and block_table for "
-                                    "attention, or state_slots for a recurrent layer");
-            }
-            if (!state_slots && (has_state || save_slots)) {
-              check.fail<TypeError>("state_slots is None, but has_state and save_slots need it");
-            }
-            OwnedBatch batch(check, query_lens, kv_lens.value_or(IntegersObject()),
-                             block_table.value_or(IntegersObject()), num_seqs, causal, ranges,
-                             parents);
-            batch.set_starts(check, q_starts, kv_starts);
-            if (state_slots) batch.set_states(check, *state_slots, has_state, save_slots);
-            new (self) OwnedBatch(std::move(batch));
-          },
-          "query_lens"_a, "kv_lens"_a = nb::none(), "block_table"_a = nb::none(), nb::kw_only(),
-          "num_seqs"_a = nb::none(), "causal"_a = true, "ranges"_a = nb::none(),
-          "parents"_a = nb::none(), "state_slots"_a = nb::none(), "has_state"_a = nb::none(),
-          "save_slots"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none());
+``kv_len``, slot and table row may hold anything, and so may each table entry that no query sees.)");
+  def(
+      batches, "__init__",
+      [](OwnedBatch* self, const IntegersObject& query_lens, const OptionalIntegers& kv_lens,
+         const OptionalIntegers& block_table, std::optional<std::int64_t> num_seqs,
+         const FlagsObject& causal, const OptionalIntegers& ranges, const OptionalIntegers& parents,
+         const OptionalIntegers& state_slots, const OptionalFlags& has_state,
+         const OptionalIntegers& save_slots, const OptionalIntegers& q_starts,
+         const OptionalIntegers& kv_starts) {
+        const Check check("Batch");
+        if (kv_lens.has_value() != block_table.has_value() || (!kv_lens && !state_slots)) {
+          check.fail<TypeError>(kv_lens ? "block_table" : "kv_lens",
+                                " is None, but a batch needs kv_lens and block_table for "
+                                "attention, or state_slots for a recurrent layer");
+        }
+        if (!state_slots && (has_state || save_slots)) {
+          check.fail<TypeError>("state_slots is None, but has_state and save_slots need it");
+        }
+        OwnedBatch batch(check, query_lens, kv_lens.value_or(IntegersObject()),
+                         block_table.value_or(IntegersObject()), num_seqs, causal, ranges, parents);
+        batch.set_starts(check, q_starts, kv_starts);
+        if (state_slots) batch.set_states(check, *state_slots, has_state, save_slots);
+        new (self) OwnedBatch(std::move(batch));
+      },
+      "query_lens"_a, "kv_lens"_a = nb::none(), "block_table"_a = nb::none(), nb::kw_only(),
+      "num_seqs"_a = nb::none(), "causal"_a = true, "ranges"_a = nb::none(),
+      "parents"_a = nb::none(), "state_slots"_a = nb::none(), "has_state"_a = nb::none(),
+      "save_slots"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none());
 }
 
 }  // namespace octavo::python

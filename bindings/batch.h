@@ -12,7 +12,6 @@ struct FlagsObject : nb::object {
 };
 
 using OptionalFlags = std::optional<FlagsObject>;
-using OptionalIntegers = std::optional<IntegersObject>;
 
 /// A Batch that keeps its arrays alive.
 class OwnedBatch {

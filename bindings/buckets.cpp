@@ -2,7 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "arguments.h"
+#include "def.h"
 
 namespace octavo::python {
 namespace {
@@ -38,20 +38,19 @@ void make_grid(BucketGrid* grid, const nb::typed<nb::sequence, IntegersObject>& 
 }
 
 void bind_grid(nb::module_& module) {
-  nb::class_<BucketGrid>(module, "BucketGrid",
-                         "Buckets of several dimensions, in lexicographic order.")
-      .def("__init__", make_grid, "shapes"_a)
+  nb::class_<BucketGrid> grids(module, "BucketGrid",
+                               "Buckets of several dimensions, in lexicographic order.");
+  grids.def("__init__", make_grid, "shapes"_a)
       .def_static(
           "product", [](const std::vector<Buckets>& axes) { return BucketGrid::product(axes); },
-          "axes"_a, "Every combination of the axes' sizes.")
-      .def_static(
-          "prefill", &BucketGrid::prefill, nb::kw_only(), "max_seqs"_a, "max_tokens"_a,
-          "max_kv_len"_a, "block_size"_a,
-          "Default (sequences, tokens of the longest query, blocks of the longest context).")
-      .def_static("decode", &BucketGrid::decode, nb::kw_only(), "max_seqs"_a, "max_kv_len"_a,
-                  "block_size"_a, "speculate"_a = 0,
-                  "Default (sequences, tokens of each query, blocks of the whole batch).")
-      .def_prop_ro("axes", &BucketGrid::axes, "The sizes that occur in each dimension.")
+          "axes"_a, "Every combination of the axes' sizes.");
+  def_static(grids, "prefill", &BucketGrid::prefill, nb::kw_only(), "max_seqs"_a, "max_tokens"_a,
+             "max_kv_len"_a, "block_size"_a,
+             "Default (sequences, tokens of the longest query, blocks of the longest context).");
+  def_static(grids, "decode", &BucketGrid::decode, nb::kw_only(), "max_seqs"_a, "max_kv_len"_a,
+             "block_size"_a, "speculate"_a = 0,
+             "Default (sequences, tokens of each query, blocks of the whole batch).");
+  grids
       .def(
           "cover",
           [](const BucketGrid& grid, const IntegersObject& shape) {
@@ -67,32 +66,35 @@ void bind_grid(nb::module_& module) {
              return nb::typed<nb::iterator, Shape>(nb::iter(shapes));
            })
       .def("__repr__", [](const BucketGrid& grid) {
-        return nb::str("<BucketGrid of {} shapes on {}>").format(grid.shapes().size(), grid.axes());
+        const auto& shapes = grid.shapes();
+        return nb::str("<BucketGrid of {} shapes from {} to {}>")
+            .format(shapes.size(), to_tuple(shapes.front()), to_tuple(shapes.back()));
       });
 }
 
 }  // namespace
 
 void bind_buckets(nb::module_& module) {
-  nb::class_<Buckets>(module, "Buckets", "The sizes that steps are padded to, in ascending order.")
-      .def(
-          "__init__",
-          [](Buckets* buckets, const IntegersObject& sizes) {
-            new (buckets) Buckets(sizes_of(Check("Buckets"), "sizes", sizes, kMaxBuckets));
-          },
-          "sizes"_a)
-      .def_static("linear", &Buckets::linear, "min"_a, "step"_a, "max"_a, "pad_max"_a = 0,
-                  "pad_percent"_a = Buckets::kDefaultPadPercent,
-                  "Double from ``min`` past ``step``, then go up by ``step`` to ``max``.\n\n"
-                  "A size is left out if the next would then be padded by at most ``pad_max``\n"
-                  "(0 for no bound) and ``pad_percent`` of itself.")
-      .def_static("exponential", &Buckets::exponential, "min"_a, "step"_a, "max"_a, "count"_a,
-                  "``count`` sizes in equal ratios, rounded up to multiples of ``step``.")
-      .def("cover", &Buckets::cover, "n"_a,
-           "Return the smallest bucket that is at least ``n``, or raise ValueError.")
-      .def("worst_padding", worst_padding, "relative"_a = false,
-           "Report the size with the most padding, or with the largest share of it.")
-      .def("__len__", [](const Buckets& buckets) { return buckets.sizes().size(); })
+  nb::class_<Buckets> lists(module, "Buckets",
+                            "The sizes that steps are padded to, in ascending order.");
+  lists.def(
+      "__init__",
+      [](Buckets* buckets, const IntegersObject& sizes) {
+        new (buckets) Buckets(sizes_of(Check("Buckets"), "sizes", sizes, kMaxBuckets));
+      },
+      "sizes"_a);
+  def_static(lists, "linear", &Buckets::linear, "min"_a, "step"_a, "max"_a, "pad_max"_a = 0,
+             "pad_percent"_a = Buckets::kDefaultPadPercent,
+             "Double from ``min`` past ``step``, then go up by ``step`` to ``max``.\n\n"
+             "A size is left out if the next would then be padded by at most ``pad_max``\n"
+             "(0 for no bound) and ``pad_percent`` of itself.");
+  def_static(lists, "exponential", &Buckets::exponential, "min"_a, "step"_a, "max"_a, "count"_a,
+             "``count`` sizes in equal ratios, rounded up to multiples of ``step``.");
+  def(lists, "cover", &Buckets::cover, "n"_a,
+      "Return the smallest bucket that is at least ``n``, or raise ValueError.");
+  def(lists, "worst_padding", worst_padding, "relative"_a = false,
+      "Report the size with the most padding, or with the largest share of it.");
+  lists.def("__len__", [](const Buckets& buckets) { return buckets.sizes().size(); })
       .def("__iter__",
            [](const Buckets& buckets) {
              return nb::typed<nb::iterator, int>(nb::iter(nb::cast(buckets.sizes())));

@@ -41,10 +41,10 @@ StreamScope stream_of(nb::handle array, Device device) {
   const nb::object stream = torch.attr("cuda").attr("current_stream")(device.cuda_index);
   // torch hands a freed block out again only to later work on the same stream.
   return StreamScope(pointer_of(stream.attr("cuda_stream")),
-                     [torch, array, lent = nb::list()](std::size_t bytes) mutable {
+                     [array, lent = nb::list()](std::size_t bytes) mutable {
                        const nb::gil_scoped_acquire acquire;
                        const nb::object block =
-                           array.attr("new_empty")(bytes, "dtype"_a = torch.attr("uint8"));
+                           empty_like(array, {static_cast<std::int64_t>(bytes)}, DType::kUInt8);
                        lent.append(block);
                        return pointer_of(block.attr("data_ptr")());
                      });

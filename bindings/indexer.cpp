@@ -11,16 +11,20 @@ namespace {
 
 using Owned = OwnedBinding<IndexerPlan>;
 
+ArrayObject new_out(const Check& check, nb::handle like, const View& q, std::int64_t topk) {
+  check_queries(check, q, "heads");
+  return empty_like(like, {q.shape[0], topk}, DType::kInt32);
+}
+
 // The arrays of `run` and `indexer_topk`.
 struct Arguments {
   Arguments(const Check& check, std::optional<DType> dtype, nb::handle q_object,
             nb::handle weights_object, nb::handle cache, std::int64_t topk,
-            const std::optional<ArrayObject>& out_object)
+            const OptionalArray& out_object)
       : q(arrays.hold(Array::input(check, "q", q_object, dtype))),
         weights(arrays.hold(Array::input(check, "weights", weights_object, dtype))),
         k_cache(arrays.hold(Array::input(check, "k_cache", cache, dtype))),
-        result(out_object ? *out_object
-                          : empty_like(check, "q", q_object, {q.shape[0], topk}, "int32")),
+        result(out_object ? *out_object : new_out(check, q_object, q, topk)),
         out(arrays.hold(Array::output(check, "out", result))) {}
 
   Arrays arrays;
@@ -41,7 +45,7 @@ void append(const Owned& self, const ArrayObject& k, const ArrayObject& k_cache)
 }
 
 ArrayObject run(const Owned& self, const ArrayObject& q, const ArrayObject& weights,
-                const ArrayObject& k_cache, const std::optional<ArrayObject>& out) {
+                const ArrayObject& k_cache, const OptionalArray& out) {
   const Check check("run");
   const IndexerBinding& binding = self.checked(check);
   const IndexerSpec& spec = self.plan.spec();
@@ -57,9 +61,8 @@ ArrayObject indexer_topk(const ArrayObject& q, const ArrayObject& weights,
                          const ArrayObject& k_cache, const IntegersObject& query_lens,
                          const IntegersObject& kv_lens, const IntegersObject& block_table,
                          std::int64_t topk, const FlagsObject& causal,
-                         const std::optional<IntegersObject>& parents,
-                         const std::optional<DTypeObject>& dtype_object,
-                         const std::optional<ArrayObject>& out) {
+                         const OptionalIntegers& parents, const OptionalDType& dtype_object,
+                         const OptionalArray& out) {
   const Check check("indexer_topk");
   check.range("topk", topk, 1, kMaxTopk);
   const auto dtype = bits_of(check, dtype_object).values;
@@ -77,23 +80,24 @@ ArrayObject indexer_topk(const ArrayObject& q, const ArrayObject& weights,
 }
 
 void bind_indexer_spec(nb::module_& module) {
-  nb::class_<IndexerSpec>(module, "IndexerSpec",
-                          "What stays the same for every step of an indexer. See ``indexer_topk``.")
-      .def(
-          "__init__",
-          [](IndexerSpec* self, std::int64_t heads, std::int64_t head_dim, std::int64_t block_size,
-             const DTypeObject& dtype, std::int64_t topk) {
-            const Check check("IndexerSpec");
-            const IndexerSpec spec{.heads = heads,
-                                   .head_dim = head_dim,
-                                   .block_size = block_size,
-                                   .dtype = dtype_of(check, dtype),
-                                   .topk = topk};
-            validate_spec(check, spec);
-            new (self) IndexerSpec(spec);
-          },
-          "heads"_a, "head_dim"_a, "block_size"_a, "dtype"_a = "float32", nb::kw_only(), "topk"_a)
-      .def_ro("heads", &IndexerSpec::heads)
+  nb::class_<IndexerSpec> specs(
+      module, "IndexerSpec",
+      "What stays the same for every step of an indexer. See ``indexer_topk``.");
+  def(
+      specs, "__init__",
+      [](IndexerSpec* self, std::int64_t heads, std::int64_t head_dim, std::int64_t block_size,
+         const DTypeObject& dtype, std::int64_t topk) {
+        const Check check("IndexerSpec");
+        const IndexerSpec spec{.heads = heads,
+                               .head_dim = head_dim,
+                               .block_size = block_size,
+                               .dtype = dtype_of(check, dtype),
+                               .topk = topk};
+        validate_spec(check, spec);
+        new (self) IndexerSpec(spec);
+      },
+      "heads"_a, "head_dim"_a, "block_size"_a, "dtype"_a = "float32", nb::kw_only(), "topk"_a);
+  specs.def_ro("heads", &IndexerSpec::heads)
       .def_ro("head_dim", &IndexerSpec::head_dim)
       .def_ro("block_size", &IndexerSpec::block_size)
       .def_prop_ro("dtype", [](const IndexerSpec& spec) { return dtype_name(spec.dtype); })
@@ -116,10 +120,10 @@ void bind_indexer(nb::module_& module, nb::class_<AnyPlan>& plans) {
            "Choose the keys, and return ``out``. The arguments are those of ``indexer_topk``.");
   def_paged_plan<IndexerPlan>(plans, "IndexerSpec", "IndexerBinding");
 
-  module.def("indexer_topk", indexer_topk, "q"_a, "weights"_a, "k_cache"_a, "query_lens"_a,
-             "kv_lens"_a, "block_table"_a, nb::kw_only(), "topk"_a, "causal"_a = true,
-             "parents"_a = nb::none(), "dtype"_a = nb::none(), "out"_a = nb::none(),
-             R"(Choose each token's ``topk`` keys for sparse attention, in one call.
+  def(module, "indexer_topk", indexer_topk, "q"_a, "weights"_a, "k_cache"_a, "query_lens"_a,
+      "kv_lens"_a, "block_table"_a, nb::kw_only(), "topk"_a, "causal"_a = true,
+      "parents"_a = nb::none(), "dtype"_a = nb::none(), "out"_a = nb::none(),
+      R"(Choose each token's ``topk`` keys for sparse attention, in one call.
 
 A key's score is the sum over heads of ``weights * relu(q . key)``. Of equal scores the lower
 position wins, and NaN is the highest.

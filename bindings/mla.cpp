@@ -13,15 +13,19 @@ using Owned = OwnedBinding<MlaPlan>;
 
 constexpr std::initializer_list<KvFormat> kMlaFormats = {KvFormat::kFp8DsMla};
 
+ArrayObject new_out(const Check& check, nb::handle like, const View& q, std::int64_t v_dim) {
+  check_queries(check, q, "heads");
+  return empty_like(like, {q.shape[0], q.shape[1], v_dim});
+}
+
 // The arrays of `run` and `mla_attention`.
 struct Arguments {
   Arguments(const Check& check, Bits bits, nb::handle q_object, nb::handle cache,
-            std::int64_t v_dim, const std::optional<ArrayObject>& out_object, float scale,
-            const std::optional<IntegersObject>& indices)
+            std::int64_t v_dim, const OptionalArray& out_object, float scale,
+            const OptionalIntegers& indices)
       : q(arrays.hold(Array::input(check, "q", q_object, bits.values))),
         kv_cache(arrays.hold(Array::input(check, "kv_cache", cache, bits.caches))),
-        result(out_object ? *out_object
-                          : empty_like(check, "q", q_object, {q.shape[0], q.shape[1], v_dim})),
+        result(out_object ? *out_object : new_out(check, q_object, q, v_dim)),
         out(arrays.hold(Array::output(check, "out", result, bits.values))),
         options{.scale = scale} {
     if (indices) options.indices = arrays.hold(Array::integers(check, "indices", *indices, 2));
@@ -46,8 +50,8 @@ void append(const Owned& self, const ArrayObject& kv, const ArrayObject& kv_cach
 }
 
 ArrayObject run(const Owned& self, const ArrayObject& q, const ArrayObject& kv_cache, float scale,
-                const std::optional<IntegersObject>& indices, const std::optional<ArrayObject>& out,
-                const std::optional<ArrayObject>& lse) {
+                const OptionalIntegers& indices, const OptionalArray& out,
+                const OptionalArray& lse) {
   const Check check("run");
   const MlaBinding& binding = self.checked(check);
   const MlaSpec& spec = self.plan.spec();
@@ -63,11 +67,10 @@ ArrayObject run(const Owned& self, const ArrayObject& q, const ArrayObject& kv_c
 ArrayObject mla_attention(const ArrayObject& q, const ArrayObject& kv_cache,
                           const IntegersObject& query_lens, const IntegersObject& kv_lens,
                           const IntegersObject& block_table, float scale, std::int64_t v_dim,
-                          const FlagsObject& causal, const std::optional<IntegersObject>& parents,
-                          const std::optional<IntegersObject>& indices,
-                          const std::optional<DTypeObject>& dtype,
-                          const std::optional<std::string>& kv_format,
-                          const std::optional<ArrayObject>& out, bool return_lse) {
+                          const FlagsObject& causal, const OptionalIntegers& parents,
+                          const OptionalIntegers& indices, const OptionalDType& dtype,
+                          const std::optional<std::string>& kv_format, const OptionalArray& out,
+                          bool return_lse) {
   const Check check("mla_attention");
   check.range("v_dim", v_dim, 1, kMaxMlaDim);
   const Bits bits = bits_of(check, dtype, kv_format, kMlaFormats);
@@ -81,20 +84,20 @@ ArrayObject mla_attention(const ArrayObject& q, const ArrayObject& kv_cache,
     check.on(args.q.device)
         .array("out", args.out, kFloatDTypes, {{"tokens"}, {"heads"}, {"v_dim", v_dim}});
   }
-  std::optional<ArrayObject> lse;
+  OptionalArray lse;
   if (return_lse) {
-    lse = empty_like(check, "q", q, {args.q.shape[0], args.q.shape[1]}, "float32");
+    lse = new_lse(check, q, args.q, "heads");
     args.options.lse = args.arrays.hold(Array::output(check, "lse", *lse));
   }
   {
     const Call call(q, args.q);
     octavo::mla_attention(args.q, args.kv_cache, sequences, args.out, args.options);
   }
-  return lse ? nb::borrow<ArrayObject>(nb::make_tuple(args.result, *lse)) : args.result;
+  return with_lse(args.result, lse);
 }
 
 void append_mla(const ArrayObject& kv, const ArrayObject& kv_cache, const IntegersObject& slots,
-                std::int64_t v_dim, const std::optional<DTypeObject>& dtype,
+                std::int64_t v_dim, const OptionalDType& dtype,
                 const std::optional<std::string>& kv_format) {
   const Check check("append_mla");
   const Bits bits = bits_of(check, dtype, kv_format, kMlaFormats);
@@ -108,32 +111,33 @@ void append_mla(const ArrayObject& kv, const ArrayObject& kv_cache, const Intege
 }
 
 void bind_mla_spec(nb::module_& module) {
-  nb::class_<MlaSpec>(module, "MlaSpec", R"(What stays the same for every step of an MLA model.
+  nb::class_<MlaSpec> specs(module, "MlaSpec",
+                            R"(What stays the same for every step of an MLA model.
 
 ``head_dim`` counts the latent's ``v_dim`` channels and the rope's; it is even, up to 2048. With
 ``topk`` the attention is sparse, and ``run`` takes ``indices`` up to that wide. ``kv_format`` is
-None or ``"fp8_ds_mla"``. The rest is as in ``AttentionSpec``.)")
-      .def(
-          "__init__",
-          [](MlaSpec* self, std::int64_t heads, std::int64_t block_size, const DTypeObject& dtype,
-             std::int64_t head_dim, std::int64_t v_dim, const std::optional<std::string>& kv_format,
-             std::optional<std::int64_t> topk, const std::optional<ShardObject>& shard) {
-            const Check check("MlaSpec");
-            const MlaSpec spec{.heads = heads,
-                               .head_dim = head_dim,
-                               .v_dim = v_dim,
-                               .block_size = block_size,
-                               .dtype = dtype_of(check, dtype),
-                               .kv_format = kv_format_of(check, kv_format, kMlaFormats),
-                               .topk = topk,
-                               .shard = shard_of(check, shard)};
-            validate_spec(check, spec);
-            new (self) MlaSpec(spec);
-          },
-          "heads"_a, "block_size"_a, "dtype"_a = "float32", nb::kw_only(),
-          "head_dim"_a = MlaSpec{}.head_dim, "v_dim"_a = MlaSpec{}.v_dim,
-          "kv_format"_a = nb::none(), "topk"_a = nb::none(), "shard"_a = nb::none())
-      .def_ro("heads", &MlaSpec::heads)
+None or ``"fp8_ds_mla"``. The rest is as in ``AttentionSpec``.)");
+  def(
+      specs, "__init__",
+      [](MlaSpec* self, std::int64_t heads, std::int64_t block_size, const DTypeObject& dtype,
+         std::int64_t head_dim, std::int64_t v_dim, const std::optional<std::string>& kv_format,
+         std::optional<std::int64_t> topk, const std::optional<ShardObject>& shard) {
+        const Check check("MlaSpec");
+        const MlaSpec spec{.heads = heads,
+                           .head_dim = head_dim,
+                           .v_dim = v_dim,
+                           .block_size = block_size,
+                           .dtype = dtype_of(check, dtype),
+                           .kv_format = kv_format_of(check, kv_format, kMlaFormats),
+                           .topk = topk,
+                           .shard = shard_of(check, shard)};
+        validate_spec(check, spec);
+        new (self) MlaSpec(spec);
+      },
+      "heads"_a, "block_size"_a, "dtype"_a = "float32", nb::kw_only(),
+      "head_dim"_a = MlaSpec{}.head_dim, "v_dim"_a = MlaSpec{}.v_dim, "kv_format"_a = nb::none(),
+      "topk"_a = nb::none(), "shard"_a = nb::none());
+  specs.def_ro("heads", &MlaSpec::heads)
       .def_ro("block_size", &MlaSpec::block_size)
       .def_prop_ro("dtype", [](const MlaSpec& spec) { return dtype_name(spec.dtype); })
       .def_ro("head_dim", &MlaSpec::head_dim)
@@ -152,25 +156,25 @@ None or ``"fp8_ds_mla"``. The rest is as in ``AttentionSpec``.)")
 
 void bind_mla(nb::module_& module, nb::class_<AnyPlan>& plans) {
   bind_mla_spec(module);
-  nb::class_<Owned>(module, "MlaBinding", "One step of MLA. It lives and behaves as a ``Binding``.")
-      .def_prop_ro("spec", [](const Owned& self) { return self.plan.spec(); })
+  nb::class_<Owned> binding(module, "MlaBinding",
+                            "One step of MLA. It lives and behaves as a ``Binding``.");
+  binding.def_prop_ro("spec", [](const Owned& self) { return self.plan.spec(); })
       .def("append", append, "kv"_a, "kv_cache"_a,
-           "Store the step's ``[tokens, head_dim]`` rows at the end of each sequence.")
-      .def("run", run, "q"_a, "kv_cache"_a, nb::kw_only(), "scale"_a, "indices"_a = nb::none(),
-           "out"_a = nb::none(), "lse"_a = nb::none(),
-           "Attend, and return ``out``. The arguments are those of ``mla_attention``.")
-      .def("check", check_binding<MlaPlan>, kCheckDoc)
+           "Store the step's ``[tokens, head_dim]`` rows at the end of each sequence.");
+  def(binding, "run", run, "q"_a, "kv_cache"_a, nb::kw_only(), "scale"_a, "indices"_a = nb::none(),
+      "out"_a = nb::none(), "lse"_a = nb::none(),
+      "Attend, and return ``out``. The arguments are those of ``mla_attention``.");
+  binding.def("check", check_binding<MlaPlan>, kCheckDoc)
       .def("describe", describe_binding<MlaPlan>,
            "As ``Binding.describe``. If the spec has a ``topk``, keys are counted along a full "
            "list.");
   def_paged_plan<MlaPlan>(plans, "MlaSpec", "MlaBinding");
 
-  module.def("mla_attention", mla_attention, "q"_a, "kv_cache"_a, "query_lens"_a, "kv_lens"_a,
-             "block_table"_a, nb::kw_only(), "scale"_a, "v_dim"_a = MlaSpec{}.v_dim,
-             "causal"_a = true, "parents"_a = nb::none(), "indices"_a = nb::none(),
-             "dtype"_a = nb::none(), "kv_format"_a = nb::none(), "out"_a = nb::none(),
-             "return_lse"_a = false,
-             R"(Latent attention, dense or sparse, at any number of heads, in one call.
+  def(module, "mla_attention", mla_attention, "q"_a, "kv_cache"_a, "query_lens"_a, "kv_lens"_a,
+      "block_table"_a, nb::kw_only(), "scale"_a, "v_dim"_a = MlaSpec{}.v_dim, "causal"_a = true,
+      "parents"_a = nb::none(), "indices"_a = nb::none(), "dtype"_a = nb::none(),
+      "kv_format"_a = nb::none(), "out"_a = nb::none(), "return_lse"_a = false,
+      R"(Latent attention, dense or sparse, at any number of heads, in one call.
 
 Args:
     q: ``[tokens, heads, head_dim]``, with the keys' weights absorbed.
@@ -184,9 +188,9 @@ Args:
 
 The other arguments and the result are as in ``attention``.)");
 
-  module.def("append_mla", append_mla, "kv"_a, "kv_cache"_a, "slots"_a, nb::kw_only(),
-             "v_dim"_a = MlaSpec{}.v_dim, "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
-             R"(As ``append_kv``, for ``[tokens, head_dim]`` rows that all heads share.
+  def(module, "append_mla", append_mla, "kv"_a, "kv_cache"_a, "slots"_a, nb::kw_only(),
+      "v_dim"_a = MlaSpec{}.v_dim, "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
+      R"(As ``append_kv``, for ``[tokens, head_dim]`` rows that all heads share.
 
 They are MLA's, or the indexer's keys. ``v_dim`` counts only for ``kv_format="fp8_ds_mla"``.)");
 }

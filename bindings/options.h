@@ -1,4 +1,4 @@
-// The keyword arguments that several calls share.
+// The keyword arguments and the results that several calls share.
 #pragma once
 
 #include <nanobind/stl/string.h>
@@ -20,8 +20,6 @@ struct ShardObject : nb::object {
   NB_OBJECT_DEFAULT(ShardObject, object, "tuple[int, int, int]", accept_any)
 };
 
-using OptionalFloats = std::optional<FloatsObject>;
-
 inline constexpr std::initializer_list<KvFormat> kAttentionFormats = {KvFormat::kFp8E4M3,
                                                                       KvFormat::kNvfp4};
 
@@ -35,7 +33,8 @@ KvFormat kv_format_of(const Check& check, const std::optional<std::string>& name
                       std::initializer_list<KvFormat> formats);
 std::optional<std::string> name_of(KvFormat format);
 
-/// How a call is to read arrays of unsigned integers.
+/// The dtypes that a call's arrays are stated to have. NumPy holds the bits of those that it lacks
+/// as unsigned integers.
 struct Bits {
   std::optional<DType> values;
   std::optional<DType> caches;
@@ -44,11 +43,11 @@ struct Bits {
 /// From a spec.
 template <class Spec>
 Bits bits_of(const Spec& spec) {
-  return {.values = spec.dtype, .caches = stored_dtype(spec.kv_format, spec.dtype)};
+  return {.values = spec.dtype, .caches = spec.cache_dtype()};
 }
 
 /// From the keywords of a call that has no spec. `formats` are those that the call takes.
-Bits bits_of(const Check& check, const std::optional<DTypeObject>& dtype,
+Bits bits_of(const Check& check, const OptionalDType& dtype,
              const std::optional<std::string>& kv_format = std::nullopt,
              std::initializer_list<KvFormat> formats = {});
 
@@ -61,40 +60,12 @@ void check_cache(const Check& check, Name name, const View& cache, Bits bits,
 /// `Class(a=..., b=...)`, from the attributes of these names.
 nb::str repr_of(nb::handle object, const std::vector<const char*>& names);
 
-nb::typed<nb::dict, nb::str, nb::any> dict_of(const Description& description);
+/// Checks the sizes that `out` and `lse` take from `q`.
+void check_queries(const Check& check, const View& q, const char* heads);
 
-/// The arrays of `append` and `append_kv`.
-struct AppendArguments {
-  AppendArguments(const Check& check, Bits bits, nb::handle k_object, nb::handle v_object,
-                  nb::handle k_pages, nb::handle v_pages, const OptionalFloats& k_scale,
-                  const OptionalFloats& v_scale);
+ArrayObject new_lse(const Check& check, nb::handle like, const View& q, const char* heads);
 
-  Arrays arrays;
-  View k;
-  View v;
-  MutableView k_cache;
-  MutableView v_cache;
-  KvScales scales;
-};
-
-/// The arrays of `run` and `attention`.
-struct RunArguments {
-  /// Without `out_object`, it makes an output in the kind of `q_object`.
-  RunArguments(const Check& check, Bits bits, nb::handle q_object, nb::handle k_pages,
-               nb::handle v_pages, const std::optional<ArrayObject>& out_object);
-
-  void set_options(const Check& check, const std::optional<ArrayObject>& lse,
-                   std::optional<float> scale, const OptionalFloats& sinks,
-                   const OptionalFloats& alibi_slopes, const OptionalFloats& k_scale,
-                   const OptionalFloats& v_scale);
-
-  Arrays arrays;
-  View q;
-  View k_cache;
-  View v_cache;
-  ArrayObject result;
-  MutableView out;
-  RunOptions options;
-};
+/// What a call with `return_lse` returns.
+ArrayObject with_lse(const ArrayObject& out, const OptionalArray& lse);
 
 }  // namespace octavo::python

@@ -9,6 +9,7 @@
 
 #include "batch.h"
 #include "call.h"
+#include "def.h"
 #include "options.h"
 
 namespace octavo::python {
@@ -46,6 +47,8 @@ void check_binding(const OwnedBinding<Plan>& self) {
   binding.check();
 }
 
+nb::typed<nb::dict, nb::str, nb::any> dict_of(const Description& description);
+
 template <class Plan>
 auto describe_binding(const OwnedBinding<Plan>& self) {
   const auto& binding = self.checked(Check("describe"));
@@ -55,6 +58,7 @@ auto describe_binding(const OwnedBinding<Plan>& self) {
   }());
 }
 
+/// A plan for any spec.
 struct AnyPlan {
   template <class Plan>
   explicit AnyPlan(const Plan& own)
@@ -94,8 +98,8 @@ template <class Plan>
 void def_paged_plan(nb::class_<AnyPlan>& plans, const char* spec_name, const char* binding_name) {
   const std::string signature = plan_signature(
       spec_name, binding_name, "num_blocks: int, max_tokens: int, max_seqs: int, max_kv_len: int");
-  plans.def(
-      "__init__",
+  def(
+      plans, "__init__",
       [](AnyPlan* self, decltype(std::declval<Plan>().spec()) spec, std::int64_t num_blocks,
          std::int64_t max_tokens, std::int64_t max_seqs, std::int64_t max_kv_len,
          std::optional<std::int64_t> max_threads, const DeviceObject& device) {

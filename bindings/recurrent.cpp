@@ -12,11 +12,15 @@
 namespace octavo::python {
 namespace {
 
-using OptionalArray = std::optional<ArrayObject>;
-using OptionalDType = std::optional<DTypeObject>;
-
 template <class Spec>
 using BindingOf = OwnedBinding<RecurrentPlan<Spec>>;
+
+constexpr std::initializer_list<Dim> kLargestV = {kResultRows, at_most("v_heads", kMaxHeads),
+                                                  at_most("v_dim", kMaxStateDim)};
+constexpr std::initializer_list<Dim> kLargestScanX = {kResultRows, at_most("heads", kMaxHeads),
+                                                      at_most("head_dim", kMaxStateDim)};
+constexpr std::initializer_list<Dim> kLargestConvX = {kResultRows,
+                                                      at_most("channels", kMaxConvChannels)};
 
 Activation activation_of(const Check& check, const std::optional<std::string>& name) {
   if (!name) return Activation::kNone;
@@ -32,33 +36,33 @@ class LayerCall {
   /// `dtype` is that of the activations, if the caller or the spec has stated one.
   LayerCall(const char* name, std::optional<DType> dtype) : check(name), dtype_(dtype) {}
   LayerCall(const char* name, const OptionalDType& dtype)
-      : LayerCall(name, dtype ? std::optional(dtype_of(Check(name), *dtype)) : std::nullopt) {}
+      : LayerCall(name, bits_of(Check(name), dtype).values) {}
 
   GatedDeltaSpec::Inputs gated_delta(nb::handle q, nb::handle k, nb::handle v, nb::handle g,
                                      nb::handle beta, std::optional<float> scale) {
-    return {input("q", q), input("k", k),       values("v", v),
+    return {input("q", q), input("k", k),       values("v", v, kLargestV),
             input("g", g), input("beta", beta), scale};
   }
 
   Mamba2Spec::Inputs mamba2(nb::handle x, nb::handle dt, nb::handle a, nb::handle b, nb::handle c,
                             const OptionalArray& d) {
-    return {values("x", x), input("dt", dt), input("A", a),
-            input("B", b),  input("C", c),   if_given("D", d)};
+    return {values("x", x, kLargestScanX),
+            input("dt", dt),
+            input("A", a),
+            input("B", b),
+            input("C", c),
+            if_given("D", d)};
   }
 
   Conv1dSpec::Inputs conv1d(nb::handle x, nb::handle weight, const OptionalArray& bias) {
-    return {values("x", x), input("weight", weight), if_given("bias", bias)};
+    return {values("x", x, kLargestConvX), input("weight", weight), if_given("bias", bias)};
   }
 
   /// Calls `body(state, out)` without the GIL, and returns `out`: by default, like the values.
   template <class Body>
   ArrayObject run(nb::handle state, const OptionalArray& out, const Body& body) {
     const MutableView state_view = arrays_.hold(Array::output(check, "state", state, dtype_));
-    const auto& size = values_.shape;
-    ArrayObject result = out ? *out
-                         : values_.rank == 2
-                             ? empty_like(check, like_name_, like_, {size[0], size[1]})
-                             : empty_like(check, like_name_, like_, {size[0], size[1], size[2]});
+    ArrayObject result = out ? *out : new_out();
     const MutableView out_view = arrays_.hold(Array::output(check, "out", result, dtype_));
     {
       const Call call(like_, values_);
@@ -87,11 +91,18 @@ class LayerCall {
     return object ? std::optional(input(name, *object)) : std::nullopt;
   }
 
-  View values(Name name, nb::handle object) {
+  [[nodiscard]] ArrayObject new_out() const {
+    check.shape(like_name_, values_, largest_);
+    return empty_like(like_, {values_.shape.begin(), values_.shape.begin() + values_.rank});
+  }
+
+  // The input that `out` is like.
+  View values(Name name, nb::handle object, std::initializer_list<Dim> largest) {
+    largest_ = largest;
     like_name_ = name;
     like_ = object;
     values_ = input(name, object);
-    if (dtype_) check.dtype(name, values_.dtype, {*dtype_});
+    check_stated(check, name, values_, dtype_);
     return values_;
   }
 
@@ -100,6 +111,7 @@ class LayerCall {
   Name like_name_ = "";
   nb::handle like_;
   View values_;
+  std::initializer_list<Dim> largest_;
 };
 
 ArrayObject gated_delta_rule(const ArrayObject& q, const ArrayObject& k, const ArrayObject& v,
@@ -150,7 +162,7 @@ ArrayObject causal_conv1d(const ArrayObject& x, const ArrayObject& weight, const
 /// Makes the classes `<layer>Spec` and `<layer>Binding`, and a constructor of Plan.
 template <class Spec>
 struct LayerClasses {
-  LayerClasses(nb::module_& module, nb::class_<AnyPlan>& plan, const std::string& layer,
+  LayerClasses(nb::module_& module, nb::class_<AnyPlan>& plans, const std::string& layer,
                const char* doc, const std::vector<const char*>& fields)
       : spec(module, (layer + "Spec").c_str(), doc),
         binding(module, (layer + "Binding").c_str(),
@@ -162,8 +174,8 @@ if its schedule is overwritten it raises. ``run`` releases the GIL.)") {
         .def("__repr__", [fields](nb::handle self) { return repr_of(self, fields); });
     binding.def_prop_ro("spec", [](const BindingOf<Spec>& self) { return self.plan.spec(); })
         .def("check", check_binding<RecurrentPlan<Spec>>, kCheckDoc);
-    plan.def(
-        "__init__",
+    def(
+        plans, "__init__",
         [](AnyPlan* self, const Spec& own, std::int64_t num_slots, std::int64_t max_tokens,
            std::int64_t max_seqs, std::optional<std::int64_t> max_threads,
            const DeviceObject& device) {
@@ -202,29 +214,28 @@ Returns:
     ``out``. Its rows of padding are 0.)";
 }
 
-void bind_gated_delta(nb::module_& module, nb::class_<AnyPlan>& plan) {
+void bind_gated_delta(nb::module_& module, nb::class_<AnyPlan>& plans) {
   using Spec = GatedDeltaSpec;
-  LayerClasses<Spec> classes(module, plan, "GatedDelta",
+  LayerClasses<Spec> classes(module, plans, "GatedDelta",
                              "The sizes of a ``gated_delta_rule`` layer, for ``Plan``.",
                              {"k_heads", "v_heads", "k_dim", "v_dim", "dtype", "normalize_qk"});
-  classes.spec
-      .def(
-          "__init__",
-          [](Spec* self, std::int64_t k_heads, std::int64_t v_heads, std::int64_t k_dim,
-             std::int64_t v_dim, const DTypeObject& dtype, bool normalize_qk) {
-            const Check check("GatedDeltaSpec");
-            construct(check, self,
-                      {k_heads, v_heads, k_dim, v_dim, dtype_of(check, dtype), normalize_qk});
-          },
-          "k_heads"_a, "v_heads"_a, "k_dim"_a, "v_dim"_a, "dtype"_a = "float32", nb::kw_only(),
-          "normalize_qk"_a = false)
-      .def_ro("k_heads", &Spec::k_heads)
+  def(
+      classes.spec, "__init__",
+      [](Spec* self, std::int64_t k_heads, std::int64_t v_heads, std::int64_t k_dim,
+         std::int64_t v_dim, const DTypeObject& dtype, bool normalize_qk) {
+        const Check check("GatedDeltaSpec");
+        construct(check, self,
+                  {k_heads, v_heads, k_dim, v_dim, dtype_of(check, dtype), normalize_qk});
+      },
+      "k_heads"_a, "v_heads"_a, "k_dim"_a, "v_dim"_a, "dtype"_a = "float32", nb::kw_only(),
+      "normalize_qk"_a = false);
+  classes.spec.def_ro("k_heads", &Spec::k_heads)
       .def_ro("v_heads", &Spec::v_heads)
       .def_ro("k_dim", &Spec::k_dim)
       .def_ro("v_dim", &Spec::v_dim)
       .def_ro("normalize_qk", &Spec::normalize_qk);
-  classes.binding.def(
-      "run",
+  def(
+      classes.binding, "run",
       [](const BindingOf<Spec>& self, const ArrayObject& q, const ArrayObject& k,
          const ArrayObject& v, const ArrayObject& g, const ArrayObject& beta,
          const ArrayObject& state, std::optional<float> scale, const OptionalArray& out) {
@@ -233,11 +244,11 @@ void bind_gated_delta(nb::module_& module, nb::class_<AnyPlan>& plan) {
       },
       "q"_a, "k"_a, "v"_a, "g"_a, "beta"_a, "state"_a, nb::kw_only(), "scale"_a = nb::none(),
       "out"_a = nb::none(), "Return ``out``. The arguments are those of ``gated_delta_rule``.");
-  module.def("gated_delta_rule", gated_delta_rule, "q"_a, "k"_a, "v"_a, "g"_a, "beta"_a, "state"_a,
-             "query_lens"_a, "state_slots"_a, nb::kw_only(), "scale"_a = nb::none(),
-             "normalize_qk"_a = false, "has_state"_a = nb::none(), "save_slots"_a = nb::none(),
-             "dtype"_a = nb::none(), "out"_a = nb::none(),
-             with_shared_arguments(R"(Step Gated DeltaNet states through a mixed batch, in place.
+  def(module, "gated_delta_rule", gated_delta_rule, "q"_a, "k"_a, "v"_a, "g"_a, "beta"_a, "state"_a,
+      "query_lens"_a, "state_slots"_a, nb::kw_only(), "scale"_a = nb::none(),
+      "normalize_qk"_a = false, "has_state"_a = nb::none(), "save_slots"_a = nb::none(),
+      "dtype"_a = nb::none(), "out"_a = nb::none(),
+      with_shared_arguments(R"(Step Gated DeltaNet states through a mixed batch, in place.
 
 For each token, ``S = exp(g) S``, ``S += k (beta (v - S.T k)).T`` and ``out = scale S.T q``.
 
@@ -250,24 +261,23 @@ Args:
     state: ``[slots, v_heads, k_dim, v_dim]`` float32.
     scale: By default ``k_dim ** -0.5``.
     normalize_qk: Whether ``q`` and ``k`` are first divided by ``sqrt(|x|^2 + 1e-6)``.)")
-                 .c_str());
+          .c_str());
 }
 
-void bind_mamba2(nb::module_& module, nb::class_<AnyPlan>& plan) {
+void bind_mamba2(nb::module_& module, nb::class_<AnyPlan>& plans) {
   using Spec = Mamba2Spec;
-  LayerClasses<Spec> classes(module, plan, "Mamba2",
+  LayerClasses<Spec> classes(module, plans, "Mamba2",
                              "The sizes of a ``mamba2_scan`` layer, for ``Plan``.",
                              {"heads", "groups", "head_dim", "state_dim", "dtype"});
-  classes.spec
-      .def(
-          "__init__",
-          [](Spec* self, std::int64_t heads, std::int64_t groups, std::int64_t head_dim,
-             std::int64_t state_dim, const DTypeObject& dtype) {
-            const Check check("Mamba2Spec");
-            construct(check, self, {heads, groups, head_dim, state_dim, dtype_of(check, dtype)});
-          },
-          "heads"_a, "groups"_a, "head_dim"_a, "state_dim"_a, "dtype"_a = "float32")
-      .def_ro("heads", &Spec::heads)
+  def(
+      classes.spec, "__init__",
+      [](Spec* self, std::int64_t heads, std::int64_t groups, std::int64_t head_dim,
+         std::int64_t state_dim, const DTypeObject& dtype) {
+        const Check check("Mamba2Spec");
+        construct(check, self, {heads, groups, head_dim, state_dim, dtype_of(check, dtype)});
+      },
+      "heads"_a, "groups"_a, "head_dim"_a, "state_dim"_a, "dtype"_a = "float32");
+  classes.spec.def_ro("heads", &Spec::heads)
       .def_ro("groups", &Spec::groups)
       .def_ro("head_dim", &Spec::head_dim)
       .def_ro("state_dim", &Spec::state_dim);
@@ -281,11 +291,11 @@ void bind_mamba2(nb::module_& module, nb::class_<AnyPlan>& plan) {
       },
       "x"_a, "dt"_a, "A"_a, "B"_a, "C"_a, "state"_a, nb::kw_only(), "D"_a = nb::none(),
       "out"_a = nb::none(), "Return ``out``. The arguments are those of ``mamba2_scan``.");
-  module.def("mamba2_scan", mamba2_scan, "x"_a, "dt"_a, "A"_a, "B"_a, "C"_a, "state"_a,
-             "query_lens"_a, "state_slots"_a, nb::kw_only(), "D"_a = nb::none(),
-             "has_state"_a = nb::none(), "save_slots"_a = nb::none(), "dtype"_a = nb::none(),
-             "out"_a = nb::none(),
-             with_shared_arguments(R"(Step Mamba2 states through a mixed batch, in place.
+  def(module, "mamba2_scan", mamba2_scan, "x"_a, "dt"_a, "A"_a, "B"_a, "C"_a, "state"_a,
+      "query_lens"_a, "state_slots"_a, nb::kw_only(), "D"_a = nb::none(),
+      "has_state"_a = nb::none(), "save_slots"_a = nb::none(), "dtype"_a = nb::none(),
+      "out"_a = nb::none(),
+      with_shared_arguments(R"(Step Mamba2 states through a mixed batch, in place.
 
 For each token, ``H = exp(dt A) H + dt x B.T`` and ``out = H C + D x``.
 
@@ -297,26 +307,24 @@ Args:
     C: The same.
     state: ``[slots, heads, head_dim, state_dim]`` float32.
     D: ``[heads]``.)")
-                 .c_str());
+          .c_str());
 }
 
-void bind_conv1d(nb::module_& module, nb::class_<AnyPlan>& plan) {
+void bind_conv1d(nb::module_& module, nb::class_<AnyPlan>& plans) {
   using Spec = Conv1dSpec;
-  LayerClasses<Spec> classes(module, plan, "Conv1d",
+  LayerClasses<Spec> classes(module, plans, "Conv1d",
                              "The sizes of a ``causal_conv1d`` layer, for ``Plan``.",
                              {"channels", "width", "dtype", "activation"});
-  classes.spec
-      .def(
-          "__init__",
-          [](Spec* self, std::int64_t channels, std::int64_t width, const DTypeObject& dtype,
-             const std::optional<std::string>& activation) {
-            const Check check("Conv1dSpec");
-            construct(check, self,
-                      {channels, width, dtype_of(check, dtype), activation_of(check, activation)});
-          },
-          "channels"_a, "width"_a, "dtype"_a = "float32", nb::kw_only(),
-          "activation"_a = nb::none())
-      .def_ro("channels", &Spec::channels)
+  def(
+      classes.spec, "__init__",
+      [](Spec* self, std::int64_t channels, std::int64_t width, const DTypeObject& dtype,
+         const std::optional<std::string>& activation) {
+        const Check check("Conv1dSpec");
+        construct(check, self,
+                  {channels, width, dtype_of(check, dtype), activation_of(check, activation)});
+      },
+      "channels"_a, "width"_a, "dtype"_a = "float32", nb::kw_only(), "activation"_a = nb::none());
+  classes.spec.def_ro("channels", &Spec::channels)
       .def_ro("width", &Spec::width)
       .def_prop_ro("activation", [](const Spec& self) {
         return self.activation == Activation::kSilu ? std::optional<std::string>("silu")
@@ -331,11 +339,11 @@ void bind_conv1d(nb::module_& module, nb::class_<AnyPlan>& plan) {
       },
       "x"_a, "weight"_a, "state"_a, nb::kw_only(), "bias"_a = nb::none(), "out"_a = nb::none(),
       "Return ``out``. The arguments are those of ``causal_conv1d``.");
-  module.def("causal_conv1d", causal_conv1d, "x"_a, "weight"_a, "state"_a, "query_lens"_a,
-             "state_slots"_a, nb::kw_only(), "bias"_a = nb::none(), "activation"_a = nb::none(),
-             "has_state"_a = nb::none(), "save_slots"_a = nb::none(), "dtype"_a = nb::none(),
-             "out"_a = nb::none(),
-             with_shared_arguments(R"(Convolve each channel of a mixed batch with its own past.
+  def(module, "causal_conv1d", causal_conv1d, "x"_a, "weight"_a, "state"_a, "query_lens"_a,
+      "state_slots"_a, nb::kw_only(), "bias"_a = nb::none(), "activation"_a = nb::none(),
+      "has_state"_a = nb::none(), "save_slots"_a = nb::none(), "dtype"_a = nb::none(),
+      "out"_a = nb::none(),
+      with_shared_arguments(R"(Convolve each channel of a mixed batch with its own past.
 
 ``out[t] = activation(bias + sum(weight[:, i] * x[t - width + 1 + i] for i in range(width)))``.
 
@@ -345,15 +353,15 @@ Args:
     state: ``[slots, width - 1, channels]`` with any strides: the last inputs, oldest first.
     bias: ``[channels]``.
     activation: None, or ``"silu"``, also called ``"swish"``.)")
-                 .c_str());
+          .c_str());
 }
 
 }  // namespace
 
-void bind_recurrent(nb::module_& module, nb::class_<AnyPlan>& plan) {
-  bind_gated_delta(module, plan);
-  bind_mamba2(module, plan);
-  bind_conv1d(module, plan);
+void bind_recurrent(nb::module_& module, nb::class_<AnyPlan>& plans) {
+  bind_gated_delta(module, plans);
+  bind_mamba2(module, plans);
+  bind_conv1d(module, plans);
 }
 
 }  // namespace octavo::python

@@ -7,18 +7,30 @@
 #include <nanobind/stl/vector.h>
 
 #include "cuda/runtime.h"
-#include "module.h"
+#include "def.h"
 #include "testing.h"
 
 namespace octavo::python {
 
 void bind_runtime(nb::module_& module) {
-  module.def("set_num_threads", set_num_threads, "n"_a,
-             "Set how many threads later calls use. torch's own setting is left alone.");
+  def(module, "set_num_threads", set_num_threads, "n"_a,
+      "Set how many threads later calls use. torch's own setting is left alone.");
   module.def("num_threads", num_threads,
              "Return the value last set, or else OpenMP's default, which torch shares.");
   module.def("cpu_isa", cpu_isa,
              "Return the instruction set in use. The environment variable OCTAVO_ISA caps it.");
+
+  // For the package's own checks, which come before it allocates or loads anything.
+  module.attr("HEAD_DIM_STEP") = kHeadDimStep;
+  module.attr("MAX_BLOCKS") = kMaxBlocks;
+  module.attr("MAX_HEADS") = kMaxHeads;
+  module.attr("MAX_KV_LEN") = kMaxKvLen;
+  module.attr("MAX_MLA_DIM") = kMaxMlaDim;
+  module.attr("MAX_SEQS") = kMaxSeqs;
+  module.attr("MAX_STATE_DIM") = kMaxStateDim;
+  module.attr("MAX_STATE_SLOTS") = kMaxStateSlots;
+  module.attr("MAX_THREADS") = kMaxThreads;
+  module.attr("MAX_TOKENS") = kMaxTokens;
 
   module.def("_cuda", [] {
     const cuda::Status status = cuda::status();

@@ -18,7 +18,7 @@ std::int64_t channels_of(const Check& check, Name name, const View& cache) {
     check.fail(name, " has rows of ", size, " bytes, but NVFP4 takes ", kGroupBytes, " for each ",
                kNvfp4Group, " of up to ", kMaxHeadDim, " channels");
   }
-  return size / kGroupBytes * kNvfp4Group;
+  return detail::nvfp4_channels(size);
 }
 
 AttentionSpec spec_of(const Check& check, const View& k_cache, const View& v_cache, DType dtype,
@@ -52,9 +52,11 @@ void run_step(const BoundStep& bound, const View& q, const View& k_cache, const 
              {bound.tokens(), {"q_heads", spec.q_heads}, {"head_dim", spec.head_dim}});
   validate_caches(check, spec, bound.limits.num_blocks, k_cache, v_cache);
   validate_scales(check, spec, options.kv_scales);
-  if (options.sinks) validate_per_head(check, spec, "sinks", *options.sinks, true);
+  if (options.sinks)
+    validate_per_head(check, spec, "sinks", *options.sinks, /*allows_minus_infinity=*/true);
   if (options.alibi_slopes)
-    validate_per_head(check, spec, "alibi_slopes", *options.alibi_slopes, false);
+    validate_per_head(check, spec, "alibi_slopes", *options.alibi_slopes,
+                      /*allows_minus_infinity=*/false);
   bound.attend(q, k_cache, v_cache, out, options, std::nullopt,
                {{"q", q},
                 {"k_cache", k_cache},

@@ -1,11 +1,11 @@
 #include "bound_step.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/access.h"
 #include "core/batch_reader.h"
 #include "core/key_list.h"
+#include "core/rules.h"
 #include "core/scratch.h"
 #include "core/validate.h"
 #include "cpu/operations.h"
@@ -21,7 +21,7 @@ namespace {
 Limits limits_of(const Check& check, const LayerSpec& spec, const Batch& batch, const View& q,
                  std::int64_t num_blocks) {
   Limits limits{.num_blocks = num_blocks,
-                .max_seqs = validate_batch_shape(check, batch),
+                .max_seqs = validate_batch_shape(check, batch, kMaxSeqs),
                 .device = check.device()};
   if (lengths_on_host(batch)) {
     for (std::int64_t i = 0; i < limits.max_seqs; ++i) {
@@ -43,11 +43,15 @@ Limits limits_of(const Check& check, const LayerSpec& spec, const Batch& batch, 
   return limits;
 }
 
+Step cpu_step(const LayerSpec& spec, const Limits& limits, std::byte* scratch) {
+  return {spec, limits, cpu::backend(spec, limits), scratch};
+}
+
 }  // namespace
 
 std::size_t BoundStep::scratch_bytes(const LayerSpec& spec, const Limits& limits) {
   if (limits.device.is_cuda()) return cuda::Step(spec, limits, nullptr).bytes;
-  return Step(spec, limits, cpu::backend(spec, limits), nullptr).bytes();
+  return cpu_step(spec, limits, nullptr).bytes();
 }
 
 std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
@@ -70,8 +74,7 @@ std::span<std::byte> BoundStep::bind(const Check& check, const LayerSpec& spec,
     return scratch;
   }
   const auto threads = std::min<std::int64_t>(limits.max_threads.value_or(1), num_threads());
-  Step(spec, limits, cpu::backend(spec, limits), scratch.data())
-      .write(batch, static_cast<int>(threads), split);
+  cpu_step(spec, limits, scratch.data()).write(batch, static_cast<int>(threads), split);
   return scratch;
 }
 
@@ -85,7 +88,7 @@ BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Limits& bo
   if (limits.device.is_cuda()) {
     gpu_.emplace(check);
   } else {
-    step().verify(check, table);
+    cpu_.emplace(cpu_step(spec, limits, scratch.data())).verify(check, table);
   }
 }
 
@@ -102,11 +105,10 @@ BoundStep::BoundStep(const Check& call, const LayerSpec& layer, const Batch& bat
   } else {
     own_scratch_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
     scratch_ = {own_scratch_.get(), bytes};
-    step().write(batch, static_cast<int>(limits.max_threads.value_or(1)), /*split=*/true);
+    cpu_.emplace(cpu_step(spec, limits, scratch_.data()))
+        .write(batch, static_cast<int>(limits.max_threads.value_or(1)), /*split=*/true);
   }
 }
-
-Step BoundStep::step() const { return {spec, limits, cpu::backend(spec, limits), scratch_.data()}; }
 
 void BoundStep::check_output(Name name, const View& view,
                              std::initializer_list<NamedView> inputs) const {
@@ -165,9 +167,8 @@ void BoundStep::attend(const View& q, const View& k_cache, const View& v_cache,
     check_output("lse", *options.lse, inputs);
     check.output("lse", *options.lse, {{"out", out}});
   }
-  const float scale =
-      options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(spec.head_dim))));
-  if (!std::isfinite(scale)) check.fail("scale is ", scale, ", but must be finite");
+  validate_score_scale(check, options.scale);
+  const float scale = score_scale(options.scale, spec.head_dim);
   if (gpu_)
     return cuda::run(*gpu_, gpu_step(), {q, k_cache, v_cache, indices, scale, options, out});
   if (indices) {
@@ -196,7 +197,7 @@ void BoundStep::check_faults() const {
 
 Description BoundStep::describe() const {
   if (gpu_) return cuda::describe(check, gpu_step());
-  const Step bound = step();
+  const Step& bound = step();
   Description description{.tokens = bound.tokens(),
                           .threads = bound.threads(),
                           .tasks = bound.totals().tasks,

@@ -41,10 +41,11 @@ class BoundStep {
 
   /// The rows of an array that has one for each live token, and then any padding. On a GPU,
   /// only the kernels know how many that is.
-  [[nodiscard]] Dim tokens() const { return {"tokens", gpu_ ? 0 : step().tokens(), true}; }
+  [[nodiscard]] Dim tokens() const { return at_least("tokens", gpu_ ? 0 : step().tokens()); }
 
   /// For the CPU alone.
-  [[nodiscard]] Step step() const;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+  [[nodiscard]] const Step& step() const { return *cpu_; }
 
   /// Checks that an array to be written overlaps none of the inputs, nor the scratch or the table.
   void check_output(Name name, const View& view, std::initializer_list<NamedView> inputs) const;
@@ -83,7 +84,10 @@ class BoundStep {
 
   [[nodiscard]] cuda::Step gpu_step() const { return {spec, limits, scratch_.data()}; }
 
+  // One of these two.
+  std::optional<Step> cpu_;
   mutable std::optional<cuda::Queue> gpu_;
+
   std::unique_ptr<std::byte[]> own_scratch_;
   std::span<std::byte> scratch_;
 };

@@ -36,8 +36,7 @@ struct Batch {
   /// [seqs]: the slot of the state pool that each sequence starts from. To a recurrent layer, a
   /// sequence with a negative slot is padding, rows and all.
   std::optional<View> state_slots = std::nullopt;
-  /// One flag, or [seqs] of them. Where it is false, the slot is not read and the state starts at
-  /// 0.
+  /// One flag, or [seqs] of them. Where it is false, the state starts as zeros, not from the slot.
   std::variant<bool, View> has_state = true;
   /// [tokens]: the slot that receives the state after each token, or a negative one for none.
   /// Without it, each sequence's final state goes back to its own slot. No slot may be written

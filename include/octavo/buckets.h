@@ -9,7 +9,6 @@ namespace octavo {
 
 inline constexpr std::int64_t kMaxBucketSize = std::int64_t{1} << 40;
 inline constexpr std::int64_t kMaxBuckets = std::int64_t{1} << 20;
-inline constexpr std::int64_t kMaxBucketSteps = std::int64_t{1} << 24;
 inline constexpr std::int64_t kMaxBucketDims = 8;
 
 /// The sizes of one dimension, in ascending order.
@@ -68,8 +67,6 @@ class BucketGrid {
                            std::int64_t speculate = 0);
 
   [[nodiscard]] const std::vector<Shape>& shapes() const { return shapes_; }
-  /// The sizes that occur in each dimension.
-  [[nodiscard]] std::vector<Buckets> axes() const;
 
   /// The first bucket that is at least `shape` in every dimension.
   /// @throws std::invalid_argument if there is none.

@@ -7,6 +7,10 @@
 
 namespace octavo {
 
+namespace detail {
+struct StreamAccess;
+}
+
 /// The CPU, unless it comes from cuda().
 struct Device {
   std::int32_t cuda_index = -1;
@@ -31,13 +35,9 @@ class StreamScope {
   StreamScope& operator=(const StreamScope&) = delete;
   ~StreamScope();
 
-  /// This thread's innermost scope, or null.
-  static const StreamScope* current();
-
-  [[nodiscard]] void* stream() const { return stream_; }
-  [[nodiscard]] const Allocator& allocator() const { return allocate_; }
-
  private:
+  friend detail::StreamAccess;
+
   void* stream_;
   Allocator allocate_;
   const StreamScope* outer_;

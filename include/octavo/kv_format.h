@@ -24,6 +24,17 @@ enum class KvFormat : std::int32_t {
 inline constexpr int kNvfp4Group = 16;
 inline constexpr int kFp8DsMlaGroup = 128;
 
+/// One positive number, or [kv_heads] of them in float32.
+using Scale = std::variant<float, View>;
+
+/// A true key or value is the stored one times its scale. A plain cache has none but 1.
+struct KvScales {
+  Scale k = 1.0F;
+  Scale v = 1.0F;
+};
+
+namespace detail {
+
 /// Whether a cache is an array of bytes, and a row more than its channels one by one.
 constexpr bool is_packed(KvFormat format) {
   return format == KvFormat::kNvfp4 || format == KvFormat::kFp8DsMla;
@@ -44,13 +55,10 @@ constexpr std::int64_t stored_size(KvFormat format, std::int64_t channels,
          (2 * (channels - latent));
 }
 
-/// One positive number, or [kv_heads] of them in float32.
-using Scale = std::variant<float, View>;
+/// The channels of a row of NVFP4 that has this many bytes, rounded down to whole groups.
+constexpr std::int64_t nvfp4_channels(std::int64_t bytes) {
+  return bytes / stored_size(KvFormat::kNvfp4, kNvfp4Group) * kNvfp4Group;
+}
 
-/// A true key or value is the stored one times its scale. A plain cache has none but 1.
-struct KvScales {
-  Scale k = 1.0F;
-  Scale v = 1.0F;
-};
-
+}  // namespace detail
 }  // namespace octavo

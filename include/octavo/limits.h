@@ -8,17 +8,26 @@
 
 namespace octavo {
 
+// A spec.
+inline constexpr std::int64_t kMaxHeads = 1024;
 inline constexpr std::int64_t kHeadDimStep = 8;
 inline constexpr std::int64_t kMaxHeadDim = 576;
 inline constexpr std::int64_t kMaxMlaDim = 2048;
 inline constexpr std::int64_t kMaxTopk = 4096;
-inline constexpr std::int64_t kMaxRanks = 4096;
-inline constexpr std::int64_t kMaxHeads = 1024;
+inline constexpr std::int64_t kMaxWorld = 4096;     ///< The ranks of a shard.
+inline constexpr std::int64_t kMaxStateDim = 1024;  ///< Either size of a head's recurrent state.
+inline constexpr std::int64_t kMaxConvChannels = std::int64_t{1} << 20;
+inline constexpr std::int64_t kMaxConvWidth = 64;
+
+// A plan.
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
 inline constexpr std::int64_t kMaxSeqs = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxKvLen = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxBlocks = (std::int64_t{1} << 31) - 1;
+inline constexpr std::int64_t kMaxStateSlots = (std::int64_t{1} << 31) - 1;
 inline constexpr std::int64_t kMaxThreads = 1024;
+
+// One sequence of a batch.
 inline constexpr std::int64_t kMaxTreeNodes = 1024;
 inline constexpr std::int64_t kMaxRanges = std::int64_t{1} << 16;
 

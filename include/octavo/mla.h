@@ -26,9 +26,12 @@ struct MlaSpec {
   std::optional<std::int64_t> topk = std::nullopt;
   Shard shard = {};
 
-  /// The last size of the cache.
+  /// The dtype of the cache, and its last size.
+  [[nodiscard]] constexpr DType cache_dtype() const {
+    return detail::stored_dtype(kv_format, dtype);
+  }
   [[nodiscard]] constexpr std::int64_t row_size() const {
-    return stored_size(kv_format, head_dim, v_dim);
+    return detail::stored_size(kv_format, head_dim, v_dim);
   }
 };
 

@@ -20,14 +20,10 @@
 #include <span>
 
 #include "octavo/batch.h"
+#include "octavo/limits.h"
 #include "octavo/tensor.h"
 
 namespace octavo {
-
-inline constexpr std::int64_t kMaxStateDim = 1024;
-inline constexpr std::int64_t kMaxConvChannels = std::int64_t{1} << 20;
-inline constexpr std::int64_t kMaxConvWidth = 64;
-inline constexpr std::int64_t kMaxStateSlots = (std::int64_t{1} << 31) - 1;
 
 /// `S = exp(g) S;  S += k (beta (v - S^T k))^T;  out = scale S^T q`.
 /// The state is [slots, v_heads, k_dim, v_dim] float32, and out is shaped like v.

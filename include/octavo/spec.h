@@ -30,7 +30,17 @@ struct AttentionSpec {
 
   [[nodiscard]] constexpr std::int64_t group() const { return q_heads / kv_heads; }
   [[nodiscard]] constexpr std::int64_t v_dim() const { return v_head_dim.value_or(head_dim); }
-  [[nodiscard]] constexpr DType cache_dtype() const { return stored_dtype(kv_format, dtype); }
+
+  /// The dtype of the caches, and the last sizes of k_cache and of v_cache.
+  [[nodiscard]] constexpr DType cache_dtype() const {
+    return detail::stored_dtype(kv_format, dtype);
+  }
+  [[nodiscard]] constexpr std::int64_t row_size() const {
+    return detail::stored_size(kv_format, head_dim);
+  }
+  [[nodiscard]] constexpr std::int64_t v_row_size() const {
+    return detail::stored_size(kv_format, v_dim());
+  }
 };
 
 }  // namespace octavo

@@ -6,19 +6,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from octavo import _limits
+from octavo import _core
 
 _TOKENS = ("tokens", "queries", "new")
 # A broadcast tensor of any size costs nothing, until it is copied on its way to the core.
 _BOUNDS = {
-    "seqs": (0, _limits.MAX_SEQS),
-    "seqs + 1": (0, _limits.MAX_SEQS + 1),
-    **dict.fromkeys(_TOKENS, (0, _limits.MAX_TOKENS)),
-    **dict.fromkeys(("heads", "kv_heads", "k_heads", "v_heads"), (0, _limits.MAX_HEADS)),
-    **dict.fromkeys(("head_dim", "v_head_dim"), (1, _limits.MAX_MLA_DIM)),
-    **dict.fromkeys(("k_dim", "v_dim"), (1, _limits.MAX_STATE_DIM)),
+    "seqs": (0, _core.MAX_SEQS),
+    "seqs + 1": (0, _core.MAX_SEQS + 1),
+    **dict.fromkeys(_TOKENS, (0, _core.MAX_TOKENS)),
+    **dict.fromkeys(("heads", "kv_heads", "k_heads", "v_heads"), (0, _core.MAX_HEADS)),
+    **dict.fromkeys(("head_dim", "v_head_dim"), (1, _core.MAX_MLA_DIM)),
+    **dict.fromkeys(("k_dim", "v_dim"), (1, _core.MAX_STATE_DIM)),
 }
-_ANY = (0, _limits.MAX_BLOCKS)
+_ANY = (0, _core.MAX_BLOCKS)
 
 
 class Check:

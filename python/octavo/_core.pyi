@@ -62,6 +62,14 @@ class AttentionSpec:
     @property
     def shard(self) -> tuple[int, int, int]: ...
 
+    @property
+    def row_size(self) -> int:
+        """The last size of ``k_cache``."""
+
+    @property
+    def v_row_size(self) -> int:
+        """The last size of ``v_cache``."""
+
     def __repr__(self) -> str: ...
 
 class Batch:
@@ -84,44 +92,6 @@ class Batch:
 _Spec = TypeVar("_Spec")
 
 _Binding = TypeVar("_Binding")
-
-class Binding:
-    """
-    One step, ready to run for each layer.
-
-    It is a view of its scratch. After another ``bind`` there with the same plan and table array it
-    runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.
-    """
-
-    @property
-    def spec(self) -> AttentionSpec: ...
-
-    def append(self, k: octavo._types.Array, v: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None) -> None:
-        """
-        Store the step's keys and values at the end of each sequence.
-
-        ``k`` and ``v`` are ``[tokens, kv_heads, dim]``; rows past ``sum(query_lens)`` are not read.
-        Two tokens that the table sends to one slot are refused. The scales are as in ``attention``.
-        """
-
-    def run(self, q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None, scale: float | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None) -> octavo._types.Array:
-        """
-        Attend, and return ``out``. The arguments are those of ``attention``.
-
-        ``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no
-        array is allocated.
-        """
-
-    def check(self) -> None:
-        """
-        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
-
-        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
-        nothing to wait for: ``bind`` itself raises.
-        """
-
-    def describe(self) -> dict[str, Any]:
-        """Report each live sequence's segments, tiles, padded heads and tasks."""
 
 class Plan(Generic[_Spec, _Binding]):
     """
@@ -169,6 +139,44 @@ class Plan(Generic[_Spec, _Binding]):
         """
 
     def _unsplit(self) -> Plan[_Spec, _Binding]: ...
+
+class Binding:
+    """
+    One step, ready to run for each layer.
+
+    It is a view of its scratch. After another ``bind`` there with the same plan and table array it
+    runs the new step; if its schedule is overwritten it raises. Both calls release the GIL.
+    """
+
+    @property
+    def spec(self) -> AttentionSpec: ...
+
+    def append(self, k: octavo._types.Array, v: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None) -> None:
+        """
+        Store the step's keys and values at the end of each sequence.
+
+        ``k`` and ``v`` are ``[tokens, kv_heads, dim]``; rows past ``sum(query_lens)`` are not read.
+        Two tokens that the table sends to one slot are refused. The scales are as in ``attention``.
+        """
+
+    def run(self, q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None, scale: float | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None) -> octavo._types.Array:
+        """
+        Attend, and return ``out``. The arguments are those of ``attention``.
+
+        ``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no
+        array is allocated.
+        """
+
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """Report each live sequence's segments, tiles, padded heads and tasks."""
 
 def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float | None = None, causal: bool | octavo._types.Integers = True, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, q_starts: octavo._types.Integers | None = None, kv_starts: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
     """
@@ -221,6 +229,14 @@ def append_kv(k: octavo._types.Array, v: octavo._types.Array, k_cache: octavo._t
     nor stored. Of several tokens with one slot, the last wins. A quantized cache gets
     ``x / scale``, saturated. The keywords are as in ``attention``.
     """
+
+class _DenseStep:
+    def __init__(self, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, causal: bool | octavo._types.Integers, q_starts: octavo._types.Integers, kv_starts: octavo._types.Integers, window: octavo._types.Window) -> None: ...
+
+    def attend(self, query: octavo._types.Array, key: octavo._types.Array, value: octavo._types.Array, scale: float, softcap: float | None, sinks: octavo._types.Floats | None) -> octavo._types.Array:
+        """
+        From ``[batch, heads, tokens, dim]`` to ``[batch, tokens, heads, dim]``.
+        """
 
 def merge_states(outs: Sequence[octavo._types.Array], lses: Sequence[octavo._types.Array], *, dtype: octavo._types.DType | None = None) -> tuple[octavo._types.Array, octavo._types.Array]:
     """
@@ -769,10 +785,6 @@ class BucketGrid:
     def decode(*, max_seqs: int, max_kv_len: int, block_size: int, speculate: int = 0) -> BucketGrid:
         """Default (sequences, tokens of each query, blocks of the whole batch)."""
 
-    @property
-    def axes(self) -> list[Buckets]:
-        """The sizes that occur in each dimension."""
-
     def cover(self, shape: octavo._types.Integers) -> tuple[int, ...]:
         """
         Return the first bucket that is at least ``shape`` everywhere, or raise ValueError.
@@ -798,6 +810,26 @@ def cpu_isa() -> str:
     """
     Return the instruction set in use. The environment variable OCTAVO_ISA caps it.
     """
+
+HEAD_DIM_STEP: int = 8
+
+MAX_BLOCKS: int = 2147483647
+
+MAX_HEADS: int = 1024
+
+MAX_KV_LEN: int = 1073741824
+
+MAX_MLA_DIM: int = 2048
+
+MAX_SEQS: int = 1048576
+
+MAX_STATE_DIM: int = 1024
+
+MAX_STATE_SLOTS: int = 2147483647
+
+MAX_THREADS: int = 1024
+
+MAX_TOKENS: int = 16777216
 
 def _cuda() -> tuple[str, list[str], str]: ...
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo._check import Check
-from octavo._limits import MAX_BLOCKS, MAX_KV_LEN, MAX_TOKENS
+from octavo._core import MAX_BLOCKS, MAX_KV_LEN, MAX_TOKENS
 
 
 def step_slots(

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 import octavo
-
-_HEAD_STEP = 8
+from octavo._core import HEAD_DIM_STEP
 
 
 def dense_rows(x: Tensor) -> Tensor:
@@ -17,7 +16,7 @@ def dense_rows(x: Tensor) -> Tensor:
 
 def whole_heads(x: Tensor) -> Tensor:
     """With dense rows, and zeros up to a head size that the kernels take. They change no score."""
-    missing = -x.shape[-1] % _HEAD_STEP
+    missing = -x.shape[-1] % HEAD_DIM_STEP
     return dense_rows(torch.nn.functional.pad(x, (0, missing)) if missing else x)
 
 

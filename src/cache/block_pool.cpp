@@ -155,7 +155,7 @@ BlockPool::BlockPool(const CacheLayout& layout, const PoolOptions& options)
   if (options.window && *options.window < 1) {
     check.fail("window is ", *options.window, ", but must be at least 1");
   }
-  check.range("state_slots", options.state_slots, 0, kMaxBlocks);
+  check.range("state_slots", options.state_slots, 0, kMaxStateSlots);
   check.range("speculate", options.speculate, 0, kMaxTokens - 1);
   if (impl_->is_hybrid() && options.state_slots <= options.speculate) {
     check.fail("state_slots is ", options.state_slots, ", but one request needs 1 + speculate, ",

@@ -16,6 +16,8 @@ namespace octavo {
 namespace {
 
 constexpr std::int64_t kMaxPadPercent = 50;
+// The sizes that linear() may have to try.
+constexpr std::int64_t kMaxBucketSteps = std::int64_t{1} << 24;
 
 void check_span(const Check& check, std::int64_t min, std::int64_t step, std::int64_t max) {
   check.range("max", max, 0, kMaxBucketSize);
@@ -172,16 +174,6 @@ BucketGrid BucketGrid::decode(std::int64_t max_seqs, std::int64_t max_kv_len,
               std::min(kMaxBucketSteps * block_size, kMaxBucketSize));
   return product(std::array{up_to(1, 2, max_seqs), Buckets({1, 1 + speculate}),
                             up_to(block_size, block_size, std::max(blocks, block_size))});
-}
-
-std::vector<Buckets> BucketGrid::axes() const {
-  std::vector<Buckets> axes;
-  std::vector<std::int64_t> sizes(shapes_.size());
-  for (std::size_t dim = 0; dim < shapes_[0].size(); ++dim) {
-    std::ranges::transform(shapes_, sizes.begin(), [&](const Shape& shape) { return shape[dim]; });
-    axes.emplace_back(sizes);
-  }
-  return axes;
 }
 
 const BucketGrid::Shape& BucketGrid::cover(const Shape& shape) const {

@@ -35,7 +35,7 @@ CacheLayout CacheLayout::for_state(std::int64_t kv_blocks, std::int64_t state_by
                                    std::optional<std::int64_t> kernel_block_size, bool shared,
                                    std::int64_t align) {
   constexpr std::int64_t kMaxBytes = std::numeric_limits<std::int64_t>::max() / 4;
-  const Check check("for_state");
+  const Check check("CacheLayout.for_state");
   check.range("state_bytes", state_bytes, 1, kMaxBytes);
   check.range("token_bytes", token_bytes, 1, kMaxBytes);
   check.range("kernel_block_size", kernel_block_size.value_or(1), 1, kMaxKvLen);

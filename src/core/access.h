@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <variant>
 
 #include "core/portable.h"
 #include "octavo/kv_format.h"
@@ -46,6 +47,12 @@ OCTAVO_PORTABLE inline std::int64_t integer_at(const View& view, std::int64_t i,
   if (view.dtype == DType::kInt32) return *static_cast<const std::int32_t*>(at);
   if (view.dtype == DType::kInt64) return *static_cast<const std::int64_t*>(at);
   return *static_cast<const std::uint8_t*>(at);
+}
+
+/// A sequence's flag, where one may stand for all.
+inline bool flag_at(const std::variant<bool, View>& flags, std::int64_t index) {
+  const auto* array = std::get_if<View>(&flags);
+  return array != nullptr ? integer_at(*array, index) != 0 : *std::get_if<bool>(&flags);
 }
 
 /// `view[i, j]` of a float32 array.

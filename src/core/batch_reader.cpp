@@ -1,18 +1,16 @@
 #include "core/batch_reader.h"
 
-#include <algorithm>
-
 #include "core/access.h"
 #include "core/arithmetic.h"
+#include "core/rules.h"
 
 namespace octavo {
 namespace {
 
 // Without its tree.
 Sequence sequence_at(const Batch& batch, std::int64_t index) {
-  const auto* flags = std::get_if<View>(&batch.causal);
   return make_sequence(integer_at(batch.query_lens, index), integer_at(batch.kv_lens, index),
-                       flags != nullptr ? integer_at(*flags, index) != 0 : get<bool>(batch.causal),
+                       flag_at(batch.causal, index),
                        batch.q_starts ? integer_at(*batch.q_starts, index) : -1,
                        batch.kv_starts ? integer_at(*batch.kv_starts, index) : 0);
 }
@@ -38,9 +36,7 @@ KeyRange validate_ranges(const Check& check, const LayerSpec& spec, const Batch&
     if (!may_follow(previous, first, last)) {
       check.fail("ranges[", index, "][", i, "] is (", first, ", ", last,
                  "), but a range must start at ", previous + 1,
-                 " or later, after the one before, "
-                 "and end between its start and ",
-                 kMaxKvLen - 1);
+                 " or later, after the one before, and end between its start and ", kMaxKvLen - 1);
     }
     previous = last;
     const auto holds = [&](std::int64_t position) { return first <= position && position <= last; };
@@ -55,9 +51,7 @@ KeyRange validate_ranges(const Check& check, const LayerSpec& spec, const Batch&
 
 void validate_tree(const Check& check, const View& parents, std::int64_t index,
                    std::int64_t first_token, const Sequence& sequence) {
-  if (first_token + sequence.query_len > parents.shape[0]) {
-    check.fail("parents has ", parents.shape[0], " entries, but needs one for each live token");
-  }
+  validate_entries(check, "parents", parents, first_token + sequence.query_len);
   bool branches = false;
   for (std::int64_t query = 0; query < sequence.query_len; ++query) {
     const std::int64_t parent = integer_at(parents, first_token + query);
@@ -76,7 +70,7 @@ void validate_tree(const Check& check, const View& parents, std::int64_t index,
 
 }  // namespace
 
-std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
+std::int64_t validate_batch_shape(const Check& check, const Batch& batch, std::int64_t max_seqs) {
   if (batch.kv_lens.rank == 0 || batch.block_table.rank == 0)
     check.fail("the batch has no ", batch.kv_lens.rank == 0 ? "kv_lens" : "block_table",
                " array, but attention needs one");
@@ -84,10 +78,7 @@ std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
   const Dim seqs{"seqs", batch.query_lens.shape[0]};
   check.integers("kv_lens", batch.kv_lens, {seqs});
   check.integers("block_table", batch.block_table, {seqs, {"max_blocks"}});
-  if (const auto* flags = std::get_if<View>(&batch.causal)) {
-    check.metadata("causal", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
-                   {seqs});
-  }
+  check.flags("causal", batch.causal, seqs);
   if (batch.ranges) {
     check.integers("ranges", *batch.ranges, {seqs, {"max_ranges"}, {"ends", 2}});
     check.range("max_ranges", batch.ranges->shape[1], 0, kMaxRanges);
@@ -95,24 +86,22 @@ std::int64_t validate_batch_shape(const Check& check, const Batch& batch) {
   if (batch.q_starts) check.integers("q_starts", *batch.q_starts, {seqs});
   if (batch.kv_starts) check.integers("kv_starts", *batch.kv_starts, {seqs});
   if (batch.parents) check.integers("parents", *batch.parents, {{"tokens"}});
-  const std::int64_t count = batch.num_seqs.value_or(seqs.size);
-  check.range("num_seqs", count, 0, seqs.size, "the length of query_lens");
-  check.range("the number of sequences", count, 0, kMaxSeqs);
-  return count;
+  return validate_sequences(check, batch, max_seqs);
 }
 
 bool lengths_on_host(const Batch& batch) {
-  const std::initializer_list<NamedView> arrays = {
-      {"", batch.query_lens}, {"", batch.kv_lens},  {"", batch.causal},   {"", batch.ranges},
-      {"", batch.parents},    {"", batch.q_starts}, {"", batch.kv_starts}};
-  return std::all_of(arrays.begin(), arrays.end(),
-                     [](const NamedView& array) { return on_host(array.view); });
+  return all_on_host({{"query_lens", batch.query_lens},
+                      {"kv_lens", batch.kv_lens},
+                      {"causal", batch.causal},
+                      {"ranges", batch.ranges},
+                      {"parents", batch.parents},
+                      {"q_starts", batch.q_starts},
+                      {"kv_starts", batch.kv_starts}});
 }
 
 void validate_batch(const Check& check, const LayerSpec& spec, const Limits& limits,
                     const Batch& batch) {
-  const std::int64_t count = validate_batch_shape(check, batch);
-  check.range("the number of sequences", count, 0, limits.max_seqs, "the plan's max_seqs");
+  const std::int64_t count = validate_batch_shape(check, batch, limits.max_seqs);
   if (!lengths_on_host(batch)) return;
   std::int64_t tokens = 0;
   for (std::int64_t i = 0; i < count; ++i) {
@@ -138,8 +127,7 @@ void validate_batch(const Check& check, const LayerSpec& spec, const Limits& lim
       validate_pages(check, spec, limits, batch.block_table, i, needed);
     tokens += query_len;
   }
-  check.range("sum(query_lens)", tokens, 0, kMaxTokens);
-  check.range("sum(query_lens)", tokens, 0, limits.max_tokens, "the plan's max_tokens");
+  validate_token_count(check, tokens, limits.max_tokens);
 }
 
 void validate_pages(const Check& check, const LayerSpec& spec, const Limits& limits,

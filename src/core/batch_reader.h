@@ -12,7 +12,7 @@
 namespace octavo {
 
 /// Checks the shapes of a batch, and returns how many of its sequences count.
-std::int64_t validate_batch_shape(const Check& check, const Batch& batch);
+std::int64_t validate_batch_shape(const Check& check, const Batch& batch, std::int64_t max_seqs);
 
 /// Whether all that attention reads of a batch, but for its table, is on the host.
 bool lengths_on_host(const Batch& batch);

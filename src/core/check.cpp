@@ -25,14 +25,17 @@ std::string tuple(std::initializer_list<Dim> dims) {
   std::string text;
   for (const Dim& dim : dims) {
     text += (text.empty() ? "" : ", ") + std::string(dim.name);
-    if (dim.size != Dim::kAny) text += (dim.or_more ? ">=" : "=") + std::to_string(dim.size);
+    if (dim.size == Dim::kAny) continue;
+    if (dim.rule != Dim::Rule::kExactly) text += dim.rule == Dim::Rule::kAtLeast ? '>' : '<';
+    text += '=' + std::to_string(dim.size);
   }
   return '[' + text + ']';
 }
 
 bool admits(const Dim& dim, std::int64_t size) {
   if (dim.size == Dim::kAny) return size >= 0;
-  return dim.or_more ? size >= dim.size : size == dim.size;
+  if (dim.rule == Dim::Rule::kAtMost) return size >= 0 && size <= dim.size;
+  return dim.rule == Dim::Rule::kAtLeast ? size >= dim.size : size == dim.size;
 }
 
 }  // namespace
@@ -65,15 +68,19 @@ void Check::dtype(Name name, DType dtype, std::initializer_list<DType> allowed) 
   fail<TypeError>(name, " is ", dtype, ", but must be ", names);
 }
 
-void Check::array(Name name, const View& view, std::initializer_list<DType> allowed,
-                  std::initializer_list<Dim> dims) const {
-  if (view.device != device_) fail(name, " is on ", view.device, ", but must be on ", device_);
-  dtype(name, view.dtype, allowed);
+void Check::shape(Name name, const View& view, std::initializer_list<Dim> dims) const {
   if (view.rank != std::ssize(dims) ||
       !std::equal(dims.begin(), dims.end(), view.shape.begin(), admits)) {
     fail(name, " has shape ", tuple(view.shape, std::clamp(view.rank, 0, kMaxRank)),
          ", but must be ", tuple(dims));
   }
+}
+
+void Check::array(Name name, const View& view, std::initializer_list<DType> allowed,
+                  std::initializer_list<Dim> dims) const {
+  if (view.device != device_) fail(name, " is on ", view.device, ", but must be on ", device_);
+  dtype(name, view.dtype, allowed);
+  shape(name, view, dims);
   const int size = dtype_size(view.dtype);
   double span = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
@@ -98,6 +105,11 @@ void Check::metadata(Name name, const View& view, std::initializer_list<DType> a
 
 void Check::integers(Name name, const View& view, std::initializer_list<Dim> dims) const {
   metadata(name, view, {DType::kInt32, DType::kInt64}, dims);
+}
+
+void Check::flags(Name name, const std::variant<bool, View>& values, Dim seqs) const {
+  if (const auto* array = std::get_if<View>(&values))
+    metadata(name, *array, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64}, {seqs});
 }
 
 void Check::rows(Name name, const View& view, std::initializer_list<DType> allowed,

@@ -21,7 +21,7 @@ struct Name {
   std::int64_t index;
 };
 
-/// An argument that may be absent, or a number, and is then an empty array.
+/// An array and its name. An argument that is absent, or a plain number, is an array of rank 0.
 struct NamedView {
   NamedView(Name label, const View& array) : name(label), view(array) {}
   NamedView(Name label, const MutableView& array) : name(label), view(array) {}
@@ -36,13 +36,22 @@ struct NamedView {
   View view;
 };
 
-/// What one dimension must be.
+/// What one dimension must be. Without a size, it may be anything.
 struct Dim {
+  enum class Rule : std::int8_t { kExactly, kAtLeast, kAtMost };
   static constexpr std::int64_t kAny = -1;
+
   const char* name = "";
   std::int64_t size = kAny;
-  bool or_more = false;
+  Rule rule = Rule::kExactly;
 };
+
+constexpr Dim at_least(const char* name, std::int64_t size) {
+  return {name, size, Dim::Rule::kAtLeast};
+}
+constexpr Dim at_most(const char* name, std::int64_t size) {
+  return {name, size, Dim::Rule::kAtMost};
+}
 
 std::ostream& operator<<(std::ostream& stream, Name name);
 std::ostream& operator<<(std::ostream& stream, DType dtype);
@@ -70,6 +79,7 @@ class Check {
              std::string_view bound = {}) const;
 
   void dtype(Name name, DType dtype, std::initializer_list<DType> allowed) const;
+  void shape(Name name, const View& view, std::initializer_list<Dim> dims) const;
 
   /// An addressable array of this shape on the call's device, with any strides.
   void array(Name name, const View& view, std::initializer_list<DType> allowed,
@@ -81,6 +91,8 @@ class Check {
   void metadata(Name name, const View& view, std::initializer_list<DType> allowed,
                 std::initializer_list<Dim> dims) const;
   void integers(Name name, const View& view, std::initializer_list<Dim> dims) const;
+  /// One flag for all, or one for each of `seqs`.
+  void flags(Name name, const std::variant<bool, View>& values, Dim seqs) const;
 
   /// An array to be written: no two of its elements coincide, and it overlaps none of the others.
   void output(Name name, const View& view, std::initializer_list<NamedView> others) const;

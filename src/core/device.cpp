@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/stream.h"
+
 namespace octavo {
 namespace {
 
@@ -14,6 +16,10 @@ StreamScope::StreamScope(void* stream, Allocator allocate)
 
 StreamScope::~StreamScope() { innermost = outer_; }
 
-const StreamScope* StreamScope::current() { return innermost; }
+void* detail::StreamAccess::stream() { return innermost != nullptr ? innermost->stream_ : nullptr; }
+
+const StreamScope::Allocator* detail::StreamAccess::allocator() {
+  return innermost != nullptr && innermost->allocate_ ? &innermost->allocate_ : nullptr;
+}
 
 }  // namespace octavo

@@ -9,6 +9,9 @@
 
 namespace octavo {
 
+using detail::is_packed;
+using detail::stored_size;
+
 struct LayerSpec : AttentionSpec {
   enum class Kind : std::int32_t { kAttention, kMla, kIndexer };
 
@@ -41,13 +44,11 @@ struct LayerSpec : AttentionSpec {
   /// Whether each token brings its own list of keys.
   [[nodiscard]] constexpr bool sparse() const { return kind == Kind::kMla && topk > 0; }
 
-  /// The last sizes of the caches.
+  /// The last sizes of the caches, which for a latent are not those of attention.
   [[nodiscard]] constexpr std::int64_t k_size() const {
     return stored_size(kv_format, head_dim, v_dim());
   }
-  [[nodiscard]] constexpr std::int64_t v_size() const {
-    return latent() ? 0 : stored_size(kv_format, v_dim());
-  }
+  [[nodiscard]] constexpr std::int64_t v_size() const { return latent() ? 0 : v_row_size(); }
 
   Kind kind = Kind::kAttention;
   std::int64_t topk = 0;

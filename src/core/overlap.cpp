@@ -76,8 +76,8 @@ bool is_empty(const View& view) {
 
 }  // namespace
 
-// `low_a + x = low_b + y` has a solution if `x + (reach_b - y)` can equal `low_b + reach_b -
-// low_a`, and `reach_b - y` runs over the same offsets as y.
+// A shared byte is `lowest_a + x = highest_b - y`, where x is an offset of a, and y one of b: those
+// are the same from either end. So `highest_b - lowest_a` must be a sum of one offset of each.
 bool overlaps(const View& a, const View& b) {
   if (is_empty(a) || is_empty(b)) return false;
   Lattice offsets;

@@ -44,6 +44,12 @@ inline std::span<std::byte> needed_part(const Check& check, std::span<std::byte>
   return scratch.first(needed);
 }
 
+[[noreturn]] inline void refuse_stale_scratch(const Check& check) {
+  check.fail(
+      "scratch no longer holds this binding: it was overwritten, or bound with another plan; "
+      "give each plan its own scratch, and bind again");
+}
+
 inline View as_array(std::span<std::byte> scratch) {
   return {scratch.data(), DType::kUInt8, {std::ssize(scratch)}};
 }

@@ -4,6 +4,7 @@
 
 #include "core/access.h"
 #include "core/batch_reader.h"
+#include "core/rules.h"
 #include "core/scratch.h"
 
 namespace octavo {
@@ -39,7 +40,7 @@ Step::Step(const LayerSpec& spec, const Limits& limits, const Backend& backend, 
 void Step::write(const Batch& batch, int threads, bool split) const {
   std::int64_t count = 0;
   std::int32_t tokens = 0;
-  for (std::int32_t i = 0; i < batch.num_seqs.value_or(batch.query_lens.shape[0]); ++i) {
+  for (std::int32_t i = 0; i < sequences_of(batch); ++i) {
     if (integer_at(batch.query_lens, i) == 0) continue;
     Request& request = requests_[count++];
     request = {.sequence = read_sequence(batch, i, tokens, marks_ + tokens),

@@ -21,7 +21,7 @@ struct Backend {
   Policy policy;
 };
 
-/// Of all that a bound step depends on.
+/// A hash of all in a plan that its bound steps depend on.
 std::uint64_t hash_of_plan(const LayerSpec& spec, const Limits& limits);
 
 /// Scratch holds, in order: the header, the requests, the tokens' marks, the write slots, room to

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/access.h"
+#include "core/rules.h"
 
 namespace octavo {
 namespace {
@@ -19,7 +20,7 @@ void validate_storage(const Check& check, const LayerSpec& spec) {
   check.range("block_size", spec.block_size, 1, kMaxKvLen);
   check.dtype("dtype", spec.dtype, kFloatDTypes);
   const Shard& shard = spec.shard;
-  check.range("the world of shard", shard.world, 1, kMaxRanks);
+  check.range("the world of shard", shard.world, 1, kMaxWorld);
   check.range("the rank of shard", shard.rank, 0, shard.world - 1, "below its world");
   if (shard.interleave < 1 || spec.block_size % shard.interleave != 0) {
     check.fail("the interleave of shard is ", shard.interleave,
@@ -81,12 +82,7 @@ Window Window::of(std::int64_t size) {
 }
 
 void validate_spec(const Check& check, const AttentionSpec& spec) {
-  check.range("q_heads", spec.q_heads, 1, kMaxHeads);
-  check.range("kv_heads", spec.kv_heads, 1, kMaxHeads);
-  if (spec.q_heads % spec.kv_heads != 0) {
-    check.fail("q_heads is ", spec.q_heads, ", but must be a multiple of kv_heads, ",
-               spec.kv_heads);
-  }
+  validate_heads(check, {"q_heads", spec.q_heads}, {"kv_heads", spec.kv_heads});
   if (spec.kv_format == KvFormat::kFp8DsMla)
     check.fail("kv_format is 'fp8_ds_mla', but that is for MLA; use 'fp8_e4m3' or 'nvfp4'");
   const std::int64_t step = spec.kv_format == KvFormat::kNvfp4 ? kNvfp4Group : kHeadDimStep;
@@ -113,10 +109,8 @@ void validate_spec(const Check& check, const IndexerSpec& spec) {
 
 void validate_limits(const Check& check, const Limits& limits) {
   check.range("num_blocks", limits.num_blocks, 0, kMaxBlocks);
-  check.range("max_tokens", limits.max_tokens, 0, kMaxTokens);
-  check.range("max_seqs", limits.max_seqs, 0, kMaxSeqs);
   check.range("max_kv_len", limits.max_kv_len, 0, kMaxKvLen);
-  check.range("max_threads", limits.max_threads.value_or(1), 1, kMaxThreads);
+  validate_step_limits(check, limits);
 }
 
 void validate_slots(const Check& check, const View& slots, std::int64_t tokens,
@@ -142,19 +136,19 @@ void validate_scales(const Check& check, const AttentionSpec& spec, const KvScal
 }
 
 void validate_per_head(const Check& check, const AttentionSpec& spec, Name name, const View& values,
-                       bool may_be_absent) {
+                       bool allows_minus_infinity) {
   check.metadata(name, values, {DType::kFloat32}, {{"q_heads", spec.q_heads}});
   for (std::int64_t head = 0; on_host(values) && head < spec.q_heads; ++head) {
     const float value = float_at(values, head);
-    if (std::isfinite(value) || (may_be_absent && value < 0)) continue;
+    if (std::isfinite(value) || (allows_minus_infinity && value < 0)) continue;
     check.fail(Name(name.text, head), " is ", value, ", but must be finite",
-               may_be_absent ? " or -inf" : "");
+               allows_minus_infinity ? " or -inf" : "");
   }
 }
 
 void validate_caches(const Check& check, const LayerSpec& spec, std::int64_t num_blocks,
                      const View& k_cache, const View& v_cache) {
-  const Dim blocks{"blocks", num_blocks, true};
+  const Dim blocks = at_least("blocks", num_blocks);
   const Dim tokens{"block_size", spec.block_size};
   const Dim heads{"kv_heads", spec.kv_heads};
   const bool packed = is_packed(spec.kv_format);
@@ -182,7 +176,7 @@ void validate_append(const Check& check, const LayerSpec& spec, std::int64_t num
 void validate_latent_cache(const Check& check, const LayerSpec& spec, std::int64_t num_blocks,
                            const NamedView& cache) {
   check.rows(cache.name, cache.view, {spec.cache_dtype()},
-             {{"blocks", num_blocks, true},
+             {at_least("blocks", num_blocks),
               {"block_size", spec.block_size},
               {is_packed(spec.kv_format) ? "bytes" : "head_dim", spec.k_size()}});
 }

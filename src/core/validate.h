@@ -21,9 +21,9 @@ void validate_slots(const Check& check, const View& slots, std::int64_t tokens,
 
 void validate_scales(const Check& check, const AttentionSpec& spec, const KvScales& scales);
 
-/// Checks one float32 for each query head. With `may_be_absent`, -inf is allowed.
+/// Checks one finite float32 for each query head.
 void validate_per_head(const Check& check, const AttentionSpec& spec, Name name, const View& values,
-                       bool may_be_absent);
+                       bool allows_minus_infinity);
 
 void validate_caches(const Check& check, const LayerSpec& spec, std::int64_t num_blocks,
                      const View& k_cache, const View& v_cache);

@@ -45,7 +45,7 @@ template Kernel attend_kernel<256>(const LayerSpec&);
 template Kernel attend_kernel<576>(const LayerSpec&);
 
 Kernel kernel_for(const RecurrentBindArguments&) { return {}; }
-Kernel kernel_for(const ScanArguments&) { return {}; }
-Kernel kernel_for(const ConvolutionArguments&) { return {}; }
+Kernel scan_kernel(std::int64_t, bool) { return {}; }
+Kernel convolution_kernel(std::int64_t) { return {}; }
 
 }  // namespace octavo::cuda

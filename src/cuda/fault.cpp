@@ -1,5 +1,6 @@
 #include "cuda/fault.h"
 
+#include "core/scratch.h"
 #include "cuda/runtime.h"
 #include "octavo/limits.h"
 
@@ -79,11 +80,7 @@ void throw_fault(const Check& check, const Fault& fault) {
 void check_seal(const Check& check, const Seal* seal, std::uint64_t plan) {
   Seal found{};
   Queue(check).download(&found, seal, sizeof found);
-  if (found.plan != plan) {
-    check.fail(
-        "scratch no longer holds this binding: it was overwritten, or bound with another plan; "
-        "give each plan its own scratch, and bind again");
-  }
+  if (found.plan != plan) refuse_stale_scratch(check);
   throw_fault(check, found.fault);
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "core/rules.h"
 #include "cuda/arguments.h"
 #include "cuda/support.h"
 #include "cuda/tiling.h"
@@ -55,13 +56,12 @@ Kernel attend_kernel(const LayerSpec& spec) {
 Limits resolve(const Check& check, const LayerSpec& spec, Limits limits) {
   const Queue queue(check.on(limits.device));
   validate_spec(check, spec, limits.num_blocks);
-  const std::int64_t resident = queue.resident_blocks(attend_kernel(spec));
-  limits.max_threads = limits.max_threads.value_or(std::min(resident, kMaxThreads));
+  limits.max_threads = limits.max_threads.value_or(queue.resident_blocks(attend_kernel(spec)));
   return limits;
 }
 
 void bind(Queue& queue, const Step& step, const Batch& batch, bool split) {
-  const std::int64_t sequences = batch.num_seqs.value_or(batch.query_lens.shape[0]);
+  const std::int64_t sequences = sequences_of(batch);
   // Rows past num_seqs are padding, which is not uploaded either.
   const auto counted = [&](View array) {
     array.shape[0] = sequences;

@@ -1,19 +1,22 @@
 #include "cuda/recurrent.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "core/access.h"
 #include "core/arithmetic.h"
+#include "core/rules.h"
+#include "cuda/support.h"
 
 namespace octavo::cuda {
 namespace {
 
-void check_size(const Check& check, const char* name, std::int64_t size, int most) {
-  if (size > most)
-    check.fail("CUDA does not support a ", name, " of ", size, "; the most is ", most);
+Kernel kernel_of_layer(const GatedDeltaSpec& spec) {
+  return scan_kernel(spec.k_dim, /*delta=*/true);
 }
+Kernel kernel_of_layer(const Mamba2Spec& spec) {
+  return scan_kernel(spec.state_dim, /*delta=*/false);
+}
+Kernel kernel_of_layer(const Conv1dSpec& spec) { return convolution_kernel(spec.width); }
 
 // The blocks stay resident and share out the jobs, so a small step of a large plan starts no more
 // of them than a full one. Those without a job clear the rows of padding.
@@ -21,8 +24,7 @@ template <class Arguments>
 void launch_jobs(const Queue& queue, const Arguments& arguments) {
   const RecurrentJobs& jobs = arguments.jobs;
   const std::int64_t work = (std::int64_t{jobs.step.max_pieces} * jobs.parts) + jobs.out.shape[0];
-  const int most = std::min(jobs.step.max_blocks, queue.resident_blocks(kernel_for(arguments)));
-  queue.launch(std::min<std::int64_t>(work, most), arguments);
+  queue.launch(std::min<std::int64_t>(work, jobs.step.workers), arguments);
 }
 
 RecurrentJobs scan_jobs(const RecurrentStep& step, const MutableView& state,
@@ -38,8 +40,7 @@ RecurrentStep::RecurrentStep(Carver carver, std::uint64_t plan_hash, const Recur
     : plan(plan_hash),
       num_slots(static_cast<std::int32_t>(limits.num_slots)),
       max_tokens(static_cast<std::int32_t>(limits.max_tokens)),
-      max_blocks(static_cast<std::int32_t>(
-          limits.max_threads.value_or(std::numeric_limits<std::int32_t>::max()))),
+      workers(static_cast<std::int32_t>(limits.max_threads.value_or(1))),
       piece_tokens(most_in_piece),
       max_pieces(static_cast<std::int32_t>(limits.max_seqs) + (max_tokens / piece_tokens)),
       header(carver.take<Header>(1)),
@@ -50,29 +51,28 @@ RecurrentStep::RecurrentStep(Carver carver, std::uint64_t plan_hash, const Recur
       claims(carver, std::min(max_tokens, num_slots)),
       bytes(carver.bytes()) {}
 
-void check_support(const Check& check, const GatedDeltaSpec& spec) {
-  check_size(check, "k_dim", spec.k_dim, kMaxStateKeys);
+template <class Spec>
+RecurrentLimits resolve(const Check& check, const Spec& spec, RecurrentLimits limits) {
+  const Queue queue(check);
+  validate_spec(check, spec);
+  limits.max_threads = limits.max_threads.value_or(queue.resident_blocks(kernel_of_layer(spec)));
+  return limits;
 }
 
-void check_support(const Check& check, const Mamba2Spec& spec) {
-  check_size(check, "state_dim", spec.state_dim, kMaxStateKeys);
-}
-
-void check_support(const Check& check, const Conv1dSpec& spec) {
-  check_size(check, "width", spec.width, kMaxTaps);
-}
+template RecurrentLimits resolve(const Check&, const GatedDeltaSpec&, RecurrentLimits);
+template RecurrentLimits resolve(const Check&, const Mamba2Spec&, RecurrentLimits);
+template RecurrentLimits resolve(const Check&, const Conv1dSpec&, RecurrentLimits);
 
 void bind(Queue& queue, const RecurrentStep& step, const Batch& batch) {
   const auto* flags = std::get_if<View>(&batch.has_state);
-  RecurrentBindArguments in{
-      .step = step,
-      .num_seqs = static_cast<std::int32_t>(batch.num_seqs.value_or(batch.query_lens.shape[0])),
-      .all_have_state = flags == nullptr && get<bool>(batch.has_state),
-      .query_lens = batch.query_lens,
-      .state_slots = batch.state_slots.value_or(View()),
-      .has_state = flags != nullptr ? *flags : View(),
-      .save_slots = batch.save_slots.value_or(View()),
-      .parents = batch.parents.value_or(View())};
+  RecurrentBindArguments in{.step = step,
+                            .num_seqs = static_cast<std::int32_t>(sequences_of(batch)),
+                            .all_have_state = flags == nullptr && get<bool>(batch.has_state),
+                            .query_lens = batch.query_lens,
+                            .state_slots = batch.state_slots.value_or(View()),
+                            .has_state = flags != nullptr ? *flags : View(),
+                            .save_slots = batch.save_slots.value_or(View()),
+                            .parents = batch.parents.value_or(View())};
   // Entries that no step of the plan could reach are not uploaded.
   for (View* view : {&in.query_lens, &in.state_slots, &in.has_state}) view->shape[0] = in.num_seqs;
   for (View* view : {&in.save_slots, &in.parents})
@@ -83,7 +83,6 @@ void bind(Queue& queue, const RecurrentStep& step, const Batch& batch) {
 
 void run(const Queue& queue, const GatedDeltaSpec& spec, const GatedDeltaSpec::Inputs& in,
          const MutableView& state, const MutableView& out, const RecurrentStep& step) {
-  const float scale = in.scale.value_or(static_cast<float>(1 / std::sqrt(spec.k_dim)));
   launch_jobs(queue, ScanArguments{.jobs = scan_jobs(step, state, out),
                                    .delta = true,
                                    .query = in.q,
@@ -91,7 +90,7 @@ void run(const Queue& queue, const GatedDeltaSpec& spec, const GatedDeltaSpec::I
                                    .value = in.v,
                                    .rate = in.beta,
                                    .log_decay = in.g,
-                                   .scale = scale,
+                                   .scale = score_scale(in.scale, spec.k_dim),
                                    .normalize = spec.normalize_qk});
 }
 

@@ -10,7 +10,6 @@
 #include "cuda/claims.h"
 #include "cuda/fault.h"
 #include "cuda/runtime.h"
-#include "octavo/limits.h"
 #include "octavo/recurrent.h"
 
 namespace octavo::cuda {
@@ -56,7 +55,7 @@ struct RecurrentStep {
   std::uint64_t plan;
   std::int32_t num_slots;
   std::int32_t max_tokens;
-  std::int32_t max_blocks;
+  std::int32_t workers;
   std::int32_t piece_tokens;
   std::int32_t max_pieces;
   Header* header;
@@ -150,13 +149,19 @@ struct ConvolutionArguments {
 };
 
 Kernel kernel_for(const RecurrentBindArguments& arguments);
-Kernel kernel_for(const ScanArguments& arguments);
-Kernel kernel_for(const ConvolutionArguments& arguments);
+Kernel scan_kernel(std::int64_t keys, bool delta);
+Kernel convolution_kernel(std::int64_t taps);
 
-/// Refuses a spec that no kernel takes.
-void check_support(const Check& check, const GatedDeltaSpec& spec);
-void check_support(const Check& check, const Mamba2Spec& spec);
-void check_support(const Check& check, const Conv1dSpec& spec);
+inline Kernel kernel_for(const ScanArguments& call) {
+  return scan_kernel(call.key.shape[2], call.delta);
+}
+inline Kernel kernel_for(const ConvolutionArguments& call) {
+  return convolution_kernel(call.weight.shape[1]);
+}
+
+/// Checks that the device can run a plan, and returns its limits with max_threads filled in.
+template <class Spec>
+RecurrentLimits resolve(const Check& check, const Spec& spec, RecurrentLimits limits);
 
 /// A scan's tokens each need the one before, so its sequences stay whole.
 template <class Spec>

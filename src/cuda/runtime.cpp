@@ -2,11 +2,14 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
 #include "core/access.h"
 #include "core/arithmetic.h"
+#include "core/stream.h"
+#include "octavo/limits.h"
 
 namespace octavo::cuda {
 namespace {
@@ -87,10 +90,9 @@ Device current_device(const Check& check) {
   return device;
 }
 
-Queue::Queue(const Check& check) : check_(check) {
+Queue::Queue(const Check& check) : check_(check), stream_(detail::StreamAccess::stream()) {
   const int index = check.device().cuda_index;
   check.range("the index of device", index, 0, count_devices(check) - 1, "the last GPU");
-  if (const StreamScope* scope = StreamScope::current()) stream_ = scope->stream();
   require(check, cudaGetDevice(&outer_device_));
   if (index != outer_device_) require(check, cudaSetDevice(index));
 }
@@ -116,12 +118,12 @@ int Queue::resident_blocks(const Kernel& kernel) const {
                                                                 kernel.shared_bytes));
   require(check_, cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
                                          check_.device().cuda_index));
-  return each * multiprocessors;
+  return std::min<int>(each * multiprocessors, kMaxThreads);
 }
 
 std::byte* Queue::allocate(std::size_t bytes) {
-  if (const StreamScope* scope = StreamScope::current(); scope != nullptr && scope->allocator())
-    return static_cast<std::byte*>(scope->allocator()(bytes));
+  if (const auto* lend = detail::StreamAccess::allocator())
+    return static_cast<std::byte*>((*lend)(bytes));
   void* memory = nullptr;
   require(check_, cudaMallocAsync(&memory, bytes, static_cast<cudaStream_t>(stream_)));
   return static_cast<std::byte*>(allocations_.emplace_back(memory));

@@ -52,7 +52,7 @@ class Queue {
     if (blocks > 0) launch(kernel_for(arguments), blocks, &arguments);
   }
 
-  /// How many blocks of a kernel the whole GPU holds at once.
+  /// How many blocks of a kernel the whole GPU holds at once, up to kMaxThreads.
   [[nodiscard]] int resident_blocks(const Kernel& kernel) const;
 
   /// Memory for the work that this queue launches, on a multiple of 256 bytes.

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/access.h"
+#include "cuda/recurrent.h"
 #include "cuda/tiling.h"
 
 namespace octavo::cuda {
@@ -16,7 +17,11 @@ template <class... Parts>
   check.fail("CUDA does not support ", parts...);
 }
 
-void validate_size(const Check& check, const char* name, std::int64_t size, std::int64_t step) {
+void validate_at_most(const Check& check, const char* name, std::int64_t size, std::int64_t most) {
+  if (size > most) refuse(check, "a ", name, " of ", size, "; the most is ", most);
+}
+
+void validate_multiple(const Check& check, const char* name, std::int64_t size, std::int64_t step) {
   if (size % step != 0)
     refuse(check, "a ", name, " of ", size, "; in this format it must be a multiple of ", step);
 }
@@ -29,8 +34,8 @@ void validate_storage(const Check& check, const LayerSpec& spec, std::int64_t nu
     check.fail<TypeError>("CUDA does not support the dtype float32; use bfloat16 or float16");
   if (spec.kv_format == KvFormat::kNvfp4) refuse(check, "the kv_format 'nvfp4'");
   const std::int64_t step = kAlignment / (spec.kv_format == KvFormat::kFp8E4M3 ? 1 : 2);
-  validate_size(check, "head_dim", spec.head_dim, step);
-  validate_size(check, spec.latent() ? "v_dim" : "v_head_dim", spec.v_dim(), step);
+  validate_multiple(check, "head_dim", spec.head_dim, step);
+  validate_multiple(check, spec.latent() ? "v_dim" : "v_head_dim", spec.v_dim(), step);
   if (spec.kv_format == KvFormat::kFp8DsMla &&
       (spec.v_dim() != kLatent || spec.head_dim > kLatent + kRope)) {
     refuse(check, "'fp8_ds_mla' with a head_dim of ", spec.head_dim, " and a v_dim of ",
@@ -46,12 +51,20 @@ void validate_storage(const Check& check, const LayerSpec& spec, std::int64_t nu
 void validate_spec(const Check& check, const LayerSpec& spec, std::int64_t num_blocks) {
   validate_storage(check, spec, num_blocks);
   const HeadSize most = spec.latent() ? head_size(spec) : HeadSize{kLargestHead, kLargestHead};
-  if (spec.head_dim > most.key)
-    refuse(check, "a head_dim of ", spec.head_dim, "; the largest is ", most.key);
-  if (spec.v_dim() > most.value) {
-    refuse(check, spec.latent() ? "a v_dim of " : "a v_head_dim of ", spec.v_dim(),
-           "; the largest is ", most.value);
-  }
+  validate_at_most(check, "head_dim", spec.head_dim, most.key);
+  validate_at_most(check, spec.latent() ? "v_dim" : "v_head_dim", spec.v_dim(), most.value);
+}
+
+void validate_spec(const Check& check, const GatedDeltaSpec& spec) {
+  validate_at_most(check, "k_dim", spec.k_dim, kMaxStateKeys);
+}
+
+void validate_spec(const Check& check, const Mamba2Spec& spec) {
+  validate_at_most(check, "state_dim", spec.state_dim, kMaxStateKeys);
+}
+
+void validate_spec(const Check& check, const Conv1dSpec& spec) {
+  validate_at_most(check, "width", spec.width, kMaxTaps);
 }
 
 void validate_rows(const Check& check, std::initializer_list<NamedView> arrays) {

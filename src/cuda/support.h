@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/layer_spec.h"
+#include "octavo/recurrent.h"
 
 namespace octavo::cuda {
 
@@ -13,6 +14,10 @@ void validate_storage(const Check& check, const LayerSpec& spec, std::int64_t nu
 
 /// That, and what attention needs.
 void validate_spec(const Check& check, const LayerSpec& spec, std::int64_t num_blocks);
+
+void validate_spec(const Check& check, const GatedDeltaSpec& spec);
+void validate_spec(const Check& check, const Mamba2Spec& spec);
+void validate_spec(const Check& check, const Conv1dSpec& spec);
 
 /// Kernels move rows 16 bytes at a time.
 void validate_rows(const Check& check, std::initializer_list<NamedView> arrays);

@@ -8,7 +8,7 @@
 #include "core/scratch.h"
 #include "cpu/recurrent/operations.h"
 #include "cuda/recurrent.h"
-#include "octavo/limits.h"
+#include "cuda/support.h"
 #include "octavo/recurrent.h"
 #include "octavo/runtime.h"
 #include "recurrent/step.h"
@@ -63,17 +63,12 @@ void bind_on_gpu(const Check& check, cuda::Queue& queue, const cuda::RecurrentSt
   cuda::bind(queue, step, batch);
 }
 
-template <class Spec>
-void validate_layer(const Check& check, const Spec& spec) {
-  recurrent::validate_spec(check, spec);
-  if (check.device().is_cuda()) cuda::check_support(check, spec);
-}
-
 // The planned path, with every refusal under the name of the one call.
 template <class Spec>
 void run_once(const Check& check, const Spec& spec, const typename Spec::Inputs& inputs,
               const MutableView& state, const Batch& batch, const MutableView& out) {
-  validate_layer(check, spec);
+  recurrent::validate_spec(check, spec);
+  if (check.device().is_cuda()) cuda::validate_spec(check, spec);
   const std::int64_t slots = std::clamp<std::int64_t>(state.shape[0], 0, kMaxStateSlots);
   RecurrentLimits limits = recurrent::validate_batch(check,
                                                      {.num_slots = slots,
@@ -106,13 +101,10 @@ template <class Spec>
 RecurrentPlan<Spec>::RecurrentPlan(const Spec& spec, const RecurrentLimits& limits)
     : spec_(spec), limits_(limits) {
   const Check check("Plan", limits.device);
-  validate_layer(check, spec);
+  recurrent::validate_spec(check, spec);
   recurrent::validate_limits(check, limits);
-  if (on_gpu(*this)) {
-    const cuda::Queue queue(check);  // Refuses a GPU that cannot be used.
-  } else {
-    limits_.max_threads = limits.max_threads.value_or(num_threads());
-  }
+  if (on_gpu(*this)) limits_ = cuda::resolve(check, spec, limits);
+  limits_.max_threads = limits_.max_threads.value_or(num_threads());
 }
 
 template <class Spec>

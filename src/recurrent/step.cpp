@@ -5,6 +5,7 @@
 
 #include "core/access.h"
 #include "core/arithmetic.h"
+#include "core/rules.h"
 #include "core/scratch.h"
 
 namespace octavo::recurrent {
@@ -36,9 +37,8 @@ struct Sequence {
 template <class Body>
 void for_each_sequence(const Batch& batch, const Body& body) {
   const View slots = batch.state_slots.value_or(View());
-  const auto* flags = std::get_if<View>(&batch.has_state);
   std::int32_t tokens = 0;
-  for (std::int32_t i = 0; i < batch.num_seqs.value_or(batch.query_lens.shape[0]); ++i) {
+  for (std::int32_t i = 0; i < sequences_of(batch); ++i) {
     const std::int32_t first = tokens;
     tokens += static_cast<std::int32_t>(integer_at(batch.query_lens, i));
     if (tokens == first) continue;
@@ -47,8 +47,7 @@ void for_each_sequence(const Batch& batch, const Body& body) {
                   .first_token = first,
                   .end_token = tokens,
                   .slot = static_cast<std::int32_t>(slot),
-                  .has_state = slot != kNoSlot && (flags != nullptr ? integer_at(*flags, i) != 0
-                                                                    : get<bool>(batch.has_state))});
+                  .has_state = slot != kNoSlot && flag_at(batch.has_state, i)});
   }
 }
 
@@ -158,9 +157,7 @@ void Step::verify(const Check& check) const {
   };
   if (!fits(header_->requests, limits_.max_seqs) || !fits(tokens(), limits_.max_tokens) ||
       header_->checksum != checksum()) {
-    check.fail(
-        "scratch no longer holds this binding: it was overwritten, or bound with another plan; "
-        "give each plan its own scratch, and bind again");
+    refuse_stale_scratch(check);
   }
 }
 

@@ -1,22 +1,10 @@
 #include "recurrent/validate.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "core/access.h"
-#include "octavo/limits.h"
+#include "core/rules.h"
 
 namespace octavo::recurrent {
 namespace {
-
-void validate_heads(const Check& check, Dim heads, Dim groups) {
-  check.range(groups.name, groups.size, 1, kMaxHeads);
-  check.range(heads.name, heads.size, 1, kMaxHeads);
-  if (heads.size % groups.size != 0) {
-    check.fail(heads.name, " is ", heads.size, ", but must be a multiple of ", groups.name, ", ",
-               groups.size);
-  }
-}
 
 void validate_slot(const Check& check, Name name, std::int64_t slot, std::int64_t num_slots) {
   if (slot >= num_slots) {
@@ -28,19 +16,14 @@ void validate_slot(const Check& check, Name name, std::int64_t slot, std::int64_
 // Checks the entries that belong to the tokens of one live sequence.
 void validate_tokens(const Check& check, const Batch& batch, std::int64_t num_slots,
                      std::int64_t first, std::int64_t end) {
-  const auto check_length = [&](Name name, const View& entries) {
-    if (entries.shape[0] < end) {
-      check.fail(name, " has ", entries.shape[0], " entries, but needs one for each live token");
-    }
-  };
   if (batch.save_slots) {
-    check_length("save_slots", *batch.save_slots);
+    validate_entries(check, "save_slots", *batch.save_slots, end);
     for (std::int64_t token = first; token < end && on_host(*batch.save_slots); ++token) {
       validate_slot(check, {"save_slots", token}, integer_at(*batch.save_slots, token), num_slots);
     }
   }
   if (batch.parents) {
-    check_length("parents", *batch.parents);
+    validate_entries(check, "parents", *batch.parents, end);
     for (std::int64_t token = first; token < end && on_host(*batch.parents); ++token) {
       const std::int64_t parent = integer_at(*batch.parents, token);
       if (parent != token - first - 1) {
@@ -84,9 +67,7 @@ void validate_spec(const Check& check, const Conv1dSpec& spec) {
 
 void validate_limits(const Check& check, const RecurrentLimits& limits) {
   check.range("num_slots", limits.num_slots, 0, kMaxStateSlots);
-  check.range("max_tokens", limits.max_tokens, 0, kMaxTokens);
-  check.range("max_seqs", limits.max_seqs, 0, kMaxSeqs);
-  check.range("max_threads", limits.max_threads.value_or(1), 1, kMaxThreads);
+  validate_step_limits(check, limits);
 }
 
 RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits,
@@ -96,18 +77,12 @@ RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits
   if (!batch.state_slots)
     check.fail("the batch has no state_slots, but a recurrent layer needs them");
   check.integers("state_slots", *batch.state_slots, {seqs});
-  if (const auto* flags = std::get_if<View>(&batch.has_state)) {
-    check.metadata("has_state", *flags, {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64},
-                   {seqs});
-  }
+  check.flags("has_state", batch.has_state, seqs);
   if (batch.save_slots) check.integers("save_slots", *batch.save_slots, {{"tokens"}});
   if (batch.parents) check.integers("parents", *batch.parents, {{"tokens"}});
 
   RecurrentLimits used = limits;
-  used.max_seqs = batch.num_seqs.value_or(seqs.size);
-  check.range("num_seqs", used.max_seqs, 0, seqs.size, "the length of query_lens");
-  check.range("the number of sequences", used.max_seqs, 0, kMaxSeqs);
-  check.range("the number of sequences", used.max_seqs, 0, limits.max_seqs, "the plan's max_seqs");
+  used.max_seqs = validate_sequences(check, batch, limits.max_seqs);
   if (!on_host(batch.query_lens)) return used;
   const View& slots = *batch.state_slots;
   used.max_tokens = 0;
@@ -121,18 +96,15 @@ RecurrentLimits validate_batch(const Check& check, const RecurrentLimits& limits
     validate_slot(check, {"state_slots", i}, slot, limits.num_slots);
     validate_tokens(check, batch, limits.num_slots, first, used.max_tokens);
   }
-  check.range("sum(query_lens)", used.max_tokens, 0, kMaxTokens);
-  check.range("sum(query_lens)", used.max_tokens, 0, limits.max_tokens, "the plan's max_tokens");
+  validate_token_count(check, used.max_tokens, limits.max_tokens);
   return used;
 }
 
 bool slots_on_host(const Batch& batch) {
-  const std::initializer_list<NamedView> arrays = {{"", batch.query_lens},
-                                                   {"", batch.state_slots},
-                                                   {"", batch.has_state},
-                                                   {"", batch.save_slots}};
-  return std::all_of(arrays.begin(), arrays.end(),
-                     [](const NamedView& array) { return on_host(array.view); });
+  return all_on_host({{"query_lens", batch.query_lens},
+                      {"state_slots", batch.state_slots},
+                      {"has_state", batch.has_state},
+                      {"save_slots", batch.save_slots}});
 }
 
 void validate_run(const Check& check, const GatedDeltaSpec& spec, const GatedDeltaSpec::Inputs& in,
@@ -142,17 +114,15 @@ void validate_run(const Check& check, const GatedDeltaSpec& spec, const GatedDel
   const Dim k_dim{"k_dim", spec.k_dim};
   const Dim v_dim{"v_dim", spec.v_dim};
   const std::initializer_list<DType> or_float32 = {spec.dtype, DType::kFloat32};
-  check.rows("q", in.q, {spec.dtype}, {{"tokens", outputs.tokens, true}, k_heads, k_dim});
+  check.rows("q", in.q, {spec.dtype}, {at_least("tokens", outputs.tokens), k_heads, k_dim});
   const Dim tokens{"tokens", in.q.shape[0]};
   check.rows("k", in.k, {spec.dtype}, {tokens, k_heads, k_dim});
   check.rows("v", in.v, {spec.dtype}, {tokens, v_heads, v_dim});
   check.array("g", in.g, or_float32, {tokens, v_heads});
   check.array("beta", in.beta, or_float32, {tokens, v_heads});
-  if (in.scale && !std::isfinite(*in.scale)) {
-    check.fail("scale is ", *in.scale, ", but must be finite");
-  }
+  validate_score_scale(check, in.scale);
   check.rows("state", outputs.state, {DType::kFloat32},
-             {{"slots", outputs.slots, true}, v_heads, k_dim, v_dim});
+             {at_least("slots", outputs.slots), v_heads, k_dim, v_dim});
   check.rows("out", outputs.out, or_float32, {tokens, v_heads, v_dim});
   validate_overlaps(check, outputs,
                     {{"q", in.q}, {"k", in.k}, {"v", in.v}, {"g", in.g}, {"beta", in.beta}});
@@ -165,7 +135,7 @@ void validate_run(const Check& check, const Mamba2Spec& spec, const Mamba2Spec::
   const Dim head_dim{"head_dim", spec.head_dim};
   const Dim state_dim{"state_dim", spec.state_dim};
   const std::initializer_list<DType> or_float32 = {spec.dtype, DType::kFloat32};
-  check.rows("x", in.x, {spec.dtype}, {{"tokens", outputs.tokens, true}, heads, head_dim});
+  check.rows("x", in.x, {spec.dtype}, {at_least("tokens", outputs.tokens), heads, head_dim});
   const Dim tokens{"tokens", in.x.shape[0]};
   check.array("dt", in.dt, or_float32, {tokens, heads});
   check.array("A", in.A, or_float32, {heads});
@@ -173,7 +143,7 @@ void validate_run(const Check& check, const Mamba2Spec& spec, const Mamba2Spec::
   check.rows("C", in.C, {spec.dtype}, {tokens, groups, state_dim});
   if (in.D) check.array("D", *in.D, or_float32, {heads});
   check.rows("state", outputs.state, {DType::kFloat32},
-             {{"slots", outputs.slots, true}, heads, head_dim, state_dim});
+             {at_least("slots", outputs.slots), heads, head_dim, state_dim});
   check.rows("out", outputs.out, or_float32, {tokens, heads, head_dim});
   validate_overlaps(
       check, outputs,
@@ -184,11 +154,11 @@ void validate_run(const Check& check, const Conv1dSpec& spec, const Conv1dSpec::
                   const Outputs& outputs) {
   const Dim channels{"channels", spec.channels};
   const std::initializer_list<DType> or_float32 = {spec.dtype, DType::kFloat32};
-  check.rows("x", in.x, {spec.dtype}, {{"tokens", outputs.tokens, true}, channels});
+  check.rows("x", in.x, {spec.dtype}, {at_least("tokens", outputs.tokens), channels});
   check.array("weight", in.weight, or_float32, {channels, {"width", spec.width}});
   if (in.bias) check.array("bias", *in.bias, or_float32, {channels});
   check.array("state", outputs.state, or_float32,
-              {{"slots", outputs.slots, true}, {"width - 1", spec.width - 1}, channels});
+              {at_least("slots", outputs.slots), {"width - 1", spec.width - 1}, channels});
   check.rows("out", outputs.out, or_float32, {{"tokens", in.x.shape[0]}, channels});
   validate_overlaps(check, outputs, {{"x", in.x}, {"weight", in.weight}, {"bias", in.bias}});
 }

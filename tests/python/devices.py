@@ -90,7 +90,7 @@ class EmulatedArray:
 
     device, is_cuda = "cuda:0", True
     # The class is its own array namespace, with the dtypes that Octavo asks one for.
-    float32, int32 = torch.float32, torch.int32
+    float32, int32, uint8 = torch.float32, torch.int32, torch.uint8
 
     def __init__(self, buffer, like):
         self.buffer, self.like, self.dtype, self.shape = buffer, like, like.dtype, like.shape

@@ -196,9 +196,9 @@ def shapes():
     yield "query_lens", SEQS, lambda n: pool().state_step([0], ints(n))
 
 
-def faults(cases, absurd):
+def faults(cases, *absurd):
     for name, most, call in cases:
-        for n in (most + 1, absurd):
+        for n in (most + 1, *absurd):
             try:
                 call(n)
             except ValueError as error:
@@ -213,4 +213,4 @@ def faults(cases, absurd):
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
     # NumPy itself refuses an array of 2**62 floats.
-    print(*faults(numbers(), 2**62), *faults(shapes(), 2**50), "done", sep="\n")
+    print(*faults(numbers(), 2**62, 2**80), *faults(shapes(), 2**50), "done", sep="\n")

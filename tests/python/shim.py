@@ -156,7 +156,11 @@ class Binding:
         return call
 
 
+_attend = _core._DenseStep.attend
+
+
 def install():
     for name in FUNCTIONS:
         setattr(octavo, name, on_device(getattr(_core, name)))
+    _core._DenseStep.attend = lambda step, *args: on_device(_attend.__get__(step))(*args)
     octavo.Batch, octavo.Plan = Batch, Plan

@@ -82,7 +82,7 @@ def test_a_product_has_every_combination():
     axes = [[1, 2], [0, 5, 9], [4, 7]]
     grid = BucketGrid.product([Buckets(axis) for axis in axes])
     assert (list(grid), len(grid)) == (list(itertools.product(*axes)), 12)
-    assert [list(axis) for axis in grid.axes] == axes
+    assert repr(grid) == "<BucketGrid of 12 shapes from (1, 0, 4) to (2, 9, 7)>"
 
 
 @pytest.mark.parametrize(

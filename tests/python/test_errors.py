@@ -44,7 +44,7 @@ def ids(cases):
 BAD_BATCHES = [
     ({"query_lens": [2, -1]}, ValueError, "query_lens[1] is -1, but must be from 0"),
     ({"query_lens": [2, 2**62]}, ValueError, f"query_lens[1] is {2**62}"),
-    ({"query_lens": [2, 2**80]}, ValueError, "query_lens[1] is 9"),
+    ({"query_lens": [2, 2**80]}, ValueError, f"query_lens holds {2**80}, which does not fit"),
     ({"query_lens": [5, 5]}, ValueError, "sum(query_lens) is 10, but must be from 0 to 6"),
     ({"query_lens": [2, 1.0]}, TypeError, "query_lens holds 1.0, but must hold integers"),
     ({"query_lens": {2, 1}}, TypeError, "query_lens is a set"),
@@ -451,3 +451,51 @@ def test_attention_refuses_a_batch_for_recurrent_layers(step):
 def test_an_absurd_list_is_refused_before_it_is_copied(table):
     with pytest.raises(ValueError, match=r"block_table has a list of .* at most 67108864 integers"):
         octavo.Batch([1], [1], table)
+
+
+def small_pool():
+    pool = octavo.BlockPool(octavo.CacheLayout(4, 1), prefix_cache=True)
+    pool.admit(2**63 - 1, [1])
+    return pool
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda: octavo.MlaSpec(4.0, 16),
+            TypeError,
+            "MlaSpec: heads is 4.0, but must be an int",
+        ),
+        (
+            lambda: octavo.MlaSpec(4, 16, kv_format=8),
+            TypeError,
+            "kv_format is 8, but must be a",
+        ),
+        (lambda: octavo.AttentionSpec(1, 1, 8, 1, softcap="2"), TypeError, "softcap is '2', but"),
+        (lambda: octavo.CacheLayout(1, 1, shared="no"), TypeError, "shared is 'no', but must be"),
+        (lambda: octavo.Buckets.linear(1, "2", 4), TypeError, "Buckets.linear: step is '2'"),
+        (lambda: small_pool().free(-(2**64)), ValueError, f"free: request is {-(2**64)}, which"),
+        # Clipped, these would be another request, and the tokens of another prompt.
+        (lambda: small_pool().table([2**63]), ValueError, f"requests holds {2**63}, which"),
+        (lambda: small_pool().admit(0, [2**64, 1]), ValueError, f"tokens holds {2**64}, which"),
+    ],
+)
+def test_a_bad_scalar_is_named(call, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        call()
+
+
+@pytest.mark.cpu_only
+def test_numpy_scalars_count_as_numbers_and_flags():
+    spec = octavo.AttentionSpec(
+        np.int32(4), torch.tensor(2), 8, 1, clamp_ranges=np.True_, softcap=np.float16(2)
+    )
+    assert (spec.q_heads, spec.kv_heads, spec.clamp_ranges, spec.softcap) == (4, 2, True, 2)
+
+
+def test_heads_that_were_left_flat_are_refused_before_the_result_is_made(step):
+    binding = step.bind()
+    with refused(step, ValueError, "q has shape [6, 256], but must be [tokens<=16777216, q_heads"):
+        binding.run(step.q.flatten(1), step.k_cache, step.v_cache)

@@ -248,13 +248,13 @@ def test_a_layer_without_a_mask(causal, queries):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_static_cache_is_read_in_place(side, monkeypatch):
-    model, seen, run = tiny_model("llama"), set(), octavo.Binding.run
+    model, seen, run = tiny_model("llama"), set(), octavo._core._DenseStep.attend
 
-    def record(self, q, k, v, **options):
+    def record(step, q, k, v, *options):
         seen.update((k.data_ptr(), v.data_ptr()))
-        return run(self, q, k, v, **options)
+        return run(step, q, k, v, *options)
 
-    monkeypatch.setattr(octavo.Binding, "run", record)
+    monkeypatch.setattr(octavo._core._DenseStep, "attend", record)
     model.set_attn_implementation("octavo")
     options = {"cache_implementation": "static", "return_dict_in_generate": True}
     cache = model.generate(**padded(side), max_new_tokens=3, **options).past_key_values
@@ -272,6 +272,21 @@ def test_an_empty_batch_or_no_keys(sizes):
     ]
     for mask in (None, torch.ones(batch, 1, queries, keys, dtype=torch.bool), *made):
         assert attention(None, q, k, v, mask)[0].equal(torch.zeros(batch, queries, 2, 8))
+
+
+@pytest.mark.parametrize("hole", [0, 1])
+def test_layers_of_several_kinds_share_a_mask(hole):
+    padding = torch.tensor([[1, 1 - hole, 1, 1, 1], [0, 1, 1, 1, 1]]).bool()
+    shared = _mask.make_mask(2, 3, 5, 2, attention_mask=padding)
+    usual = {"heads": 4, "kv_heads": 2, "v_dim": 8, "dtype": torch.float32, "softcap": None}
+    changes = {"heads": 2, "kv_heads": 1, "v_dim": 16, "dtype": torch.float16, "softcap": 0.5}
+    for layer in (usual, *(usual | {name: x} for name, x in changes.items()), usual):
+        heads, kv_heads, v_dim, dtype, softcap = layer.values()
+        shapes = (2, heads, 3, 8), (2, kv_heads, 5, 8), (2, kv_heads, 5, v_dim)
+        tensors = [torch.randn(shape, dtype=dtype) for shape in shapes]
+        own = _mask.make_mask(2, 3, 5, 2, attention_mask=padding)
+        results = [attention(None, *tensors, mask, softcap=softcap)[0] for mask in (shared, own)]
+        assert torch.equal(*results)
 
 
 def test_autocast_settles_mixed_dtypes():

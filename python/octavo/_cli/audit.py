@@ -44,8 +44,6 @@ def layout(
         report = audit_layout(sizes, pad_block)
     except ValueError as error:
         report = LayoutReport(Verdict.UNKNOWN, str(error).removeprefix("CacheLayout: "))
-    except TypeError:
-        report = LayoutReport(Verdict.UNKNOWN, "a size does not fit in 64 bits")
     if as_json:
         print_json(asdict(report))
     else:

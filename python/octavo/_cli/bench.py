@@ -14,7 +14,7 @@ from octavo._bench.cases import CASES, GPU_CASES, Case
 from octavo._cli.devices import Device, Threads, describe_device, find_device, use_threads
 from octavo._cli.info import facts
 from octavo._cli.terminal import JsonFlag, print_json
-from octavo._limits import MAX_KV_LEN
+from octavo._core import MAX_KV_LEN
 
 if TYPE_CHECKING:
     import torch

@@ -7,7 +7,7 @@ import typer
 
 import octavo
 from octavo import _core
-from octavo._limits import MAX_THREADS
+from octavo._core import MAX_THREADS
 
 if TYPE_CHECKING:
     import torch

@@ -13,7 +13,7 @@ import octavo
 from octavo._cli.devices import Device, Threads, find_device, use_threads
 from octavo._cli.prompts import gather_prompts
 from octavo._cli.terminal import JsonFlag, print_json
-from octavo._limits import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
+from octavo._core import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
 
 DType = Literal["float32", "bfloat16", "float16"]
 KvDType = Literal[DType, "fp8", "nvfp4"]

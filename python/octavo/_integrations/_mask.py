@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-import octavo
+from octavo import _core
 from octavo._check import Check
 from octavo._integrations._sequences import Flags, Sequences, joined, scan, whole_rows, within
-from octavo._tensors import bind
 
 _PIECE_BYTES = 1 << 24
 _NO_TENSOR = (
@@ -32,37 +31,29 @@ class Mask:
     def __init__(self, sequences: Sequences, batch: int, queries: int, keys: int) -> None:
         self.shape = (batch, 1, queries, keys)
         self._sequences = sequences
-        self._bindings: dict[tuple[object, ...], octavo.Binding] = {}
+        self._steps: dict[int, _core._DenseStep] = {}
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, sinks: Any
     ) -> Tensor:
-        """From ``[tokens, heads, dim]`` over ``[batch, kv_heads, keys, dim]``."""
-        if self._sequences.keys is None:  # A batch row is one page.
-            k, v = k.transpose(1, 2), v.transpose(1, 2)
-        else:
-            k, v = _by_key(k), _by_key(v)
-        layer = (q.shape, v.shape, q.dtype, q.device, softcap)
-        if (binding := self._bindings.get(layer)) is None:
-            binding = self._bindings[layer] = self._bind(q, v, softcap)
-        out: Tensor = binding.run(q, k, v, scale=scale, sinks=sinks)
+        """From ``[batch, heads, tokens, dim]`` tensors to ``[batch, tokens, heads, dim]``."""
+        own = self._sequences
+        apart = 0  # The pages from one batch row to the next, if each key is a page.
+        if own.keys is not None:
+            apart, k, v = v.shape[1] * v.shape[2], _by_key(k), _by_key(v)
+        if (step := self._steps.get(apart)) is None:
+            table = own.rows * apart + own.keys if apart else own.rows
+            step = self._steps[apart] = _core._DenseStep(
+                own.query_lens,
+                own.kv_lens,
+                table,
+                own.causal,
+                own.q_starts,
+                own.kv_starts,
+                own.window,
+            )
+        out: Tensor = step.attend(q, k, v, scale, softcap, sinks)
         return out
-
-    def _bind(self, q: Tensor, v: Tensor, softcap: float | None) -> octavo.Binding:
-        (tokens, heads, dim), (pages, page_size, kv_heads, v_dim) = q.shape, v.shape
-        own, keys = self._sequences, self.shape[3]
-        options: dict[str, Any] = {"v_head_dim": v_dim, "window": own.window, "softcap": softcap}
-        spec = octavo.AttentionSpec(heads, kv_heads, dim, page_size, q.dtype, **options)
-        batch = octavo.Batch(
-            own.query_lens,
-            own.kv_lens,
-            own.rows if own.keys is None else own.rows * kv_heads * keys + own.keys,
-            causal=own.causal,
-            q_starts=own.q_starts,
-            kv_starts=own.kv_starts,
-        )
-        limits = {"max_tokens": tokens, "max_seqs": len(own.rows), "max_kv_len": keys}
-        return bind(spec, batch, q.device, num_blocks=pages, **limits)
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
@@ -78,7 +69,7 @@ def _by_key(cache: Tensor) -> Tensor:
     """Pages of one token. Key `j` of batch row `b` is page ``b * kv_heads * keys + j``."""
     batch, kv_heads, keys, dim = cache.shape
     pages = ((batch - 1) * kv_heads + 1) * keys
-    return cache.contiguous().as_strided((pages, 1, kv_heads, dim), (dim, dim, keys * dim, 1))
+    return cache.contiguous().as_strided((pages, kv_heads, 1, dim), (dim, keys * dim, dim, 1))
 
 
 def make_mask(
@@ -158,16 +149,17 @@ def _pieces(
 
 def _window(function: object, size: int | None) -> tuple[int | None, int | None] | None:
     """How far a query sees to the left and right, under the rules that need no scan."""
-    known: list[tuple[object, tuple[int | None, int | None]]] = [
-        (masking_utils.causal_mask_function, (None, 0)),
-        (masking_utils.bidirectional_mask_function, (None, None)),
-    ]
-    if size is not None:
-        known += [
-            (masking_utils.sliding_window_causal_mask_function(size), (size - 1, 0)),
-            (masking_utils.sliding_window_bidirectional_mask_function(size), (size, size)),
-        ]
-    return next((window for rule, window in known if _same(function, rule)), None)
+    if function is masking_utils.causal_mask_function:
+        return None, 0
+    if function is masking_utils.bidirectional_mask_function:
+        return None, None
+    if size is None:
+        return None
+    if _same(function, masking_utils.sliding_window_causal_mask_function(size)):
+        return size - 1, 0
+    if _same(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
+        return size, size
+    return None
 
 
 def _same(a: object, b: object) -> bool:

@@ -68,15 +68,14 @@ def _attention(
             f"attention_mask has shape {list(mask.shape)}, but must be {[batch, 1, queries, keys]}"
         )
 
-    query = (query if queries == 1 else query.transpose(1, 2)).reshape(-1, heads, dim)
     if torch.is_autocast_enabled(device := "cpu" if query.is_cpu else "cuda"):
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
     query, key, value = whole_heads(query), whole_heads(key), whole_heads(value)
+    if batch > 1 and queries > 1:  # Their tokens must lie at even steps.
+        query = query.transpose(1, 2).contiguous().transpose(1, 2)
     scale = dim**-0.5 if scaling is None else scaling
     out = mask.attend(query, key, value, scale, softcap, None if s_aux is None else s_aux.float())
-    if out.shape[2] != v_dim:
-        out = out[..., :v_dim].contiguous()
-    return out.view(batch, queries, heads, v_dim), None
+    return out if out.shape[3] == v_dim else out[..., :v_dim].contiguous(), None
 
 
 def _implied_mask(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
-from octavo._limits import MAX_KV_LEN
+from octavo._core import MAX_KV_LEN
 from octavo._tensors import whole_heads
 
 # Options with an entry for each sequence, and options of which the core takes one row for all.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
-from octavo._limits import MAX_KV_LEN
+from octavo._core import MAX_KV_LEN
 from octavo._tensors import bind, whole_heads
 from octavo.compat._attention import (
     Keys,

@@ -74,9 +74,7 @@ class Attention(Layer):
 
     def allocate(self, count: int) -> Storage:
         spec = self.spec
-        dim = spec.head_dim
-        width = dim // 2 + dim // 16 if spec.kv_format == "nvfp4" else dim
-        shape = (2, count, spec.kv_heads, spec.block_size, width)  # Head-major is faster.
+        shape = (2, count, spec.kv_heads, spec.block_size, spec.row_size)  # Head-major is faster.
         return torch.empty(shape, dtype=self._stored_dtype()).transpose(2, 3).unbind()
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:

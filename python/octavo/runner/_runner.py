@@ -7,7 +7,7 @@ from itertools import islice
 from transformers import PreTrainedModel
 
 import octavo
-from octavo._limits import MAX_SEQS, MAX_STATE_SLOTS, MAX_TOKENS
+from octavo._core import MAX_SEQS, MAX_STATE_SLOTS, MAX_TOKENS
 from octavo.runner._loop import STATS, Update, run
 from octavo.runner._resident import Resident
 from octavo.runner._sampling import Sampler

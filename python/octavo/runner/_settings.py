@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 
 import octavo
-from octavo._limits import MAX_TOKENS
+from octavo._core import MAX_TOKENS
 
 BLOCK_SIZE = 16
 _MAX_BUCKETS = 2**20

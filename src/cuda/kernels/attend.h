@@ -10,14 +10,14 @@
 
 namespace octavo::cuda {
 
-/// Two blocks, each with a Job besides, fit on a multiprocessor of an A100.
-inline constexpr int kTileBytes = 80 << 10;
+/// A worker's shared memory. Two blocks, each with a Job besides, fit on an A100's multiprocessor.
+inline constexpr int kWorkerBytes = 80 << 10;
 
 /// One task: a tile of rows of one KV head, over some segments.
 template <DType kType, HeadSize kHead, bool kFp8, int kTileRows>
 class Worker {
   using Warp = Products<kType, kHead, kTileRows>;
-  using Stream = Pipeline<kType, kHead, kFp8, Warp::kBytes, kTileBytes - Warp::kBytes>;
+  using Stream = Pipeline<kType, kHead, kFp8, Warp::kBytes, kWorkerBytes - Warp::kBytes>;
   using Scores = typename Warp::Scores;  // NOLINT(readability-redundant-typename)
   using Sums = typename Warp::Sums;      // NOLINT(readability-redundant-typename)
   static constexpr int kKeys = Stream::kKeys;
@@ -257,12 +257,12 @@ struct Attend {
   using Arguments = AttendArguments;
   static constexpr int kThreads = kAttendThreads;
   static constexpr int kMinBlocks = 2;
-  static constexpr int kSharedBytes = kTileBytes + sizeof(Job);
+  static constexpr int kSharedBytes = kWorkerBytes + sizeof(Job);
 
   OCTAVO_DEVICE static void run(const Arguments& call) {
     Step::Header* const header = call.step.header;
     if (!is_usable(header, call.step.plan, call.output.rows)) return;
-    Job& job = *reinterpret_cast<Job*>(ptx::shared_memory() + kTileBytes);
+    Job& job = *reinterpret_cast<Job*>(ptx::shared_memory() + kWorkerBytes);
     for (std::int32_t task = ptx::block_index();;) {
       if (warp_index() == 0) job.take(call, task);
       ptx::sync_block();

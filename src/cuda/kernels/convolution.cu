@@ -148,9 +148,8 @@ class Convolution {
 
 }  // namespace
 
-Kernel kernel_for(const ConvolutionArguments& arguments) {
-  return arguments.weight.shape[1] <= 4 ? kernel_of<Convolution<4>>()
-                                        : kernel_of<Convolution<kMaxTaps>>();
+Kernel convolution_kernel(std::int64_t taps) {
+  return taps <= 4 ? kernel_of<Convolution<4>>() : kernel_of<Convolution<kMaxTaps>>();
 }
 
 }  // namespace octavo::cuda

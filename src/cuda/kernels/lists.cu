@@ -1,5 +1,4 @@
-// A block turns a token's positions into slots. Padding leaves no gap, so it cannot change the
-// bits.
+// A block turns a token's positions into slots. Padding leaves no gap, and so changes no bit.
 
 #include "cuda/arguments.h"
 #include "cuda/kernels/bound.h"

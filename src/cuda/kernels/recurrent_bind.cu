@@ -1,5 +1,4 @@
-// Checks a recurrent layer's batch and writes its step, in one block. A bad sequence becomes
-// padding.
+// One block checks a recurrent layer's batch and writes its step. A bad sequence becomes padding.
 
 #include <algorithm>
 #include <cstdint>

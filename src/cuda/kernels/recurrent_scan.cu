@@ -32,8 +32,8 @@ OCTAVO_DEVICE Floats load_quad(const std::byte* row, int index) {
   }
 }
 
-// Of a query and a key.
-struct Products {
+// The dot products of a token's query and key.
+struct Dots {
   float query = 0;  // q . q
   float key = 0;    // k . k
   float both = 0;   // q . k
@@ -130,18 +130,17 @@ class Scan {
       stage(raw.value, kValues, in_.value, head_, first_value_);
     }
     ptx::commit_copies();
-    // Under a condition, these loads would be copied to other registers, and so waited for, at
-    // once.
+    // These load even past the end: under a condition, the warp would wait for them at once.
     return {.rate = {in_.rate.at(token, head_), in_.rate.dtype},
             .log_decay = {in_.log_decay.at(token, head_), in_.log_decay.dtype},
             .save = in_.jobs.step.saves[token]};
   }
 
   template <DType kType>
-  OCTAVO_DEVICE static Products widen(const Raw& raw, Token& token) {
+  OCTAVO_DEVICE static Dots widen(const Raw& raw, Token& token) {
     const int own = member() * kQuad;
     const Floats value = load_quad<kType>(raw.value, own);
-    Products sums;
+    Dots sums;
     OCTAVO_UNROLL
     for (int first = 0; first < kKeys; first += kCrew * kQuad) {
       const Floats query = load_quad<kType>(raw.query, first + own);
@@ -165,9 +164,9 @@ class Scan {
     const DType dtype = in_.value.dtype;
     const Raw& raw = shared().raw[crew()];
     Token& token = shared().tokens[crew()];
-    Products sums = dtype == DType::kBFloat16  ? widen<DType::kBFloat16>(raw, token)
-                    : dtype == DType::kFloat16 ? widen<DType::kFloat16>(raw, token)
-                                               : widen<DType::kFloat32>(raw, token);
+    Dots sums = dtype == DType::kBFloat16  ? widen<DType::kBFloat16>(raw, token)
+                : dtype == DType::kFloat16 ? widen<DType::kFloat16>(raw, token)
+                                           : widen<DType::kFloat32>(raw, token);
     OCTAVO_UNROLL
     for (int mask = 1; mask < kCrew; mask *= 2) {
       sums.both += ptx::shuffle_xor(sums.both, mask);
@@ -253,17 +252,15 @@ class Scan {
 };
 
 template <int kKeys>
-Kernel scan_kernel(bool delta) {
+Kernel kernel_for_keys(bool delta) {
   return delta ? kernel_of<Scan<kKeys, true>>() : kernel_of<Scan<kKeys, false>>();
 }
 
 }  // namespace
 
-Kernel kernel_for(const ScanArguments& arguments) {
-  const std::int64_t keys = arguments.key.shape[2];
-  if (keys <= 64) return scan_kernel<64>(arguments.delta);
-  return keys <= 128 ? scan_kernel<128>(arguments.delta)
-                     : scan_kernel<kMaxStateKeys>(arguments.delta);
+Kernel scan_kernel(std::int64_t keys, bool delta) {
+  if (keys <= 64) return kernel_for_keys<64>(delta);
+  return keys <= 128 ? kernel_for_keys<128>(delta) : kernel_for_keys<kMaxStateKeys>(delta);
 }
 
 }  // namespace octavo::cuda

@@ -1,0 +1,127 @@
+// Attention for transformers, whose tensors are [batch, heads, tokens, dim]. A batch row of keys is
+// one page. Between a model's matrix products the processor's caches are cold, and each view that
+// torch made would cost more than a short decode does. So the views are made here.
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "batch.h"
+#include "options.h"
+
+namespace octavo::python {
+namespace {
+
+// As [batch, tokens, heads, dim].
+MutableView token_major(const Check& check, Name name, nb::handle object, Arrays& arrays) {
+  MutableView view = arrays.hold(Array::input(check, name, object));
+  check.shape(name, view, {{"batch"}, {"heads"}, {"tokens"}, {"dim"}});
+  std::swap(view.shape[1], view.shape[2]);
+  std::swap(view.strides[1], view.strides[2]);
+  return view;
+}
+
+// That, as [batch * tokens, heads, dim].
+MutableView flattened(const Check& check, const MutableView& view) {
+  const auto [batch, tokens, heads, dim] = view.shape;
+  const auto& strides = view.strides;
+  if (batch > 1 && tokens > 1 && strides[0] != tokens * strides[1])
+    check.fail("the batch rows of query are ", strides[0], " apart, but must lie back to back");
+  return MutableView(view.data, view.dtype, {batch * tokens, heads, dim},
+                     {strides[tokens == 1 ? 0 : 1], strides[2], strides[3]})
+      .on(view.device);
+}
+
+// One step's sequences, bound once for each kind of layer that comes.
+class DenseStep {
+ public:
+  DenseStep(const IntegersObject& query_lens, const IntegersObject& kv_lens,
+            const IntegersObject& block_table, const FlagsObject& causal,
+            const IntegersObject& q_starts, const IntegersObject& kv_starts,
+            const WindowObject& window)
+      : batch_(check_, query_lens, kv_lens, block_table, std::nullopt, causal, std::nullopt,
+               std::nullopt),
+        window_(window_of(check_, window)) {
+    batch_.set_starts(check_, q_starts, kv_starts);
+  }
+
+  ArrayObject attend(const ArrayObject& query, const ArrayObject& key, const ArrayObject& value,
+                     float scale, std::optional<float> softcap, const OptionalFloats& sinks) {
+    Arrays arrays;
+    const MutableView q = token_major(check_, "query", query, arrays);
+    const View k = token_major(check_, "key", key, arrays);
+    const View v = token_major(check_, "value", value, arrays);
+    const View queries = flattened(check_, q);
+    RunOptions options{.scale = scale};
+    if (sinks) options.sinks = arrays.hold(Array::floats(check_, "s_aux", *sinks));
+
+    const Kind kind{queries.shape, v.shape, q.dtype, q.device.cuda_index, softcap};
+    auto found = bindings_.find(kind);
+    if (found == bindings_.end())
+      found = bindings_.emplace(kind, bind(query, queries, v, softcap)).first;
+
+    ArrayObject result = empty_like(query, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]});
+    const MutableView out = flattened(check_, arrays.hold(Array::output(check_, "out", result)));
+    {
+      const Call call(query, q);
+      found->second.run(queries, k, v, out, options);
+    }
+    return result;
+  }
+
+ private:
+  using Shape = decltype(View::shape);
+  using Kind = std::tuple<Shape, Shape, DType, std::int32_t, std::optional<float>>;
+
+  Binding bind(nb::handle like, const View& q, const View& v, std::optional<float> softcap) {
+    const Batch& batch = batch_.batch(check_);
+    const Plan plan({.q_heads = q.shape[1],
+                     .kv_heads = v.shape[2],
+                     .head_dim = q.shape[2],
+                     .v_head_dim = v.shape[3],
+                     .block_size = v.shape[1],
+                     .dtype = q.dtype,
+                     .variant = {.window = window_, .softcap = softcap}},
+                    {.num_blocks = v.shape[0],
+                     .max_tokens = q.shape[0],
+                     .max_seqs = batch.block_table.shape[0],
+                     .max_kv_len = batch.block_table.shape[1] * v.shape[1],
+                     .device = q.device});
+    const std::size_t bytes = plan.scratch_bytes();
+    std::byte* const scratch = allocate(like, q.device, bytes);
+    const Call call(like, q);
+    return plan.bind({scratch, bytes}, batch);
+  }
+
+  std::byte* allocate(nb::handle like, Device device, std::size_t bytes) {
+    if (!device.is_cuda())
+      return host_scratch_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
+    const ArrayObject scratch = empty_like(like, {static_cast<std::int64_t>(bytes)}, DType::kUInt8);
+    return static_cast<std::byte*>(
+        gpu_scratch_.hold(Array::output(check_, "scratch", scratch)).data);
+  }
+
+  Check check_{"octavo"};
+  OwnedBatch batch_;
+  Window window_;
+  std::vector<std::unique_ptr<std::byte[]>> host_scratch_;
+  Arrays gpu_scratch_;
+  std::map<Kind, Binding> bindings_;
+};
+
+}  // namespace
+
+void bind_dense_attention(nb::module_& module) {
+  nb::class_<DenseStep>(module, "_DenseStep")
+      .def(nb::init<IntegersObject, IntegersObject, IntegersObject, FlagsObject, IntegersObject,
+                    IntegersObject, WindowObject>(),
+           "query_lens"_a, "kv_lens"_a, "block_table"_a, "causal"_a, "q_starts"_a, "kv_starts"_a,
+           "window"_a)
+      .def("attend", &DenseStep::attend, "query"_a, "key"_a, "value"_a, "scale"_a, "softcap"_a,
+           "sinks"_a, "From ``[batch, heads, tokens, dim]`` to ``[batch, tokens, heads, dim]``.");
+}
+
+}  // namespace octavo::python
