@@ -28,6 +28,10 @@ octavo_add_isa(portable)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2 -mavx2 -mfma -mf16c)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # With this pass on, the sums of add_product's asm move between registers, and some spill.
+    list(APPEND avx2 -fno-tree-coalesce-vars)
+  endif()
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     # These releases warn about the deliberately undefined vectors in their own intrinsics.
@@ -37,10 +41,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   octavo_add_isa(avx512 DEFINITIONS OCTAVO_SIMD_AVX512 FLAGS ${avx512})
   octavo_add_isa(avx512_bf16
     DEFINITIONS OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT FLAGS ${avx512} -mavx512bf16)
-  check_cxx_source_compiles([[
-    using Two __attribute__((vector_size(8))) = int;
-    int main() { asm("tilerelease"); return __builtin_shufflevector(Two{}, Two{}, 0, 2)[0]; }
-    ]] OCTAVO_COMPILER_HAS_AMX)
+  check_cxx_source_compiles([[int main() { asm("tilerelease"); }]] OCTAVO_COMPILER_HAS_AMX)
   if(OCTAVO_COMPILER_HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
     octavo_add_isa(amx SOURCE amx.cpp
       DEFINITIONS OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT FLAGS ${avx512} -mavx512bf16)

@@ -88,7 +88,7 @@ struct Kernels {
   /// `to = from / scale`, in the cache's format.
   void (*encode)(const std::byte* from, float scale, std::byte* to, int count, int latent);
 
-  /// These may write to the end of the last vector.
+  /// These may write up to four vectors past the scores.
   void (*cap_scores)(float* scores, int count, float cap);
   void (*add_alibi)(float* scores, int keys, int width, const Alibi& alibi);
   /// `totals[key] += sum over rows of weights[row] * max(score, 0)`, for a wide panel.

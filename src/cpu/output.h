@@ -45,8 +45,7 @@ class Output {
 struct Partial {
   Partial(const LayerSpec& spec, std::byte* partials, const Request& request, std::int32_t segment,
           std::int64_t row) {
-    const std::int64_t index =
-        request.first_partial + (segment * spec.q_heads * request.sequence.query_len) + row;
+    const std::int64_t index = request.first_partial + (row * request.grid.count) + segment;
     normalizer = reinterpret_cast<Normalizer*>(partials + (index * bytes(spec)));
     values = reinterpret_cast<float*>(normalizer + 1);
   }

@@ -42,12 +42,14 @@ struct Prefetcher {
   std::uintptr_t value_stride;
   Route* route;
 
-  /// A step is one line of each stream, in turn from 0.
-  [[gnu::always_inline]] void fetch(int stream) {
+  /// A step fetches one line of each stream, and then advances.
+  [[gnu::always_inline]] void fetch(int stream) const {
     if (stream == 0) return prefetch(at.key);
     if (stream == 1) return prefetch(at.value);
-    if (stream == 2) return prefetch(at.key + at.key_twin);
-    prefetch(at.value + at.value_twin);
+    prefetch(stream == 2 ? at.key + at.key_twin : at.value + at.value_twin);
+  }
+
+  [[gnu::always_inline]] void advance() {
     at.key += key_stride;
     at.value += value_stride;
     if (at.key >= at.key_end) [[unlikely]] {

@@ -13,8 +13,8 @@ namespace octavo::cpu {
 namespace {
 
 // Below this many vectors of rows, staging a tile and filling whole vectors with rows cost more
-// than they save.
-constexpr int kMaxNarrowVectors = 3;
+// than they save. The widest panel that there is always pays.
+constexpr int kMaxNarrowVectors = 4;
 
 // A tile's queries and sums are read once per tile of keys, so they get half of a small L2.
 constexpr std::int64_t kRowBytes = 256 << 10;
@@ -59,7 +59,7 @@ TileShape tile_shape(const LayerSpec& spec, std::int32_t query_len) {
   TileShape tile{.min_segment = kMinSegment};
   // Each narrow panel widens the keys again, which FP8 makes dear.
   const int narrow_vectors = spec.kv_format == KvFormat::kFp8E4M3 ? 2 : kMaxNarrowVectors;
-  if (rows < std::int64_t{narrow_vectors} * kernels.lanes) {
+  if (rows < std::min(narrow_vectors * kernels.lanes, kMaxPanelRows)) {
     const std::int64_t key_bytes =
         (spec.head_dim + (spec.latent() ? 0 : spec.v_dim())) *
         dtype_size(is_packed(spec.kv_format) ? DType::kFloat32 : spec.cache_dtype());

@@ -53,13 +53,6 @@ std::ptrdiff_t stride_of(const Rows& staged) { return staged.at[1] - staged.at[0
 
 // QK. The layouts are those of score_wide, with the pairs filled up with zeros to whole vectors.
 
-void pack_amx(const Rows& queries, int width, float* packed) {
-  pack_wide<BFloat16Pair>(queries, width, packed);
-  const int pairs = elements_in<BFloat16Pair>(queries);
-  std::memset(packed + (pairs * width), 0,
-              sizeof(float) * ((vectors_for(pairs) * kLanes) - pairs) * width);
-}
-
 void stage_keys_amx(const Rows& keys, float* staged, int stride) {
   const int pairs = elements_in<BFloat16Pair>(keys);
   for (int key = 0; key < keys.count; ++key, staged += stride) {
@@ -141,21 +134,10 @@ void stage_values_amx(const Rows& values, float* staged, int stride) {
   }
 }
 
-/// Lane j of `to[i]` is `from[j * stride + i]`. Four perfect shuffles make a transpose.
+/// Lane j of `to[i]` is `from[j * stride + i]`.
 [[gnu::flatten]] void load_transposed(const float* from, int stride, Vec* to) {
   unroll<kLanes>([&](int i) { to[i] = load(from + (i * stride)); });
-  unroll<4>([&](int /*round*/) {
-    Vec mixed[kLanes];
-    unroll<kLanes / 2>([&](int i) {
-      const Vec a = to[i];
-      const Vec b = to[i + (kLanes / 2)];
-      mixed[2 * i] =
-          __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      mixed[(2 * i) + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13,
-                                                   29, 14, 30, 15, 31);
-    });
-    unroll<kLanes>([&](int i) { to[i] = mixed[i]; });
-  });
+  transpose(to);
 }
 
 /// Turns one block's weights for a vector of rows into `parts[part][row]`, the smallest part first.
@@ -231,7 +213,7 @@ void accumulate_amx(const Weights& weights, const Rows& values, const float* res
 
 KernelSet with_amx(KernelSet set) {
   Kernels& kernels = set.plain.bfloat16;
-  kernels.wide = {.pack = pack_amx,
+  kernels.wide = {.pack = pack_wide<BFloat16Pair>,
                   .score = score_amx,
                   .accumulate = accumulate_amx,
                   .begin_task = configure_amx,

@@ -7,8 +7,12 @@ namespace octavo::cpu::OCTAVO_TARGET {
 
 [[gnu::flatten]] inline void cap_scores(float* scores, int count, float cap) {
   const Vec inverse = splat(1 / cap);
-  for (int i = 0; i < count; i += kLanes)
-    store(tanh(load(scores + i) * inverse) * splat(cap), scores + i);
+  for (float* at = scores; at < scores + count; at += kChains * kLanes) {
+    Vec x[kChains];
+    unroll<kChains>([&](int i) { x[i] = load(at + (i * kLanes)) * inverse; });
+    tanh_in_place<kChains>(x);
+    unroll<kChains>([&](int i) { store(x[i] * splat(cap), at + (i * kLanes)); });
+  }
 }
 
 inline void add_alibi(float* scores, int keys, int width, const Alibi& alibi) {

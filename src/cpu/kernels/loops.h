@@ -1,6 +1,7 @@
 // The loop shapes that the microkernels share.
 #pragma once
 
+#include <cstdint>
 #include <type_traits>
 #include <utility>
 
@@ -12,12 +13,17 @@ namespace octavo::cpu::OCTAVO_TARGET {
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
+template <class Body, int... kIndex>
+[[gnu::always_inline, gnu::flatten]] inline void unroll(
+    const Body& body, std::integer_sequence<int, kIndex...> /*indices*/) {
+  (body(kIndex), ...);
+}
+
 /// Calls `body(0)` to `body(kCount - 1)` with no loop, so that arrays of Vec stay in registers.
+/// That needs every call inlined, and Clang flattens one level only: so each level asks for it.
 template <int kCount, class Body>
 [[gnu::always_inline]] inline void unroll(const Body& body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body(kIndex), ...);
-  }(std::make_integer_sequence<int, kCount>{});
+  unroll(body, std::make_integer_sequence<int, kCount>{});
 }
 
 /// Calls `body(Constant<value>{})`, for a value from 1 to kMax.
@@ -31,30 +37,46 @@ void with_constant(int value, const Body& body) {
 
 /// Stands in for the Prefetcher in a kernel that leaves the fetching to others.
 struct NoPrefetch {
-  void fetch(int /*stream*/) {}
+  void fetch(int /*stream*/) const {}
+  void advance() {}
 };
 
+enum class Loop : std::uint8_t {
+  kWhole,   ///< Unrolled, for a count that is a positive multiple of calls_per_step().
+  kRagged,  ///< Unrolled, for any count.
+  kRolled,  ///< For a loop that takes little of the time. It is much quicker to compile.
+};
+
+constexpr int calls_per_step(int bytes) {
+  return bytes < kBytesPerStep ? kBytesPerStep / bytes : 1;
+}
+
 /// Calls `body(i)` for i below `count`, where each call loads kBytes of K or V, and steps the
-/// prefetcher at its due pace. A loop that takes little of the time need not be kUnrolled, which
-/// saves much of the time to compile.
-template <int kBytes, bool kUnrolled = true, class Ahead, class Body>
-[[gnu::always_inline]] inline void paced(int count, Ahead& ahead, const Body& body) {
-  constexpr int kCalls = kBytes < kBytesPerStep ? kBytesPerStep / kBytes : 1;
+/// prefetcher at its due pace.
+template <int kBytes, Loop kLoop = Loop::kRagged, class Ahead, class Body>
+[[gnu::always_inline, gnu::flatten]] inline void paced(int count, Ahead& ahead, const Body& body) {
+  constexpr int kCalls = calls_per_step(kBytes);
   constexpr int kSteps = ((kCalls * kBytes) + kBytesPerStep - 1) / kBytesPerStep;
   std::ptrdiff_t i = 0;
-  if constexpr (kUnrolled) {
+  if (kLoop == Loop::kWhole && count < kCalls) __builtin_unreachable();
+  if constexpr (kLoop != Loop::kRolled) {
     for (; i + kCalls <= count; i += kCalls) {
-      unroll<kCalls>([&](int call) {
+      unroll<kCalls>([&](int call) __attribute__((flatten)) {
         unroll<kSteps * kStreams>([&](int line) {
-          if (line * kCalls / (kSteps * kStreams) == call) ahead.fetch(line % kStreams);
+          if (line * kCalls / (kSteps * kStreams) != call) return;
+          if (line > 0 && line % kStreams == 0) ahead.advance();
+          ahead.fetch(line % kStreams);
         });
         body(i + call);
       });
+      // A branch among the calls would make GCC move their sums from register to register.
+      ahead.advance();
     }
   }
-  while (i < count) {
+  while (kLoop != Loop::kWhole && i < count) {
     unroll<kStreams>([&](int stream) { ahead.fetch(stream); });
-    const std::ptrdiff_t end = kUnrolled || i + kCalls > count ? count : i + kCalls;
+    ahead.advance();
+    const std::ptrdiff_t end = kLoop == Loop::kRagged || i + kCalls > count ? count : i + kCalls;
     for (; i < end; ++i) body(i);
   }
 }

@@ -15,10 +15,18 @@ constexpr int strip_vectors(int rows) {
   return rows == 1 ? 8 : rows < 4 ? 6 - rows : 2;
 }
 
+// A wide panel's values are staged at even steps, which saves looking up each key's address.
+template <bool kWide>
 struct Accumulation {
+  [[nodiscard]] const std::byte* row(std::ptrdiff_t key) const {
+    return kWide ? first + (key * step) : values[key];
+  }
+
   const float* weights;
   std::ptrdiff_t width;
   const std::byte* const* values;
+  const std::byte* first;
+  std::ptrdiff_t step;
   std::ptrdiff_t offset;
   int keys;
   int channels;
@@ -31,18 +39,20 @@ struct Accumulation {
 
 // One strip of channels, for all rows in blocks of kRows. The tile is
 // summed on its own and added at the end, which both rescales for free and rounds less.
-template <class T, int kRows, int kVectors, class Ahead, class Load>
-void accumulate_strip(const Accumulation& job, int channel, Ahead& ahead, const Load& load_odd) {
+template <class T, int kRows, int kVectors, bool kWide, class Ahead, class Load>
+[[gnu::always_inline]] inline void accumulate_strip(const Accumulation<kWide>& job, int channel,
+                                                    Ahead& ahead, const Load& load_odd) {
   const std::ptrdiff_t offset = job.offset + (channel * std::ptrdiff_t{sizeof(T)});
   for (int row = job.first_row; row < job.last_row; row += kRows) {
     Vec sums[kRows * kVectors];
     unroll<kRows * kVectors>([&](int i) { sums[i] = splat(0); });
 
     const float* weights = job.weights + row;
-    // Narrower strips only take the last few channels.
-    paced<kVectors * kLanes * sizeof(T), kVectors == strip_vectors(kRows)>(
+    // Narrower strips only take the last few channels. Wide panels are fastest two keys at a time.
+    paced<kWide ? kBytesPerStep / 2 : kVectors * kLanes * sizeof(T),
+          kVectors == strip_vectors(kRows) ? Loop::kRagged : Loop::kRolled>(
         job.keys, ahead, [&](std::ptrdiff_t key) {
-          const T* at = reinterpret_cast<const T*>(job.values[key] + offset);
+          const T* at = reinterpret_cast<const T*>(job.row(key) + offset);
           Vec value[kVectors];
           unroll<kVectors / 2>(
               [&](int two) { load_two(at + (two * 2 * kLanes), value + (2 * two)); });
@@ -69,8 +79,9 @@ void accumulate_strip(const Accumulation& job, int channel, Ahead& ahead, const 
 }
 
 // The channels from `channel` on, in the widest strips that fit.
-template <class T, int kRows, int kVectors, class Ahead>
-void accumulate_strips(const Accumulation& job, int channel, Ahead& ahead) {
+template <class T, int kRows, int kVectors, bool kWide, class Ahead>
+[[gnu::always_inline]] inline void accumulate_strips(const Accumulation<kWide>& job, int channel,
+                                                     Ahead& ahead) {
   const int channels = job.channels;
   for (; channel + (kVectors * kLanes) <= channels; channel += kVectors * kLanes) {
     accumulate_strip<T, kRows, kVectors>(job, channel, ahead, [](const T* at) { return load(at); });
@@ -90,17 +101,20 @@ template <class T, int kRows, int kWidth, class Ahead>
                                                      const float* rescale, float* sums, int stride,
                                                      int first, int last, Ahead& shared) {
   // Copies, which no store of a sum can alias.
-  const Accumulation job{.weights = weights.at,
-                         .width = kWidth > 0 ? kWidth : weights.width,
-                         .values = values.at,
-                         .offset = values.offset,
-                         .keys = values.count,
-                         .channels = values.channels,
-                         .rescale = rescale,
-                         .sums = sums,
-                         .stride = stride,
-                         .first_row = kWidth > 0 ? 0 : first,
-                         .last_row = kWidth > 0 ? kRows : last};
+  constexpr bool kWide = kWidth == 0 && std::is_same_v<Ahead, NoPrefetch>;
+  const Accumulation<kWide> job{.weights = weights.at,
+                                .width = kWidth > 0 ? kWidth : weights.width,
+                                .values = values.at,
+                                .first = kWide ? values.at[0] : nullptr,
+                                .step = kWide ? values.at[1] - values.at[0] : 0,
+                                .offset = values.offset,
+                                .keys = values.count,
+                                .channels = values.channels,
+                                .rescale = rescale,
+                                .sums = sums,
+                                .stride = stride,
+                                .first_row = kWidth > 0 ? 0 : first,
+                                .last_row = kWidth > 0 ? kRows : last};
   Ahead ahead = shared;
   accumulate_strips<T, kRows, strip_vectors(kRows)>(job, 0, ahead);
   shared = ahead;
