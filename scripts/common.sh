@@ -1,8 +1,10 @@
 # shellcheck shell=bash
-# Sourced by the scripts beside it. Builds Octavo into .venv, and puts .venv on the PATH.
+# Sourced by the scripts beside it. It has what they share: setting up .venv, and the C++ suite.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+cores=$(getconf _NPROCESSORS_ONLN)
+missing=()
 
 die() {
   printf '%s\n' "$@" >&2
@@ -83,4 +85,29 @@ print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"
 # site_packages PYTHON
 site_packages() {
   "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+}
+
+# need PACKAGE PROGRAM-OR-FILE: notes a package that is missing.
+need() {
+  command -v "$2" >/dev/null || [[ $2 == /* && -e $2 ]] || missing+=("$1")
+}
+
+need_suite() {
+  need cmake cmake
+  [[ ${CMAKE_GENERATOR:-} == Ninja ]] || need make make
+  need g++ g++
+  need libgtest-dev /usr/include/gtest/gtest.h
+}
+
+# Exits with 77 if any package was noted.
+require() {
+  ((${#missing[@]} > 0)) || return 0
+  echo "Prerequisites are missing: apt-get install ${missing[*]}" >&2
+  exit 77
+}
+
+# build_suite DIRECTORY TARGET [CMAKE-OPTION...]
+build_suite() {
+  cmake -S "$root" -B "$1" -DOCTAVO_BUILD_TESTS=ON -DOCTAVO_WERROR="${CI:-OFF}" "${@:3}"
+  cmake --build "$1" --parallel "$cores" --target "$2"
 }

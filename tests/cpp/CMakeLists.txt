@@ -9,13 +9,16 @@ endif()
 
 add_library(octavo_suite OBJECT
   allocation_test.cpp
+  arrays.cpp
   attention_test.cpp
   cache_test.cpp
   conversion_test.cpp
+  fault_cases_test.cpp
   invariance_test.cpp
   latent_test.cpp
   main.cpp
   overlap_test.cpp
+  ramp.cpp
   recurrent_test.cpp
   scenario.cpp
   schedule_test.cpp

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "cpu/parallel.h"
 #include "scenario.h"
 
 namespace {
@@ -27,7 +28,14 @@ std::atomic<std::int64_t> allocations{0};
 namespace octavo::test {
 namespace {
 
-TEST(Allocation, NoneInAStep) {
+// OpenMP itself may allocate when it first starts threads.
+struct Allocation : testing::Test {
+  Allocation() {
+    cpu::parallel_for(2, 2, [](std::int64_t /*task*/, int /*thread*/) {});
+  }
+};
+
+TEST_F(Allocation, NoneInAStep) {
   const std::int64_t at_start = allocations;
   Scenario scenario({.seqs = {{1, 2000}, {40, 50}, {0, 0}, {3, 3}}});
   const std::int64_t before = allocations;
@@ -37,7 +45,7 @@ TEST(Allocation, NoneInAStep) {
   EXPECT_TRUE(binding.describe().sequences[0].split);
 }
 
-TEST(Allocation, NoneInASparseStep) {
+TEST_F(Allocation, NoneInASparseStep) {
   Scenario scenario({.spec = {.q_heads = 4, .kv_heads = 1, .head_dim = 16, .block_size = 16},
                      .seqs = {{2, 1100}},
                      .latent = true,
@@ -47,7 +55,7 @@ TEST(Allocation, NoneInASparseStep) {
   EXPECT_EQ(allocations, before);
 }
 
-TEST(Allocation, NoneInARecurrentStep) {
+TEST_F(Allocation, NoneInARecurrentStep) {
   const Guarded rows(DType::kFloat32, {3, 1, 8}), gates(DType::kFloat32, {3, 1});
   const Guarded state(DType::kFloat32, {1, 1, 8, 8}), out(DType::kFloat32, {3, 1, 8});
   const RecurrentPlan plan(GatedDeltaSpec{1, 1, 8, 8},
@@ -62,18 +70,14 @@ TEST(Allocation, NoneInARecurrentStep) {
   EXPECT_EQ(allocations, before);
 }
 
-TEST(Allocation, NoneInTheIndexer) {
+TEST_F(Allocation, NoneInTheIndexer) {
   const Guarded q(DType::kFloat32, {1, 2, 8}), weights(DType::kFloat32, {1, 2});
   const Guarded keys(DType::kFloat32, {1, 9, 8}), out(DType::kInt32, {1, 4});
-  const IndexerPlan plan({.heads = 2, .head_dim = 8, .block_size = 9, .topk = 4},
-                         {.num_blocks = 1, .max_tokens = 1, .max_seqs = 1, .max_kv_len = 9});
+  const OneQuery step(9);
+  const IndexerPlan plan({.heads = 2, .head_dim = 8, .block_size = 9, .topk = 4}, step.limits);
   std::vector<std::byte> scratch(plan.scratch_bytes());
-  const std::int64_t one = 1, length = 9, page = 0;
-  const Batch batch{.query_lens = {&one, DType::kInt64, {1}},
-                    .kv_lens = {&length, DType::kInt64, {1}},
-                    .block_table = {&page, DType::kInt64, {1, 1}}};
   const std::int64_t before = allocations;
-  plan.bind(scratch, batch).run(q.view, weights.view, keys.view, out.view);
+  plan.bind(scratch, step.batch).run(q.view, weights.view, keys.view, out.view);
   EXPECT_EQ(allocations, before);
 }
 

@@ -17,12 +17,6 @@ class Attention : public testing::TestWithParam<DType> {
     result.spec.dtype = GetParam();
     return result;
   }
-
-  static testing::AssertionResult is_right(const Setting& setting) {
-    Scenario scenario(setting);
-    scenario.run();
-    return scenario.matches_reference();
-  }
 };
 
 TEST_P(Attention, EdgesOfTheBatch) {
@@ -134,9 +128,7 @@ TEST_P(Attention, ANanReachesOnlyTheQueriesThatSeeIt) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(DTypes, Attention,
-                         testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16),
-                         [](const auto& test) { return std::string(dtype_name(test.param)); });
+INSTANTIATE_TEST_SUITE_P(DTypes, Attention, each_dtype(), name_of_dtype);
 
 }  // namespace
 }  // namespace octavo::test

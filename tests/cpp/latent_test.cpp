@@ -28,12 +28,6 @@ class Latent : public testing::TestWithParam<DType> {
             .latent = format != KvFormat::kNvfp4,
             .float_out = true};
   }
-
-  static testing::AssertionResult is_right(const Setting& setting) {
-    Scenario scenario(setting);
-    scenario.run_latent();
-    return scenario.matches_reference();
-  }
 };
 
 TEST_P(Latent, AnyWidthInEitherFormat) {
@@ -52,11 +46,7 @@ TEST_P(Latent, SparseAtFewAndManyHeads) {
   }
 }
 
-TEST_P(Latent, AttentionOverNvfp4) {
-  Scenario scenario(setting(5, 48, 16, KvFormat::kNvfp4));
-  scenario.run();
-  EXPECT_TRUE(scenario.matches_reference());
-}
+TEST_P(Latent, AttentionOverNvfp4) { EXPECT_TRUE(is_right(setting(5, 48, 16, KvFormat::kNvfp4))); }
 
 // Small integers make every score exact, and many of them equal.
 TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {
@@ -96,19 +86,13 @@ TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {
                    [](auto entry) { return entry.second; });
     std::ranges::sort(expected);
 
-    const std::int64_t one = 1, page = 0, length = kKeys;
-    indexer_topk(q.view, weights.view, keys.view,
-                 {.query_lens = {&one, DType::kInt64, {1}},
-                  .kv_lens = {&length, DType::kInt64, {1}},
-                  .block_table = {&page, DType::kInt64, {1, 1}}},
-                 out.view);
+    indexer_topk(q.view, weights.view, keys.view, OneQuery(kKeys).batch, out.view);
     const auto* chosen = static_cast<const std::int32_t*>(out.view.data);
     EXPECT_EQ(std::vector(chosen, chosen + kTopk), expected) << heads;
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(DTypes, Latent,
-                         testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
+INSTANTIATE_TEST_SUITE_P(DTypes, Latent, each_dtype(), name_of_dtype);
 
 }  // namespace
 }  // namespace octavo::test

@@ -27,7 +27,7 @@ struct Format {
   }
 
   [[nodiscard]] std::uint16_t encode(double value) const {
-    if (std::isnan(value)) return 0x7fff;
+    if (std::isnan(value)) return std::signbit(value) ? 0xffff : 0x7fff;
     int magnitude = infinity();
     if (std::isfinite(value)) {
       const int exponent = std::max(std::ilogb(value), 1 - bias);
@@ -48,7 +48,7 @@ inline double decode_fp8(std::uint8_t bits) {
 }
 
 inline std::uint8_t encode_fp8(double value) {
-  if (std::isnan(value)) return 0x7f;
+  if (std::isnan(value)) return std::signbit(value) ? 0xff : 0x7f;
   const double magnitude = std::min(std::abs(value), 448.0);
   const int exponent = std::max(std::ilogb(magnitude), -6);
   const auto steps = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 3 - exponent)));

@@ -12,8 +12,6 @@
 namespace octavo::test {
 namespace {
 
-constexpr std::int64_t kGuard = 64;
-constexpr std::byte kPoison{0xff};
 constexpr std::int32_t kWildPage = 2'147'480'000;
 
 constexpr std::int64_t kListStep = 3;
@@ -34,15 +32,6 @@ std::int64_t scratch_bytes(const Setting& setting, const Limits& limits) {
   return static_cast<std::int64_t>(setting.latent
                                        ? MlaPlan(mla_spec(setting, limits), limits).scratch_bytes()
                                        : Plan(setting.spec, limits).scratch_bytes());
-}
-
-// An array of one head, without that axis.
-template <class Void>
-BasicView<Void> only_head(BasicView<Void> view) {
-  --view.rank;
-  view.shape[view.rank - 1] = view.shape[view.rank];
-  view.strides[view.rank - 1] = 1;
-  return view;
 }
 
 Limits limits_for(const Setting& setting) {
@@ -102,21 +91,6 @@ struct Worst {
 
 }  // namespace
 
-Guarded::Guarded(DType dtype, std::initializer_list<std::int64_t> shape)
-    : view(nullptr, dtype, shape),
-      memory_((view.shape[0] * stride_bytes(view, 0)) + (2 * kGuard), kPoison) {
-  view.data = memory_.data() + kGuard;
-}
-
-Guarded::~Guarded() {
-  EXPECT_EQ(std::count(memory_.begin(), memory_.begin() + kGuard, kPoison), kGuard);
-  EXPECT_EQ(std::count(memory_.end() - kGuard, memory_.end(), kPoison), kGuard);
-}
-
-std::span<std::byte> Guarded::bytes() const {
-  return {static_cast<std::byte*>(view.data), memory_.size() - (2 * kGuard)};
-}
-
 Scenario::Scenario(const Setting& setting)
     : setting_(setting),
       limits_(limits_for(setting)),
@@ -160,10 +134,10 @@ void Scenario::fill(std::size_t seq, std::int64_t first_token,
   const auto [query_len, stated_kv_len, causal, seed] = setting_.seqs[seq];
   const std::int64_t kv_len = query_len == 0 ? 0 : stated_kv_len;
   std::minstd_rand random(seed + (kv_len * 7919) + query_len + 1);
-  Data& data = data_.emplace_back(Data{
-      first_token, random_values(query_len * spec_.q_heads * spec_.head_dim, spec_.dtype, random),
-      random_rows(kv_len * spec_.kv_heads * spec_.head_dim, spec_, random),
-      random_rows(kv_len * spec_.kv_heads * spec_.v_dim(), spec_, random)});
+  Data& data = data_.emplace_back(
+      Data{first_token, random_rows(kv_len * spec_.kv_heads * spec_.head_dim, spec_, random),
+           random_rows(kv_len * spec_.kv_heads * spec_.v_dim(), spec_, random),
+           random_values(query_len * spec_.q_heads * spec_.head_dim, spec_.dtype, random)});
   for (std::int64_t p = 0; setting_.latent && p < kv_len; ++p)
     std::copy_n(&data.k[p * spec_.head_dim], spec_.v_dim(), &data.v[p * spec_.v_dim()]);
   for (std::int64_t i = 0; i < query_len; ++i) {
@@ -188,14 +162,15 @@ void Scenario::fill(std::size_t seq, std::int64_t first_token,
   }
 }
 
-void Scenario::put_key(const Data& data, std::int64_t position, std::int64_t slot) const {
+void Scenario::put_key(Data& data, std::int64_t position, std::int64_t slot) const {
   if (!is_packed(spec_.kv_format)) {
     put_token(k_cache_.view, slot / spec_.block_size, slot % spec_.block_size, data.k, position);
     put_token(v_cache_.view, slot / spec_.block_size, slot % spec_.block_size, data.v, position);
     return;
   }
-  const auto row = [&](const std::vector<float>& rows, std::int64_t dim) {
-    return View(&rows[position * spec_.kv_heads * dim], DType::kFloat32, {1, spec_.kv_heads, dim});
+  const auto row = [&](std::vector<float>& rows, std::int64_t dim) {
+    return MutableView(&rows[position * spec_.kv_heads * dim], DType::kFloat32,
+                       {1, spec_.kv_heads, dim});
   };
   const View slots(&slot, DType::kInt64, {1});
   if (setting_.latent) {
@@ -279,7 +254,8 @@ Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int6
   return {.out = {out.begin(), out.end()}, .lse = top + std::log(sum)};
 }
 
-testing::AssertionResult Scenario::matches_reference() const {
+testing::AssertionResult Scenario::is_right() {
+  setting_.latent ? void(run_latent()) : void(run());
   const DType dtype = out_.view.dtype;
   Worst ours, plain, our_lse, plain_lse;
   std::int64_t token = 0;
@@ -319,19 +295,14 @@ testing::AssertionResult Scenario::matches_reference() const {
 }
 
 std::vector<std::byte> Scenario::bits(std::size_t seq) const {
-  const std::int64_t first = data_[seq].first_token;
-  const std::int64_t last = first + query_lens_[seq];
-  std::vector<std::byte> bytes(address(out_.view, first), address(out_.view, last));
-  std::copy(address(lse_.view, first), address(lse_.view, last), std::back_inserter(bytes));
-  return bytes;
+  const std::int64_t first = data_[seq].first_token, count = query_lens_[seq];
+  return bytes_of({rows_of(out_.view, first, count), rows_of(lse_.view, first, count)});
 }
 
-double Scenario::output(std::int64_t token) const {
-  return get(address(out_.view, token), out_.view.dtype);
+double Scenario::output(std::int64_t token, std::int64_t head) const {
+  return get(address(out_.view, token, head), out_.view.dtype);
 }
 
-void Scenario::spoil_value(std::int64_t token) {
-  std::fill(address(v_.view, token), address(v_.view, token + 1), kPoison);
-}
+void Scenario::spoil_value(std::int64_t token) { poison(rows_of(v_.view, token)); }
 
 }  // namespace octavo::test

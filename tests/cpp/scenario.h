@@ -7,26 +7,11 @@
 #include <cstdint>
 #include <vector>
 
+#include "arrays.h"
 #include "core/layer_spec.h"
 #include "octavo/octavo.h"
 
 namespace octavo::test {
-
-/// An array whose every byte, and 64 more on either side, start as 0xff: NaN in every format.
-class Guarded {
- public:
-  Guarded(DType dtype, std::initializer_list<std::int64_t> shape);
-  Guarded(const Guarded&) = delete;
-  Guarded& operator=(const Guarded&) = delete;
-  ~Guarded();
-
-  [[nodiscard]] std::span<std::byte> bytes() const;
-
-  MutableView view;
-
- private:
-  std::vector<std::byte> memory_;
-};
 
 /// A request's data follow from its seed alone, wherever it stands in a batch.
 struct Seq {
@@ -57,15 +42,15 @@ class Scenario {
   Binding run();
   MlaBinding run_latent();
 
-  /// Compares with float64 attention. As in FlashAttention's tests, the error may be twice that of
-  /// plain attention in the output's own precision.
-  [[nodiscard]] testing::AssertionResult matches_reference() const;
+  /// Runs, and compares with float64 attention. As in FlashAttention's tests, the error may be
+  /// twice that of plain attention in the output's own precision.
+  [[nodiscard]] testing::AssertionResult is_right();
 
   /// The bytes of one sequence's out and lse.
   [[nodiscard]] std::vector<std::byte> bits(std::size_t seq) const;
 
-  /// The first channel of query head 0 of a token.
-  [[nodiscard]] double output(std::int64_t token) const;
+  /// The first channel of one head of a token.
+  [[nodiscard]] double output(std::int64_t token, std::int64_t head = 0) const;
 
   /// Overwrites one of the step's own values with NaN.
   void spoil_value(std::int64_t token);
@@ -73,7 +58,8 @@ class Scenario {
  private:
   struct Data {
     std::int64_t first_token;
-    std::vector<float> q, k, v;
+    // Drawn in this order, so that more heads leave the rest as it was.
+    std::vector<float> k, v, q;
   };
   struct Row {
     std::vector<double> out;
@@ -81,7 +67,7 @@ class Scenario {
   };
 
   void fill(std::size_t seq, std::int64_t first_token, std::vector<std::int32_t>& free_pages);
-  void put_key(const Data& data, std::int64_t position, std::int64_t slot) const;
+  void put_key(Data& data, std::int64_t position, std::int64_t slot) const;
   [[nodiscard]] Batch batch() const;
   template <class Real>
   [[nodiscard]] Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head,
@@ -97,5 +83,9 @@ class Scenario {
   std::vector<Data> data_;
   Guarded scratch_, q_, k_, v_, k_cache_, v_cache_, out_, lse_;
 };
+
+inline testing::AssertionResult is_right(const Setting& setting) {
+  return Scenario(setting).is_right();
+}
 
 }  // namespace octavo::test

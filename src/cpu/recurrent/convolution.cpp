@@ -17,7 +17,7 @@ using recurrent::kNoSlot;
 // At width 4, a block's weights, inputs and output fill three quarters of a 32 KiB L1.
 constexpr int kBlockChannels = 512;
 
-template <std::size_t kBytes>
+template <std::ptrdiff_t kBytes>
 void copy_elements(const std::byte* from, std::ptrdiff_t from_stride, std::byte* to,
                    std::ptrdiff_t to_stride, int count) {
   for (int i = 0; i < count; ++i) {

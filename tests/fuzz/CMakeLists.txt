@@ -1,0 +1,10 @@
+add_executable(octavo_fuzz main.cpp paged.cpp recurrent.cpp source.cpp)
+octavo_configure(octavo_fuzz)
+target_link_libraries(octavo_fuzz PRIVATE octavo OpenMP::OpenMP_CXX)
+target_link_options(octavo_fuzz PRIVATE -fsanitize=fuzzer)
+
+# ASan does not see every masked load of the best instruction set, so the portable one runs too.
+set(options -runs=10000 -max_len=512 -print_funcs=0 -verbosity=0)
+add_test(NAME fuzz.best COMMAND octavo_fuzz -seed=1 ${options})
+add_test(NAME fuzz.portable COMMAND octavo_fuzz -seed=2 ${options})
+set_tests_properties(fuzz.portable PROPERTIES ENVIRONMENT OCTAVO_ISA=portable)
