@@ -44,7 +44,7 @@ void bind_runtime(nb::module_& module) {
             {reinterpret_cast<const float*>(data.data()), data.size() / sizeof(float)}, streams);
       },
       "data"_a.noconvert(), "streams"_a);
-  module.def("_multiply_registers", detail::multiply_registers, "flops"_a);
+  module.def("_multiply_registers", detail::multiply_registers, "flops"_a, "bfloat16"_a);
 }
 
 }  // namespace octavo::python

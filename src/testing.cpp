@@ -1,6 +1,6 @@
 #include "testing.h"
 
-#include "cpu/dispatch.h"
+#include "cpu/formats.h"
 #include "cpu/parallel.h"
 #include "octavo/runtime.h"
 
@@ -21,8 +21,8 @@ void read_memory(std::span<const float> data, int streams) {
   });
 }
 
-void multiply_registers(std::int64_t flops) {
-  const auto probe = cpu::kernel_set().multiply_probe;
+void multiply_registers(std::int64_t flops, bool bfloat16) {
+  const auto probe = cpu::kernels_for(bfloat16 ? DType::kBFloat16 : DType::kFloat32).multiply_probe;
   const int shares = num_threads() * kSharesPerThread;
   cpu::parallel_for(shares, num_threads(), [&](std::int64_t, int) { probe(0.5F, flops / shares); });
 }

@@ -16,7 +16,7 @@ struct PlanAccess {
 /// Reads every cache line of `data` on all threads, in 4 or 8 streams each.
 void read_memory(std::span<const float> data, int streams);
 
-/// Does this many flops, as FMAs on registers, on all threads.
-void multiply_registers(std::int64_t flops);
+/// Does this many flops on registers and on all threads, as fast as the dtype can be multiplied.
+void multiply_registers(std::int64_t flops, bool bfloat16);
 
 }  // namespace octavo::detail

@@ -71,7 +71,8 @@ std::vector<Isa> built_isas([[maybe_unused]] std::string_view cap) {
   isas.push_back({"avx2", &avx2::kKernelSet, &avx2::kRecurrent, has_avx2});
   isas.push_back({"avx512", &avx512::kKernelSet, &avx512::kRecurrent, has_avx512});
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet, &avx512::kRecurrent, has_bf16, true});
+  isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet, &avx512::kRecurrent, has_bf16,
+                  !__builtin_cpu_is("amd")});
 #endif
 #ifdef OCTAVO_HAS_AMX
   const KernelSet* amx = cap == "amx" && has_bf16 ? enable_amx() : nullptr;

@@ -27,4 +27,9 @@ inline const Kernels& kernels_for(DType dtype, KvFormat format = KvFormat::kPlai
   return dtype == DType::kFloat16 ? set.float16 : set.float32;
 }
 
+inline const Kernels& attention_kernels(DType dtype, KvFormat format, DType out) {
+  return out == DType::kBFloat16 && format == KvFormat::kPlain ? kernel_set().all_bfloat16
+                                                               : kernels_for(dtype, format);
+}
+
 }  // namespace octavo::cpu

@@ -74,14 +74,16 @@ struct Products {
 /// The kernels for one element type of the queries, and one format of the cache.
 struct Kernels {
   int lanes;
+  int min_wide_rows;
   /// What the products must be multiplied by to make up for the way that the cache is widened.
   float gain;
 
   /// For few rows: vectors run along the channels, and K and V are widened in registers.
   /// A packed format is staged for these too.
   Products narrow;
-  /// For many rows: vectors run along the rows, over a tile that was staged once for all panels.
+  /// For many rows: vectors run along the rows.
   Products wide;
+  /// These widen a tile once for all panels. One is null if the kernels read the cache as it is.
   Stager stage_keys;
   Stager stage_values;
 
@@ -102,6 +104,9 @@ struct Kernels {
   void (*store)(const float* from, float divisor, std::byte* to, int count);
   /// `to = to * a + from * b`.
   void (*blend)(float* to, float a, const float* from, float b, int count);
+
+  /// For the benchmark. It returns a sum, so that its work cannot be optimized away.
+  float (*multiply_probe)(float x, std::int64_t flops);
 };
 
 struct FormatKernels {
@@ -112,13 +117,14 @@ struct FormatKernels {
 
 struct KernelSet {
   FormatKernels plain;
+  /// For bfloat16 queries, cache and output. These may round the weights to bfloat16 too.
+  Kernels all_bfloat16;
   FormatKernels fp8;
   FormatKernels nvfp4;
   FormatKernels fp8_ds_mla;
 
-  // For the benchmark. Each returns a sum, so that its work cannot be optimized away.
+  /// As Kernels::multiply_probe.
   float (*read_probe)(const float* data, std::int64_t count, int streams);
-  float (*multiply_probe)(float x, std::int64_t flops);
 };
 
 }  // namespace octavo::cpu

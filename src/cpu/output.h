@@ -33,6 +33,7 @@ class Output {
     if (lse_) float_at(*lse_, token, head) = total.lse();
   }
 
+  [[nodiscard]] DType dtype() const { return out_.dtype; }
   [[nodiscard]] std::int64_t tokens() const { return out_.shape[0]; }
 
  private:

@@ -26,8 +26,9 @@ struct Tile {
   int span_count;
 };
 
-/// Stages rows `stride` floats apart, and lists them there.
+/// Stages rows `stride` floats apart, and lists them there. With no kernel, they stay in place.
 inline Rows stage(Stager kernel, const Rows& rows, float* staged, int stride, RowList& list) {
+  if (kernel == nullptr) return rows;
   kernel(rows, staged, stride);
   for (int i = 0; i < rows.count + kSpareRows; ++i)
     list[i] = reinterpret_cast<const std::byte*>(staged + (std::min(i, rows.count - 1) * stride));

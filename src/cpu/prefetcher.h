@@ -75,9 +75,9 @@ struct Prefetcher {
   // The builtin would be bunched with its neighbours by the compiler; this stays in place.
   [[gnu::always_inline]] static void prefetch(std::uintptr_t address) {
 #if defined(__x86_64__) && defined(__clang__)
-    asm volatile("prefetcht0 (%0)" : : "r"(address));
+    asm volatile("prefetcht1 (%0)" : : "r"(address));
 #elif defined(__x86_64__)
-    asm volatile("prefetcht0 %a0" : : "p"(address));
+    asm volatile("prefetcht1 %a0" : : "p"(address));
 #elif defined(__aarch64__)
     asm volatile("prfm pldl1keep, [%0]" : : "r"(address));
 #else

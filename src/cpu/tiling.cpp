@@ -12,10 +12,6 @@
 namespace octavo::cpu {
 namespace {
 
-// Below this many vectors of rows, staging a tile and filling whole vectors with rows cost more
-// than they save. The widest panel that there is always pays.
-constexpr int kMaxNarrowVectors = 4;
-
 // A tile's queries and sums are read once per tile of keys, so they get half of a small L2.
 constexpr std::int64_t kRowBytes = 256 << 10;
 constexpr std::int64_t kMaxRows = 480;
@@ -53,13 +49,11 @@ std::int64_t fewest_keys(const LayerSpec& spec, std::int64_t panels) {
 }
 
 TileShape tile_shape(const LayerSpec& spec, std::int32_t query_len) {
-  const Kernels& kernels = kernels_for(spec.dtype);
+  const Kernels& kernels = kernels_for(spec.dtype, spec.kv_format);
   const std::int64_t rows = (spec.sparse() ? 1 : query_len) * spec.group();
   const int max_rows = rows_that_fit(spec);
   TileShape tile{.min_segment = kMinSegment};
-  // Each narrow panel widens the keys again, which FP8 makes dear.
-  const int narrow_vectors = spec.kv_format == KvFormat::kFp8E4M3 ? 2 : kMaxNarrowVectors;
-  if (rows < std::min(narrow_vectors * kernels.lanes, kMaxPanelRows)) {
+  if (rows < kernels.min_wide_rows) {
     const std::int64_t key_bytes =
         (spec.head_dim + (spec.latent() ? 0 : spec.v_dim())) *
         dtype_size(is_packed(spec.kv_format) ? DType::kFloat32 : spec.cache_dtype());

@@ -10,7 +10,7 @@ Backend backend(const LayerSpec& spec, const Limits& limits);
 
 inline bool is_wide(const TileShape& tile) { return tile.panel_rows > kNarrowPanelRows; }
 
-/// Whether the kernels read a tile from the workspace, and not from the cache.
+/// Whether a tile goes through the stagers.
 inline bool is_staged(const LayerSpec& spec, const TileShape& tile) {
   return is_wide(tile) || is_packed(spec.kv_format);
 }

@@ -50,6 +50,7 @@ class Measurement:
     timings: tuple[Timing, ...]
     bytes_per_second: float
     flops_per_second: float
+    float32_flops_per_second: float
 
 
 class Timer(Protocol):
@@ -122,7 +123,8 @@ def measure(
     parts = itertools.cycle(pool.bytes[: pool_bytes // size * size].view(-1, size).numpy())
     readers = [_Timer(partial(lambda n: _core._read_memory(next(parts), n), n)) for n in (4, 8)]
     flops = _PROBE_FLOPS_PER_THREAD * octavo.num_threads()
-    multiplier = _Timer(partial(_core._multiply_registers, flops))
+    multiplier = _Timer(partial(_core._multiply_registers, flops, bfloat16=True))
+    float32 = _Timer(partial(_core._multiply_registers, flops, bfloat16=False))
 
     contests: list[Contest] = []
     for turn in track(range(rounds * len(cases))):
@@ -134,10 +136,11 @@ def measure(
         elif round_number == 2:
             contests[index].drop_hopeless()
         contests[index].take_turns()
-        for probe in (*readers, multiplier):
+        for probe in (*readers, multiplier, float32):
             probe.burst()
     return Measurement(
         timings=tuple(contest.timing() for contest in contests),
         bytes_per_second=size / min(reader.seconds for reader in readers),
-        flops_per_second=flops / multiplier.seconds,
+        flops_per_second=flops / min(multiplier.seconds, float32.seconds),
+        float32_flops_per_second=flops / float32.seconds,
     )

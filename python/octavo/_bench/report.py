@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from octavo._bench.measure import Measurement, Timing
+from octavo._bench.shapes import RecurrentShape
 
 # No kernel can be asked for more than the machine has left.
 _AT_THE_LIMIT = 0.8
@@ -41,13 +42,17 @@ class Result:
 class Report:
     gigabytes_per_second: float
     gigaflops_per_second: float
+    float32_gigaflops_per_second: float
     results: tuple[Result, ...]
 
 
 def report(measurement: Measurement) -> Report:
-    bandwidth, peak = measurement.bytes_per_second, measurement.flops_per_second
-    results = tuple(_result(timing, bandwidth, peak) for timing in measurement.timings)
-    return Report(bandwidth / 1e9, peak / 1e9, results)
+    return Report(
+        measurement.bytes_per_second / 1e9,
+        measurement.flops_per_second / 1e9,
+        measurement.float32_flops_per_second / 1e9,
+        tuple(_result(timing, measurement) for timing in measurement.timings),
+    )
 
 
 def compared(timing: Timing) -> Result:
@@ -68,10 +73,13 @@ def compared(timing: Timing) -> Result:
     )
 
 
-def _result(timing: Timing, bandwidth: float, peak: float) -> Result:
+def _result(timing: Timing, limits: Measurement) -> Result:
     case, shape, result = timing.case, timing.case.shape, compared(timing)
     if result.vs_torch is None:
         return result
+    bandwidth, peak = limits.bytes_per_second, limits.flops_per_second
+    if isinstance(shape, RecurrentShape):
+        peak = limits.float32_flops_per_second
     floor, bound_by = max((shape.bytes / bandwidth, "memory"), (shape.flops / peak, "compute"))
     of_roofline = Figure("of roofline", floor / timing.seconds, case.of_roofline)
     fast = (result.vs_torch.met and of_roofline.met) or of_roofline.value >= _AT_THE_LIMIT

@@ -100,7 +100,8 @@ def bench(
         _print_table(result.results, "of roofline")
         print(
             f"{setting}; roofline from {result.gigabytes_per_second:.1f} GB/s and "
-            f"{result.gigaflops_per_second:.0f} GFLOP/s. "
+            f"{result.gigaflops_per_second:.0f} GFLOP/s "
+            f"({result.float32_gigaflops_per_second:.0f} in float32). "
             "Targets are in brackets; 80% of the roofline meets a case's first two."
         )
     if plot:  # Last, so that a picture that cannot be saved costs no figure.

@@ -98,8 +98,8 @@ void score_amx(const float* packed, int rows, const Rows& keys, float scale, flo
 
 constexpr int kBlockKeys = 2 * kLanes;
 
-/// A float is exactly the sum of this many bfloat16.
-constexpr int kParts = 3;
+/// A float is exactly the sum of this many bfloat16. A weight in one part is rounded.
+constexpr int kExactParts = 3;
 
 /// One channel of a key's value, and of its partner's. The vector kernels see only the key's own.
 struct PairedValue {
@@ -141,6 +141,7 @@ void stage_values_amx(const Rows& values, float* staged, int stride) {
 }
 
 /// Turns one block's weights for a vector of rows into `parts[part][row]`, the smallest part first.
+template <int kParts>
 void split_weights(const float* weights, int width, Vec (&parts)[kParts][kLanes]) {
   Vec own[kLanes];
   Vec partner[kLanes];
@@ -148,7 +149,8 @@ void split_weights(const float* weights, int width, Vec (&parts)[kParts][kLanes]
   load_transposed(weights + (kLanes * width), width, partner);
   for (int row = 0; row < kLanes; ++row) {
     for (int part = kParts - 1; part >= 0; --part) {
-      parts[part][row] = pair_up(own[row], partner[row]);
+      parts[part][row] = kParts == 1 ? round_to_pairs(partner[row], own[row], kLanes)
+                                     : pair_up(own[row], partner[row]);
       own[row] -= high_half(own[row]);
       partner[row] -= high_half(partner[row]);
     }
@@ -156,6 +158,7 @@ void split_weights(const float* weights, int width, Vec (&parts)[kParts][kLanes]
 }
 
 // The last vector may take in rows that are not the caller's. Their sums are dropped.
+template <int kParts>
 void accumulate_blocks(const Weights& weights, const Rows& values, int blocks, const float* rescale,
                        float* sums, int stride) {
   const int vectors = vectors_for(weights.rows);
@@ -185,6 +188,7 @@ void accumulate_blocks(const Weights& weights, const Rows& values, int blocks, c
   }
 }
 
+template <int kParts>
 void accumulate_amx(const Weights& weights, const Rows& values, const float* rescale, float* sums,
                     int stride, Prefetcher& /*ahead*/) {
   const int blocks = weights.rows > kValueRows ? values.count / kBlockKeys : 0;
@@ -192,7 +196,7 @@ void accumulate_amx(const Weights& weights, const Rows& values, const float* res
   Rows rest = values;
   float ones[kMaxPanelRows];
   if (blocks > 0) {
-    accumulate_blocks(weights, values, blocks, rescale, sums, stride);
+    accumulate_blocks<kParts>(weights, values, blocks, rescale, sums, stride);
     rest_weights.at += blocks * kBlockKeys * weights.width;
     rest.at += blocks * kBlockKeys;
     rest.count -= blocks * kBlockKeys;
@@ -209,17 +213,22 @@ void accumulate_amx(const Weights& weights, const Rows& values, const float* res
   }
 }
 
-}  // namespace
-
-KernelSet with_amx(KernelSet set) {
-  Kernels& kernels = set.plain.bfloat16;
+template <int kParts>
+void use_amx(Kernels& kernels) {
   kernels.wide = {.pack = pack_wide<BFloat16Pair>,
                   .score = score_amx,
-                  .accumulate = accumulate_amx,
+                  .accumulate = accumulate_amx<kParts>,
                   .begin_task = configure_amx,
                   .end_task = tile_release};
   kernels.stage_keys = stage_keys_amx;
   kernels.stage_values = stage_values_amx;
+}
+
+}  // namespace
+
+KernelSet with_amx(KernelSet set) {
+  use_amx<kExactParts>(set.plain.bfloat16);
+  use_amx<1>(set.all_bfloat16);
   return set;
 }
 

@@ -16,19 +16,29 @@
 namespace octavo::cpu::OCTAVO_TARGET {
 namespace {
 
+// With fewer rows, staging a tile and filling whole vectors with rows cost more than they save.
+// Each narrow panel widens the keys again, which FP8 makes dear. Pairs need no staging.
+template <class Key>
+constexpr int kMinWideRows = kLanes == 16 ? 32 : 4 * kLanes;
+template <>
+constexpr int kMinWideRows<Float8> = 2 * kLanes;
+template <>
+constexpr int kMinWideRows<BFloat16Pair> = kLanes == 16 ? 24 : 4 * kLanes;
+
 // T is the queries' type and Stored the cache's. QK takes Query and Key in each lane, which are the
 // same again or pairs of them. Weights are floats, so PV always widens.
 template <class T, class Stored = T, class Query = T, class Key = Stored>
 constexpr Kernels kKernels = {
     .lanes = kLanes,
+    .min_wide_rows = kMinWideRows<Key>,
     .gain = std::is_same_v<Stored, Float8> ? Float8::kGain : 1,
     .narrow = {.pack = pack_narrow<Query, Key>,
                .score = score_narrow<Key>,
                .accumulate = accumulate_narrow<Stored>},
     .wide = {.pack = pack_wide<Query>,
              .score = score_wide<std::conditional_t<std::is_same_v<Key, Stored>, float, Key>>,
-             .accumulate = accumulate_wide},
-    .stage_keys = stage<Key>,
+             .accumulate = accumulate_wide<float>},
+    .stage_keys = std::is_same_v<Key, BFloat16Pair> ? nullptr : stage<Stored>,
     .stage_values = stage<Stored>,
     .encode = encode<T, Stored>,
     .cap_scores = cap_scores,
@@ -38,6 +48,8 @@ constexpr Kernels kKernels = {
     .widen = widen<T>,
     .store = store_quotient<T>,
     .blend = blend,
+    .multiply_probe =
+        multiply_probe<std::conditional_t<std::is_same_v<Key, BFloat16Pair>, Key, float>>,
 };
 
 // A packed format is always staged, so the kernels meet floats.
@@ -62,19 +74,29 @@ constexpr Kernels kBFloat16Kernels = kKernels<BFloat16, BFloat16, BFloat16Pair, 
 constexpr Kernels kBFloat16Kernels = kKernels<BFloat16>;
 #endif
 
+constexpr Kernels kAllBFloat16Kernels = [] {
+  Kernels kernels = kBFloat16Kernels;
+#ifdef OCTAVO_PAIRED_KEYS
+  kernels.narrow.accumulate = accumulate_paired<accumulate_narrow<BFloat16Pair>>;
+  kernels.wide.accumulate = accumulate_paired<accumulate_wide<BFloat16Pair>>;
+  kernels.stage_values = nullptr;
+#endif
+  return kernels;
+}();
+
 }  // namespace
 
 extern const KernelSet kKernelSet = {
     .plain = {.float32 = kKernels<float>,
               .bfloat16 = kBFloat16Kernels,
               .float16 = kKernels<Float16>},
+    .all_bfloat16 = kAllBFloat16Kernels,
     .fp8 = {.float32 = kKernels<float, Float8>,
             .bfloat16 = kKernels<BFloat16, Float8>,
             .float16 = kKernels<Float16, Float8>},
     .nvfp4 = kPacked<Nvfp4>,
     .fp8_ds_mla = kPacked<Fp8DsMla>,
     .read_probe = read_probe,
-    .multiply_probe = multiply_probe,
 };
 
 }  // namespace octavo::cpu::OCTAVO_TARGET

@@ -93,6 +93,18 @@ template <int kBytes, Loop kLoop = Loop::kRagged, class Ahead, class Body>
 #endif
 }
 
+/// The same, where each lane holds a T: a number, or a BFloat16Pair.
+template <class T>
+[[gnu::always_inline]] inline void add_products(Vec& sum, Vec a, Vec b) {
+#ifdef OCTAVO_BF16_DOT
+  if constexpr (std::is_same_v<T, BFloat16Pair>) {
+    sum = dot_pairs(a, b, sum);
+    return;
+  }
+#endif
+  add_product(sum, a, b);
+}
+
 template <class T>
 const T* row_of(const Rows& rows, std::ptrdiff_t index) {
   return reinterpret_cast<const T*>(rows.at[index] + rows.offset);

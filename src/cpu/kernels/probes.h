@@ -19,13 +19,13 @@ float sum_of(const Vec (&vectors)[kCount]) {
 template <int kCount>
 [[gnu::flatten]] float read_streams(const float* data, std::int64_t count) {
   constexpr int kLine = kCacheLine / sizeof(float);
-  constexpr int kLinesAhead = 8;
+  constexpr int kLinesAhead = 32;
   const std::int64_t length = count / kCount;
   Vec sums[kCount] = {};
   for (std::int64_t i = 0; i + kLine <= length; i += kLine) {
     unroll<kCount>([&](int stream) {
       const float* line = data + (stream * length) + i;
-      __builtin_prefetch(line + (kLinesAhead * kLine));
+      Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(line + (kLinesAhead * kLine)));
       sums[stream] += load(line);
     });
   }
@@ -36,12 +36,15 @@ inline float read_probe(const float* data, std::int64_t count, int streams) {
   return streams <= 4 ? read_streams<4>(data, count) : read_streams<8>(data, count);
 }
 
-[[gnu::flatten]] inline float multiply_probe(float x, std::int64_t flops) {
+/// T is what a lane multiplies at a time.
+template <class T>
+[[gnu::flatten]] float multiply_probe(float x, std::int64_t flops) {
+  constexpr int kProducts = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
   constexpr int kSums = kRegisters * 3 / 4;
   Vec sums[kSums];
   unroll<kSums>([&](int i) { sums[i] = splat(static_cast<float>(i)); });
-  for (; flops > 0; flops -= std::int64_t{2} * kSums * kLanes) {
-    unroll<kSums>([&](int i) { sums[i] = fma(sums[i], splat(x), splat(x)); });
+  for (; flops > 0; flops -= std::int64_t{2} * kProducts * kSums * kLanes) {
+    unroll<kSums>([&](int i) { add_products<T>(sums[i], splat(x), splat(x)); });
   }
   return sum_of(sums);
 }

@@ -5,6 +5,12 @@
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
+/// A vector of a row that has `left` more elements, filled up with zeros.
+template <class T>
+Vec load_up_to(const T* from, int left) {
+  return left < kLanes ? load_first(from, left) : load(from);
+}
+
 /// `to[i] = map(from[i])`, touching exactly `count` elements.
 template <class From, class To, class Map>
 void transform(const From* from, To* to, int count, const Map& map) {
@@ -42,7 +48,7 @@ int elements_in(const Rows& rows) {
 template <class T>
 void stage(const Rows& rows, float* staged, int stride) {
   for (int i = 0; i < rows.count; ++i, staged += stride) {
-    widen<T>(rows.at[i] + rows.offset, staged, elements_in<T>(rows));
+    widen<T>(rows.at[i] + rows.offset, staged, rows.channels);
   }
 }
 

@@ -7,23 +7,6 @@
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
-template <class T>
-void add_products(Vec& sum, Vec a, Vec b) {
-#ifdef OCTAVO_BF16_DOT
-  if constexpr (std::is_same_v<T, BFloat16Pair>) {
-    sum = dot_pairs(a, b, sum);
-    return;
-  }
-#endif
-  add_product(sum, a, b);
-}
-
-/// A vector of a row that has `left` more elements, filled up with zeros.
-template <class T>
-Vec load_up_to(const T* from, int left) {
-  return left < kLanes ? load_first(from, left) : load(from);
-}
-
 /// A vector from `element` on of each of kCount rows from `first` on, with zeros past the ends.
 template <class T, int kCount>
 [[gnu::always_inline]] inline void load_column(const Rows& rows, int first, int element, Vec* to) {

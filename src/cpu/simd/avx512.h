@@ -120,14 +120,37 @@ inline Vec lane_sums(const Vec* v) {
 }
 
 #ifdef OCTAVO_BF16_DOT
+#define OCTAVO_PAIRED_KEYS
+
 inline Vec load(const BFloat16Pair* from) { return _mm512_loadu_ps(from); }
 
 inline Vec load_first(const BFloat16Pair* from, int count) {
   return _mm512_maskz_loadu_ps(first_lanes(count), from);
 }
 
+// As with add_product, the compiler must keep the order of these and the registers of the sums.
 inline Vec dot_pairs(Vec a, Vec b, Vec c) {
-  return _mm512_dpbf16_ps(c, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+inline void load_two_paired(const BFloat16* low, const BFloat16* high, Vec* to) {
+  const __m512i a = _mm512_loadu_si512(low);
+  const __m512i b = _mm512_loadu_si512(high);
+  to[0] = _mm512_castsi512_ps(_mm512_unpacklo_epi16(a, b));
+  to[1] = _mm512_castsi512_ps(_mm512_unpackhi_epi16(a, b));
+}
+
+inline Vec round_to_pairs(Vec a, Vec b, int distance) {
+  using Halves [[gnu::vector_size(sizeof(Vec))]] = std::uint16_t;
+  static constexpr Halves kPlace = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                    16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+  const auto step = static_cast<std::uint16_t>(distance);
+  const auto within = static_cast<std::uint16_t>(distance - 1);
+  const Halves lane = kPlace >> 1;
+  const Halves from = (2 * lane) - (lane & within) + ((kPlace & 1) * step);
+  return _mm512_castsi512_ps(_mm512_permutexvar_epi16(
+      reinterpret_cast<__m512i>(from), reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a))));
 }
 #endif
 

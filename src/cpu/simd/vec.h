@@ -11,6 +11,10 @@
 //   lane_sums(v)                               lane i is the sum of the lanes of v[i]
 // It may also overload the templates below, where it has a better way.
 // With OCTAVO_BF16_DOT it also has load(const BFloat16Pair*) and dot_pairs(a, b, c).
+// Where that is faster than two FMAs, the header defines OCTAVO_PAIRED_KEYS, and:
+//   load_two_paired(low, high, to)   load_two, with a channel of both rows in each lane
+//   round_to_pairs(a, b, distance)   the lanes of a and then b, rounded to bfloat16: of each
+//                                    2 * distance of them, the first half paired with the second
 #pragma once
 
 #include <cstring>

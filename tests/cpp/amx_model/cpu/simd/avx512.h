@@ -87,4 +87,25 @@ template <int kDistance>
   return fma(low(a), low(b), fma(high(a), high(b), c));
 }
 
+#define OCTAVO_PAIRED_KEYS
+
+inline float pair_of(BFloat16 low, BFloat16 high) {
+  return __builtin_bit_cast(float, BFloat16Pair{.low = low, .high = high});
+}
+
+[[gnu::noinline]] inline void load_two_paired(const BFloat16* low, const BFloat16* high, Vec* to) {
+  to[0] = build([&](int i) { return pair_of(low[i], high[i]); });
+  to[1] = build([&](int i) { return pair_of(low[kLanes + i], high[kLanes + i]); });
+}
+
+[[gnu::noinline]] inline Vec round_to_pairs(Vec a, Vec b, int distance) {
+  BFloat16 rounded[2 * kLanes];
+  store(a, rounded);
+  store(b, rounded + kLanes);
+  return build([&](int i) {
+    const int low = (i / distance * 2 * distance) + (i % distance);
+    return pair_of(rounded[low], rounded[low + distance]);
+  });
+}
+
 }  // namespace octavo::cpu::OCTAVO_TARGET
