@@ -28,7 +28,7 @@ StateArrays state_step(BlockPool& pool, const IntegersObject& requests,
 void bind_block_pool(nb::module_& module) {
   nb::class_<BlockPool> pools(
       module, "BlockPool",
-      "Hands KV blocks and state slots out to requests, which are any integers.");
+      "Hands KV blocks and state slots out to requests, which are any 64-bit integers.");
   def(
       pools, "__init__",
       [](BlockPool* pool, const CacheLayout& layout, bool prefix_cache, Size window,
@@ -70,14 +70,13 @@ void bind_block_pool(nb::module_& module) {
       "Take back the blocks wholly before position ``n``, which a window has left behind.");
   def(pools, "free", &BlockPool::free, "request"_a,
       "Forget the request, and take back its blocks and slots.");
+  def(
+      pools, "table",
+      [](const BlockPool& pool, const IntegersObject& requests) {
+        return to_numpy(pool.table(integer_list(Check("table"), "requests", requests, kMaxSeqs)));
+      },
+      "requests"_a, "One row of kernel blocks per request, filled up with the pad block.");
   pools
-      .def(
-          "table",
-          [](const BlockPool& pool, const IntegersObject& requests) {
-            return to_numpy(
-                pool.table(integer_list(Check("table"), "requests", requests, kMaxSeqs)));
-          },
-          "requests"_a, "One row of kernel blocks per request, filled up with the pad block.")
       .def_prop_ro("free_blocks", &BlockPool::free_blocks,
                    "KV blocks that no request holds, cached ones included.")
       .def_prop_ro("free_state_slots", &BlockPool::free_state_slots,

@@ -24,7 +24,11 @@ Window window_of(const Check& check, const std::optional<WindowObject>& window) 
     if (is_bool(size)) check.fail<TypeError>("window holds a bool, but must hold integers");
     return integer_of(check, "window", size);
   };
-  if (!is_list(*window)) return Window::of(size_of(*window));
+  if (!is_list(*window)) {
+    const std::int64_t size = size_of(*window);
+    check.range("window", size, 1, kMaxKvLen);
+    return Window::of(size);
+  }
   if (nb::len(*window) != 2)
     check.fail("window is ", nb::repr(*window).c_str(), ", but must be a size or (left, right)");
   const auto side = [&](int index) {

@@ -674,7 +674,7 @@ class CacheLayout:
 
 class BlockPool:
     """
-    Hands KV blocks and state slots out to requests, which are any integers.
+    Hands KV blocks and state slots out to requests, which are any 64-bit integers.
     """
 
     def __init__(self, layout: CacheLayout, prefix_cache: bool = False, *, window: int | None = None, state_slots: int = 0, speculate: int = 0) -> None: ...

@@ -1,6 +1,7 @@
 """Batches with NaN in all padding and guard bytes round every array, and the float64 reference."""
 
 import math
+import mmap
 
 import numpy as np
 import pytest
@@ -24,6 +25,15 @@ def cpu_only(*case):
     return pytest.param(*case, marks=pytest.mark.cpu_only)
 
 
+def thinned(cases, every=3):
+    """Parameters, of which the quick suite and the emulator take only the first of every few."""
+    marks = [pytest.mark.slow, pytest.mark.large]
+    return [
+        pytest.param(*case if isinstance(case, tuple) else [case], marks=marks if i % every else [])
+        for i, case in enumerate(cases)
+    ]
+
+
 FP8 = formats.FP8
 GUARD = 64
 WILD_PAGE = 2_147_480_000
@@ -42,6 +52,13 @@ def raw(tensor):
 def poisoned(tensor):
     """Which rows hold nothing but the 0xff that Memory starts with."""
     return tensor.view(torch.uint8).amin(-1) == 0xFF
+
+
+def unbacked(*shape, dtype=torch.float32):
+    """Zeros that take memory only where they are touched."""
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 class Memory:
@@ -283,28 +300,32 @@ class Step:
     def bits(self, seq):
         return raw(self.out[self.rows(seq)]), raw(self.lse[self.rows(seq)])
 
-    def plain(self, seq, dtype):
-        """Attention as the textbook has it, with every intermediate stored in `dtype`."""
-        wide = torch.promote_types(dtype, torch.float32)
-        q, k, v = (x.transpose(0, 1).to(wide) for x in self.data[seq])
-        if len(k) > 1:
-            k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
+    def operand(self, seq, index, dtype):
+        """q, k or v as [q_heads or 1, tokens, dim], in at least float32."""
+        x = self.data[seq][index].transpose(0, 1).to(torch.promote_types(dtype, torch.float32))
+        group = self.q.shape[1] // len(x)
+        return x.repeat_interleave(group, dim=0) if min(len(x), group) > 1 else x
+
+    def logits(self, seq, counts, dtype):
+        """Of attention as the textbook has it, with the products stored in `dtype`."""
+        q, k = (self.operand(seq, index, dtype) for index in (0, 1))
         scale = q.shape[-1] ** -0.5 if self.options["scale"] is None else self.options["scale"]
-        scores = (q @ k.mT * scale).to(dtype).to(wide)
-        query_len, kv_len = scores.shape[1:]
+        scores = (q @ k.mT).mul_(scale).to(dtype).to(q.dtype)
         if cap := self.variant.get("softcap"):
-            scores = cap * torch.tanh(scores / cap)
+            scores.div_(cap).tanh_().mul_(cap)
         if (slopes := self.options["alibi_slopes"]) is not None:
             distance = torch.sub(*self.positions(seq)).abs()
-            scores -= torch.as_tensor(slopes).to(wide)[:, None, None] * distance
-        counts = self.counts(seq)
-        scores = (scores + counts.to(wide).log()).masked_fill(counts == 0, -math.inf)
-        if (sinks := self.options["sinks"]) is not None:
-            column = torch.as_tensor(sinks).to(wide)[:, None, None].expand(-1, query_len, 1)
-            scores = torch.cat([scores, column], dim=-1)
-        weights = scores.softmax(-1).nan_to_num(0)[..., :kv_len].to(dtype)
-        out = (weights.to(wide) @ v).to(dtype)
-        return out.transpose(0, 1).double(), scores.logsumexp(-1).T.double()
+            scores -= torch.as_tensor(slopes).to(q.dtype)[:, None, None] * distance
+        scores.add_(counts.clamp(min=1).to(q.dtype).log()).masked_fill_(counts == 0, -math.inf)
+        if (sinks := self.options["sinks"]) is None:
+            return scores
+        column = torch.as_tensor(sinks).to(q.dtype)[:, None, None].expand(-1, len(counts), 1)
+        return torch.cat([scores, column], dim=-1)
+
+    def weighted(self, seq, logits, dtype):
+        """Its output, with that and the weights stored in `dtype`."""
+        weights = logits.softmax(-1).nan_to_num_(0)[..., : self.kv_lens[seq]].to(dtype)
+        return (weights.to(logits.dtype) @ self.operand(seq, 2, dtype)).to(dtype)
 
     def check(self, lse_rtol=0):
         """FlashAttention's rule for KV caches: at most 3 times the error of plain attention in the
@@ -315,16 +336,14 @@ class Step:
         for seq, query_len in enumerate(self.query_lens):
             if query_len == 0:
                 continue
-            out, lse = self.plain(seq, torch.float64)
-            rough_out = self.plain(seq, precision)[0]
-            rough_lse = self.plain(seq, torch.float32)[1]
-            for got, exact, rough, rtol in (
-                (self.out, out, rough_out, 0),
-                (self.lse, lse, rough_lse, lse_rtol),
-            ):
+            counts, dtypes = self.counts(seq), {torch.float64, torch.float32, precision}
+            logits = {dtype: self.logits(seq, counts, dtype) for dtype in dtypes}
+            outs = [self.weighted(seq, logits[x], x) for x in (torch.float64, precision)]
+            lses = [logits[x].logsumexp(-1) for x in (torch.float64, torch.float32)]
+            for got, (exact, rough), rtol in ((self.out, outs, 0), (self.lse, lses, lse_rtol)):
                 tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + slack
                 torch.testing.assert_close(
-                    got[self.rows(seq)].double(), exact, rtol=rtol, atol=tolerance
+                    got[self.rows(seq)].double(), exact.transpose(0, 1), rtol=rtol, atol=tolerance
                 )
         assert not any(raw(self.out[self.tokens :]))
         assert self.lse[self.tokens :].isneginf().all()

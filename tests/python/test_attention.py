@@ -5,11 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import octavo
-from support import DTYPE, DTYPES, LARGEST_HEAD, Step, cheaper, cpu_only, pick, raw
+from support import DTYPE, DTYPES, LARGEST_HEAD, Step, cpu_only, pick, raw
 
 pytestmark = pytest.mark.any_device
 
@@ -20,28 +18,6 @@ MIXED = [(1, 700), (0, -5), (5, 18), (70, 90), (3, 1), (2, 0)]
 @pytest.mark.parametrize("causal", [True, False, [True, False, False, True, False, True]])
 def test_mixed_batch(dtype, causal):
     Step(MIXED, dtype=dtype, causal=causal).run().check()
-
-
-@settings(max_examples=cheaper(150, 30))
-@given(
-    seqs=st.lists(
-        st.tuples(
-            st.integers(0, 6) | st.integers(0, 90), st.integers(0, 40) | st.integers(0, 1300)
-        ),
-        max_size=4,
-    ),
-    kv_heads=st.integers(1, 3),
-    group=st.integers(1, 9),
-    dims=st.tuples(*[st.integers(1, 12).map(lambda n: 8 * n)] * 2),
-    block_size=st.integers(1, 70),
-    dtype=st.sampled_from(DTYPES),
-    out_dtype=st.sampled_from([None, torch.float32]),
-    causal=st.booleans(),
-    head_major=st.booleans(),
-    padding=st.integers(0, 3),
-)
-def test_random_batches(seqs, kv_heads, group, **options):
-    Step(seqs, heads=(kv_heads * group, kv_heads), **options).run().check()
 
 
 @pytest.mark.parametrize("dim", range(8, LARGEST_HEAD + 1, 8))
@@ -203,13 +179,6 @@ def test_describe_shows_segments_tiles_and_padded_heads():
             ] += 1
     assert {kind: prefill[kind] for kind in kinds} == kinds
     assert min(kinds.values()) > 0
-
-
-def test_unsplit_is_one_segment_and_still_right():
-    step = Step([(1, 5000)])
-    binding = step.bind(step.plan()._unsplit())
-    assert binding.describe()["sequences"][0]["segments"] == [(0, 5000)]
-    step.run(binding).check()
 
 
 @pytest.mark.parametrize(("heads", "dims"), [((32, 8), (128, 128)), ((128, 1), (576, 512))])

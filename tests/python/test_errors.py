@@ -341,7 +341,7 @@ def test_a_table_that_went_bad_after_bind(step):
         ({"kv_heads": 3}, ValueError, "q_heads is 4, but must be a multiple of kv_heads, 3"),
         ({"kv_heads": 0}, ValueError, "kv_heads is 0"),
         ({"block_size": 0}, ValueError, "block_size is 0"),
-        ({"window": 0}, ValueError, "window is 0, but must be from 1"),
+        ({"window": 0}, ValueError, "AttentionSpec: window is 0, but must be from 1"),
         ({"window": (-1, 0)}, ValueError, "the left of window is -1"),
         (
             {"window": (1, 2, 3)},

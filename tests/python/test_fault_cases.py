@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 import random
 
 import numpy as np
@@ -10,7 +9,19 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPE, DTYPES, LARGEST_HEAD, Memory, MlaStep, Step, cheaper, pick, raw
+from support import (
+    DTYPE,
+    DTYPES,
+    FP8,
+    LARGEST_HEAD,
+    Memory,
+    MlaStep,
+    Step,
+    cheaper,
+    pick,
+    raw,
+    unbacked,
+)
 
 pytestmark = pytest.mark.any_device
 
@@ -88,13 +99,7 @@ def test_an_empty_row_is_written():
 @pytest.mark.large
 def test_offsets_past_32_bits():
     pages, block_size, dim = 7770, pick(480, 1080), LARGEST_HEAD
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
-    k_cache, v_cache = (
-        torch.frombuffer(
-            mmap.mmap(-1, pages * block_size * dim * 2, flags), dtype=torch.bfloat16
-        ).view(pages, block_size, 1, dim)
-        for _ in range(2)
-    )
+    k_cache, v_cache = (unbacked(pages, block_size, 1, dim, dtype=torch.bfloat16) for _ in "kv")
     step = Step(
         [(8, 8)],
         ramp=True,
@@ -113,6 +118,19 @@ def test_offsets_past_32_bits():
     assert (
         octavo.attention(step.q[:1], k_cache, v_cache, [1], [1], np.int32([[7769]]))[0, 0, 0] == 7
     )
+
+
+@pytest.mark.cpu_only
+def test_slots_and_heads_past_32_bits():
+    pages, options = 2**27 + 1, {"dims": (8, 8), "kv_scales": (1.0, 1.0)}
+    step = Step([(8, 8)], **options)
+    step.table[0, 0] = pages - 1
+    step.k_cache, step.v_cache = (
+        unbacked(2, pages, 16, 8, dtype=FP8).permute(1, 2, 0, 3) for _ in "kv"
+    )
+    binding = step.bind(step.plan(num_blocks=pages))
+    binding.append(**step.append_arguments())
+    step.run(binding).check()
 
 
 @pytest.mark.parametrize("dim", [72, 80, 96])
@@ -151,6 +169,7 @@ def test_merging_parts_that_saw_no_key(dtype):
     for a, b, c in itertools.permutations([empty, stale, full]):
         for merged in (merge(a, b, c), merge(merge(a, b), c)):
             assert list(map(raw, merged)) == list(map(raw, full))
+    assert all(x.isnan().all() for x in merge(full, state(math.nan, math.nan), empty))
 
 
 @pytest.mark.parametrize("heads", [(4, 2), (64, 1)])
@@ -196,7 +215,7 @@ def test_replay_with_stale_rows():
 
 def test_the_split_does_not_follow_the_batch():
     others = [(1, n) for n in (1, 8000, *random.Random(0).sample(range(2, cheaper(8000, 800)), 30))]
-    options = {"dtype": torch.bfloat16, "dims": (16, 16)}
+    options = {"dtype": torch.bfloat16, "out_dtype": torch.float32, "dims": (16, 16)}
     alone = Step([(1, 3000)], **options).run().bits(0)
     assert Step([(1, 3000), *others], **options).run().bits(0) == alone
     assert Step([*others, (1, 3000)], **options).run().bits(32) == alone
@@ -220,6 +239,20 @@ def test_a_sink_counts_once_and_is_not_capped(softcap, window, threads):
     )
     step.v_cache[~step.v_cache.isnan()] = 1
     assert first_channel(step.run()) == pytest.approx([0.5, 0, 0, 0])
+
+
+@pytest.mark.parametrize("heads", [(4, 2), (64, 1)])
+@pytest.mark.parametrize("score", [-(2**17), 2**17])
+def test_no_finite_score_stands_for_a_mask(heads, score):
+    step = Step([(2, 10)], ramp=True, heads=heads, scale=score, padding=0)
+    step.q[..., 0] = step.k_cache[..., 0] = 1
+    assert first_channel(step.run()) == pytest.approx([4, 4.5], rel=pick(0, 0.01))
+
+
+def test_a_sink_far_from_the_scores_does_not_overflow():
+    step = Step([(1, 10), (1, 0)], ramp=True, heads=(2, 1), sinks=[200.0, -200.0]).run()
+    assert step.out[:2, :, 0].tolist() == [[0, 4.5], [0, 0]]
+    assert step.lse[:2].flatten().tolist() == pytest.approx([200, math.log(10), 200, -200])
 
 
 @pytest.mark.parametrize("heads", [(4, 2), (64, 1)])

@@ -164,3 +164,11 @@ def test_the_record_holds_the_largest_floats():
         torch.zeros(1, 1, 2), write_record(kv, 2)[None], [1], [1], [[0]], **options
     )
     assert torch.equal(out[0], kv)
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "sizes"), [(None, (128, 64)), ("fp8_e4m3", (128, 64)), ("nvfp4", (72, 36))]
+)
+def test_a_spec_gives_the_last_sizes_of_its_caches(kv_format, sizes):
+    spec = octavo.AttentionSpec(4, 2, 128, 16, v_head_dim=64, kv_format=kv_format)
+    assert (spec.row_size, spec.v_row_size) == sizes

@@ -80,14 +80,24 @@ def test_both_zeros_are_equal_and_nan_is_highest():
         assert octavo.indexer_topk(*arrays, [1], [6], [[0]], topk=4).tolist() == [expected]
 
 
+def test_scores_one_last_place_apart_are_told_apart():
+    places = torch.randperm(3000, generator=torch.Generator().manual_seed(0))
+    k_cache = torch.stack([1 + places * 2**-23, torch.zeros(3000)], 1)[None]
+    chosen = octavo.indexer_topk(
+        torch.ones(1, 1, 2), torch.ones(1, 1), k_cache, [1], [3000], [[0]], topk=9
+    )
+    assert places[chosen[0]].min() == 3000 - 9
+
+
 @pytest.mark.parametrize("topk", [4, 100])
 def test_canvases_and_trees(topk):
-    options = {"causal": [False, True], "trees": {1: [-1, 0, 0, 1, 2, 2]}, "coarse": True}
-    IndexerStep([(9, 30), (6, 8)], topk=topk, heads=4, dim=8, **options).run().check()
+    tree = [-1, *(node // 2 for node in range(69))]
+    options = {"causal": [False, True], "trees": {1: tree}, "coarse": True}
+    IndexerStep([(9, 30), (70, 72)], topk=topk, heads=4, dim=8, **options).run().check()
 
 
 def test_a_prefill_of_several_waves():
-    step = IndexerStep([(130, 20000), (1, 90)], topk=16, heads=1, dim=8, coarse=True)
+    step = IndexerStep([(130, 20000), (1, 90)], topk=16, heads=2, dim=8)
     assert step.plan().scratch_bytes < 130 * 20000 * 4
     step.run().check()
 

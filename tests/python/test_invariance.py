@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, Step, cheaper
+from support import DTYPES, Step, cheaper, thinned
 
 pytestmark = pytest.mark.any_device
 
 SHAPES = [(1, 3000), (5, 2100), (30, 1700), (256, 1100), (300, 400)]
 
 
-@pytest.mark.parametrize("dtype", cheaper(DTYPES, DTYPES[:1]))
+@pytest.mark.parametrize("dtype", thinned(DTYPES))
 @pytest.mark.parametrize("seq", SHAPES)
 def test_mates_order_padding_pages_and_limits(dtype, seq):
     options = {"dtype": dtype, "out_dtype": torch.float32, "dims": (32, 32)}

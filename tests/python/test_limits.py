@@ -200,3 +200,33 @@ def test_scratch_and_work_grow_no_faster_than_the_job(spec, usual, tenfold, job)
     (scratch, work), (more_scratch, more_work) = cost(spec(), *usual), cost(spec(), *tenfold)
     assert more_scratch <= min(job, 10) * scratch
     assert 0 < more_work <= job * work
+
+
+def scratch_of(spec, seqs, tokens, kv_len=None):
+    room = {"num_blocks": 1, "max_kv_len": kv_len} if kv_len else {"num_slots": seqs}
+    return octavo.Plan(spec, max_tokens=tokens, max_seqs=seqs, **room).scratch_bytes
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        octavo.GatedDeltaSpec(16, 32, 128, 128),
+        octavo.Mamba2Spec(64, 8, 64, 128),
+        octavo.Conv1dSpec(8192, 4),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize(("seqs", "tokens"), [(640, 640), (64, 81920), (640, 81920)])
+def test_recurrent_scratch_holds_no_row_or_state_for_a_token_or_sequence(spec, seqs, tokens):
+    assert scratch_of(spec, seqs, tokens) - scratch_of(spec, 64, 64) <= 32 * (seqs + tokens)
+
+
+def test_the_indexers_scratch_does_not_grow_with_queries_times_keys():
+    spec = octavo.IndexerSpec(64, 128, 64, topk=2048)
+    for usual, tenfold in [
+        ((8, 8, 2**13), (80, 80, 2**13)),
+        ((1, 1, 2**17), (1, 1, 10 * 2**17)),
+        ((1, 512, 512), (1, 5120, 5120)),
+        ((1, 8192, 2**17), (1, 81920, 10 * 2**17)),
+    ]:
+        assert scratch_of(spec, *tenfold) <= 10 * scratch_of(spec, *usual)

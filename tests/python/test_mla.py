@@ -50,7 +50,7 @@ def test_any_head_count(heads, sparse):
         (8, 8),
         (64, 64),
         (288, 256),
-        *pick([(2, 1), (20, 16), (30, 27), (640, 512), (2048, 1984)], []),
+        *pick([(2, 1), (20, 16), (30, 27), (386, 384), (640, 512), (2048, 1984)], []),
     ],
 )
 def test_any_latent_and_rope_width(dims, dtype):
@@ -129,7 +129,7 @@ def test_a_row_without_keys_is_written():
 
 def test_lists_of_any_kind_and_width():
     step = MlaStep([(2, 50)], heads=4, dims=SMALL, lists=[[[9, 4, -1], [30, -1, -1]]]).run()
-    columns = step.indices.long().T.contiguous().T
+    columns = step.indices.long().where(step.indices >= 0, 9 - 2**32).T.contiguous().T
     for indices in ([[9, 4], [30]], columns, step.indices.numpy()[:, :2]):
         assert raw(one_call(step, indices=indices)[0]) == raw(step.out)
     assert one_call(step, indices=step.indices[:, :0])[1].isneginf().all()
@@ -212,6 +212,16 @@ def test_a_list_that_leads_nowhere_is_refused(where, index, value, message):
     with pytest.raises(ValueError, match=message):
         step.run(binding)
     assert step.memory.snapshot() == before
+
+
+@pytest.mark.parametrize("page", [-1, 2])
+@pytest.mark.cpu_only
+def test_a_tables_only_bad_page_is_refused(page):
+    step = MlaStep([(1, 17)], heads=2, dims=SMALL, lists=[[[3, 16]]], padding=0)
+    step.table[0, 1] = page
+    for indices in (step.indices, None):
+        with pytest.raises(ValueError, match=rf"block_table\[0\]\[1\] is {page}"):
+            one_call(step, indices=indices)
 
 
 def test_a_sparse_step_needs_its_own_page_only_to_append():

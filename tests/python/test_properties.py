@@ -79,6 +79,7 @@ def check_recurrent(draw):
 
 @pytest.mark.parametrize("kind", PAGED | RECURRENT)
 def test_the_reference_and_the_promises(kind):
-    for seed in seeds(cheaper(20, 10)):
+    # Attention has the most options to combine.
+    for seed in seeds(cheaper(20, 10) * (3 if kind == "attention" else 1)):
         with drawn(kind, seed) as draw:
             (check_paged if kind in PAGED else check_recurrent)(draw)

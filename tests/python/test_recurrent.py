@@ -6,12 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import devices
 import octavo
-from support import Memory, Step, raw
+from support import Memory, Step, raw, unbacked
 
 pytestmark = pytest.mark.any_device
 
@@ -215,27 +213,6 @@ def test_a_mixed_batch_matches_the_reference(layer):
     assert raw(wide.state) == raw(case.state)
 
 
-@settings(max_examples=60)
-@given(st.data())
-def test_any_sizes_and_saves(data):
-    size, few = st.integers(1, 70), st.integers(1, 3)
-    groups, group, rows, columns = (data.draw(x) for x in (few, few, size, size))
-    layer = data.draw(
-        st.sampled_from(
-            [
-                Delta(groups, groups * group, rows, columns, normalize_qk=True),
-                Mamba(groups * group, groups, rows, columns),
-                Conv(rows * 9, 1 + columns % 7, activation="swish"),
-            ]
-        )
-    )
-    lens = data.draw(st.lists(st.integers(0, 6), max_size=4))
-    free = iter(range(4, 28))
-    saves = [next(free) if data.draw(st.booleans()) else -1 for _ in range(sum(lens))]
-    seqs = [(n, data.draw(st.integers(-1, 3))) for n in lens]
-    Case(layer, seqs, slots=28, save_slots=[*saves, WILD]).check()
-
-
 @pytest.mark.parametrize(
     "layer",
     [
@@ -354,6 +331,19 @@ def test_a_state_may_be_a_strided_view(layer):
     assert (raw(case.run().out), raw(case.state)) == (raw(plain.out), raw(plain.state))
     assert pool[:, 0].isnan().all()
     assert pool[..., 0].isnan().all()
+
+
+@each_layer
+@pytest.mark.cpu_only
+def test_a_slot_past_32_bits_of_offset(layer):
+    plain, case = Case(layer, [(3, 0)]).run(), Case(layer, [(3, 0)])
+    slot = 2**31 // math.prod(layer.state) + 1
+    pool = unbacked(slot + 1, *layer.state)
+    pool[slot] = case.state[0]
+    assert (raw(case.call(state=pool, state_slots=[slot])), raw(pool[slot])) == (
+        raw(plain.out),
+        raw(plain.state[0]),
+    )
 
 
 @pytest.mark.parametrize("layer", layers(torch.bfloat16)[::2], ids=repr)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo
-from support import MlaStep, Step, cheaper, pick, random_lists, raw
+from support import MlaStep, Step, pick, random_lists, raw, thinned
 
 pytestmark = pytest.mark.any_device
 
@@ -23,7 +23,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize(("world", "interleave"), cheaper([(2, 1), (3, 2), (4, 16)], [(3, 2)]))
+@pytest.mark.parametrize(("world", "interleave"), thinned([(3, 2), (2, 1), (4, 16)]))
 @pytest.mark.parametrize("layer", LAYERS)
 def test_ranks_merge_to_the_whole(layer, world, interleave):
     kind, options = LAYERS[layer]

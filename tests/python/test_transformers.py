@@ -316,6 +316,10 @@ STRIPED = torch.tensor([[1, 0, 1], [1, 1, 1], [1, 1, 1]]).bool()
         ({"attention_mask": _mask.make_mask(1, 3, 2)}, r"has shape \[1, 1, 3, 2\]"),
         ({"query": X[..., :5]}, r"key has shape \[1, 2, 3, 8\]"),
         ({"value": X.expand(2, -1, -1, -1)}, r"value has shape \[2, 2, 3, 8\]"),
+        (
+            {"key": X.repeat(1, 1, 2, 1), "attention_mask": STRIPED[None, None, :1]},
+            r"value has shape \[1, 2, 3, 8\], but must be \[1, kv_heads=2, keys=6",
+        ),
         ({"sliding_window": 2}, "attention_mask is None"),
         ({"query": X[:, :, :2], "is_causal": True}, "attention_mask is None"),
     ],

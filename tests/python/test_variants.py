@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, FP8, Step, cheaper, pick, raw
+from support import DTYPES, FP8, Step, pick, raw, thinned
 
 pytestmark = pytest.mark.any_device
 
@@ -40,6 +40,7 @@ VARIANTS = {
         "window": 30,
         "ranges": [[(9, 2299)], [], [], [(1000, 1150)], [(100, 290)], []],
     },
+    "ranges in a canvas": {"causal": False, "ranges": [[], [(1490, 1495)], [], [], [(9, 99)], []]},
     "clamped ranges": {
         "window": 30,
         "clamp_ranges": True,
@@ -54,7 +55,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", cheaper(DTYPES, DTYPES[:1]))
+@pytest.mark.parametrize("dtype", thinned(DTYPES))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_against_the_reference_through_both_ways_in(name, dtype):
     step = Step(SEQS, dtype=dtype, dims=DIMS, **VARIANTS[name]).run().check()
@@ -80,61 +81,10 @@ def test_bits_do_not_depend_on_the_batch(name):
         assert alone.run().bits(0) == together.bits(seq)
 
 
-def random_step(rng):
-    seqs = [
-        (rng.choice([0, 1, 2, 5, 16, 45]), rng.choice([rng.randrange(90), rng.randrange(1400)]))
-        for _ in range(3)
-    ]
-    causal = [rng.random() < 0.7 for _ in seqs]
-    kv_heads, group = rng.randint(1, 2), rng.choice([1, 2, 3, 7, 16])
-
-    def maybe(value):
-        return value if rng.random() < 0.5 else None
-
-    def ranges(kv_len):
-        ends = sorted(rng.sample(range(max(kv_len - 70, 0), kv_len + 10), 2 * rng.randrange(4)))
-        return list(zip(ends[::2], ends[1::2], strict=True))
-
-    locality = rng.choice(
-        [
-            {},
-            {"window": rng.randint(1, 1200)},
-            {"window": (maybe(rng.randrange(40)), maybe(rng.randrange(9)))},
-            {"chunk": rng.randint(1, 70), "chunk_lookback": rng.randrange(3)},
-        ]
-    )
-    return Step(
-        seqs,
-        heads=(kv_heads * group, kv_heads),
-        dims=(STEP * rng.randint(1, 9), STEP * rng.randint(1, 9)),
-        block_size=rng.choice([1, 5, 16, 64]),
-        dtype=rng.choice(DTYPES),
-        out_dtype=maybe(torch.float32),
-        causal=causal,
-        ranges=maybe([ranges(kv_len) for _, kv_len in seqs]),
-        clamp_ranges=rng.random() < 0.5,
-        trees={
-            seq: [-1, *(rng.randrange(node) for node in range(1, query_len))]
-            for seq, (query_len, kv_len) in enumerate(seqs)
-            if causal[seq] and 0 < query_len <= kv_len and rng.random() < 0.4
-        },
-        softcap=maybe(rng.choice([0.5, 30.0])),
-        sinks=maybe([rng.gauss(0, 3) for _ in range(kv_heads * group)]),
-        alibi_slopes=maybe([2 ** -rng.uniform(2, 8) for _ in range(kv_heads * group)]),
-        kv_scales=maybe((0.02, [0.5] * kv_heads)),
-        **locality,
-    )
-
-
-@pytest.mark.parametrize("seed", range(cheaper(200, 60)))
-def test_random_combinations(seed):
-    random_step(random.Random(seed)).run().check()
-
-
 MATRIX = list(itertools.product([None, 64, 128, 256, 1024], [1, 3, 5], [(4, 4), (8, 2), (8, 1)]))
 
 
-@pytest.mark.parametrize(("window", "queries", "heads"), MATRIX[:: cheaper(1, 4)])
+@pytest.mark.parametrize(("window", "queries", "heads"), thinned(MATRIX, 4))
 def test_split_and_unsplit(window, queries, heads):
     rng = random.Random(MATRIX.index((window, queries, heads)))
     octavo.set_num_threads(8)
@@ -177,10 +127,23 @@ def test_a_window_skips_tiles_and_masks_only_its_edges():
 
 
 @pytest.mark.parametrize("heads", [(4, 2), (5, 1), (32, 1), (128, 1)])
-def test_a_nan_stays_in_its_branch_of_a_tree(heads):
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+def test_a_nan_stays_in_its_branch_of_a_tree(heads, cache):
     step = Step([(7, 30)], heads=heads, trees={0: TREE})
-    step.v_cache[divmod(step.slots[2], 16)] = math.nan
+    step.caches()[cache][divmod(step.slots[2], 16)] = math.nan
     assert step.run().out[:7, 0, 0].isnan().tolist() == [node in (2, 5, 6) for node in range(7)]
+
+
+@pytest.mark.cpu_only
+def test_a_tree_that_was_changed_in_scratch_is_refused():
+    step = Step([(4, 9)], trees={0: [-1, 0, 0, 1]})
+    plan = step.plan()
+    binding = step.bind(plan)
+    other = step.scratch.clone()
+    plan.bind(step.scratch, step.batch(parents=[-1, 0, 0, 2]))
+    step.scratch[(step.scratch != other).nonzero()[-1]] -= 1
+    with pytest.raises(ValueError, match="scratch no longer holds this binding"):
+        step.run(binding)
 
 
 @pytest.mark.parametrize("options", [{"softcap": 2.0}, {"kv_scales": (1.0, 1.0)}])

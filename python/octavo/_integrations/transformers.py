@@ -51,8 +51,8 @@ def _attention(
         check.unsupported(0, dropout=dropout or 0)
         check.unsupported(False, output_attentions=bool(output_attentions))
         check.unsupported(**{name: kwargs.get(name) for name in _UNSUPPORTED})
-    (batch, heads, queries, dim), (rows, _, keys, v_dim) = query.shape, value.shape
-    if rows != batch or key.shape[3] != dim:
+    (batch, heads, queries, dim), (rows, kv_heads, keys, v_dim) = query.shape, value.shape
+    if rows != batch or key.shape != (batch, kv_heads, keys, dim):
         check.shape("key", key, batch, "kv_heads", "keys", dim)
         check.shape("value", value, batch, "kv_heads", "keys", "v_head_dim")
     if 0 in (batch, queries, keys):
