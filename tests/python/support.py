@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import tempfile
 
 import numpy as np
 import pytest
@@ -55,10 +56,10 @@ def poisoned(tensor):
 
 
 def unbacked(*shape, dtype=torch.float32):
-    """Zeros that take memory only where they are touched."""
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
+    """Zeros that take room only where they are touched, and so may be larger than memory."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(math.prod(shape) * dtype.itemsize)
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype).view(shape)
 
 
 class Memory:

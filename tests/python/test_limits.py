@@ -210,15 +210,15 @@ def scratch_of(spec, seqs, tokens, kv_len=None):
 @pytest.mark.parametrize(
     "spec",
     [
-        octavo.GatedDeltaSpec(16, 32, 128, 128),
-        octavo.Mamba2Spec(64, 8, 64, 128),
-        octavo.Conv1dSpec(8192, 4),
+        lambda: octavo.GatedDeltaSpec(16, 32, 128, 128),
+        lambda: octavo.Mamba2Spec(64, 8, 64, 128),
+        lambda: octavo.Conv1dSpec(8192, 4),
     ],
-    ids=repr,
+    ids=["gated delta", "mamba2", "convolution"],
 )
 @pytest.mark.parametrize(("seqs", "tokens"), [(640, 640), (64, 81920), (640, 81920)])
 def test_recurrent_scratch_holds_no_row_or_state_for_a_token_or_sequence(spec, seqs, tokens):
-    assert scratch_of(spec, seqs, tokens) - scratch_of(spec, 64, 64) <= 32 * (seqs + tokens)
+    assert scratch_of(spec(), seqs, tokens) - scratch_of(spec(), 64, 64) <= 32 * (seqs + tokens)
 
 
 def test_the_indexers_scratch_does_not_grow_with_queries_times_keys():

@@ -93,7 +93,10 @@ template <int kBytes, Loop kLoop = Loop::kRagged, class Ahead, class Body>
 #endif
 }
 
-/// The same, where each lane holds a T: a number, or a BFloat16Pair.
+template <class T>
+inline constexpr int kChannelsIn = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
+
+/// As add_product, where each lane holds a T: a number, or a BFloat16Pair.
 template <class T>
 [[gnu::always_inline]] inline void add_products(Vec& sum, Vec a, Vec b) {
 #ifdef OCTAVO_BF16_DOT

@@ -39,11 +39,10 @@ inline float read_probe(const float* data, std::int64_t count, int streams) {
 /// T is what a lane multiplies at a time.
 template <class T>
 [[gnu::flatten]] float multiply_probe(float x, std::int64_t flops) {
-  constexpr int kProducts = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
   constexpr int kSums = kRegisters * 3 / 4;
   Vec sums[kSums];
   unroll<kSums>([&](int i) { sums[i] = splat(static_cast<float>(i)); });
-  for (; flops > 0; flops -= std::int64_t{2} * kProducts * kSums * kLanes) {
+  for (; flops > 0; flops -= std::int64_t{2} * kChannelsIn<T> * kSums * kLanes) {
     unroll<kSums>([&](int i) { add_products<T>(sums[i], splat(x), splat(x)); });
   }
   return sum_of(sums);

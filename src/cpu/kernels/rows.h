@@ -41,7 +41,7 @@ inline void blend(float* to, float a, const float* from, float b, int count) {
 /// How many elements of type T hold a row's channels.
 template <class T>
 int elements_in(const Rows& rows) {
-  return std::is_same_v<T, BFloat16Pair> ? rows.channels / 2 : rows.channels;
+  return rows.channels / kChannelsIn<T>;
 }
 
 /// Copies a tile into float rows that are `stride` apart.

@@ -177,8 +177,7 @@ template <class T, int kVectors>
     unroll<kKeys * kVectors>([&](int i) { sums[i] = splat(0); });
 
     // The driver counts a float for each channel.
-    constexpr int kChannels = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
-    paced<kKeys * kChannels * sizeof(float)>(count, ahead, [&](std::ptrdiff_t element) {
+    paced<kKeys * kChannelsIn<T> * sizeof(float)>(count, ahead, [&](std::ptrdiff_t element) {
       Vec query[kVectors];
       unroll<kVectors>([&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
       unroll<kKeys>([&](int j) {
@@ -196,13 +195,13 @@ template <class T, int kVectors>
 }
 
 // A long row is multiplied in parts, whose queries stay in L1 and whose sums round less.
-inline constexpr int kPartElements = 192;
+inline constexpr int kPartChannels = 192;
 
 template <class T>
 void score_wide(const float* packed, int rows, const Rows& keys, float scale, float* scores,
                 Prefetcher& ahead) {
+  constexpr int kPartElements = kPartChannels / kChannelsIn<T>;
   const int elements = elements_in<T>(keys);
-
   with_constant<kWidePanelVectors>((rows + kLanes - 1) / kLanes, [&](auto vectors) {
     for (int begin = 0; begin < elements; begin += kPartElements) {
       const int count = elements - begin < kPartElements ? elements - begin : kPartElements;
