@@ -19,18 +19,18 @@ namespace {
 // With fewer rows, staging a tile and filling whole vectors with rows cost more than they save.
 // Each narrow panel widens the keys again, which FP8 makes dear. Pairs need no staging.
 template <class Key>
-constexpr int kMinWideRows = kLanes == 16 ? 32 : 4 * kLanes;
-template <>
-constexpr int kMinWideRows<Float8> = 2 * kLanes;
-template <>
-constexpr int kMinWideRows<BFloat16Pair> = kLanes == 16 ? 24 : 4 * kLanes;
+constexpr int min_wide_rows() {
+  if (std::is_same_v<Key, Float8>) return 2 * kLanes;
+  if (kLanes < 16) return 4 * kLanes;
+  return std::is_same_v<Key, BFloat16Pair> ? 24 : 32;
+}
 
 // T is the queries' type and Stored the cache's. QK takes Query and Key in each lane, which are the
-// same again or pairs of them. Weights are floats, so PV always widens.
+// same again or pairs of them. Weights are floats, so PV widens.
 template <class T, class Stored = T, class Query = T, class Key = Stored>
 constexpr Kernels kKernels = {
     .lanes = kLanes,
-    .min_wide_rows = kMinWideRows<Key>,
+    .min_wide_rows = min_wide_rows<Key>(),
     .gain = std::is_same_v<Stored, Float8> ? Float8::kGain : 1,
     .narrow = {.pack = pack_narrow<Query, Key>,
                .score = score_narrow<Key>,
