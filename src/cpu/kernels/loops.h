@@ -23,7 +23,11 @@ template <class Body, int... kIndex>
 /// That needs every call inlined, and Clang flattens one level only: so each level asks for it.
 template <int kCount, class Body>
 [[gnu::always_inline]] inline void unroll(const Body& body) {
+#ifdef OCTAVO_SANITIZE  // Unrolled, a sanitizer's checks take minutes to compile.
+  for (int i = 0; i < kCount; ++i) body(i);
+#else
   unroll(body, std::make_integer_sequence<int, kCount>{});
+#endif
 }
 
 /// Calls `body(Constant<value>{})`, for a value from 1 to kMax.

@@ -144,7 +144,7 @@ void score_narrow(const float* packed, int rows, const Rows& keys, float scale, 
   score_narrow<T, kRows, Loop::kRagged>(packed, keys, scale, scores, ahead);
 }
 
-// Wide panels. Queries are packed as [element][row], and the keys have been staged.
+// Wide panels. Queries are packed as [element][row], and the keys are floats or pairs.
 
 template <class T>
 [[gnu::flatten]] void pack_wide(const Rows& in, int width, float* packed) {
@@ -171,8 +171,8 @@ template <class T, int kVectors>
   packed += begin * kWidth;
   Prefetcher ahead = prefetcher;
   for (int first = 0; first < keys.count; first += kKeys, scores += kKeys * kWidth) {
-    const float* key[kKeys];
-    unroll<kKeys>([&](int j) { key[j] = row_of<float>(keys, first + j) + begin; });
+    const T* key[kKeys];
+    unroll<kKeys>([&](int j) { key[j] = row_of<T>(keys, first + j) + begin; });
     Vec sums[kKeys * kVectors];
     unroll<kKeys * kVectors>([&](int i) { sums[i] = splat(0); });
 
@@ -181,7 +181,7 @@ template <class T, int kVectors>
       Vec query[kVectors];
       unroll<kVectors>([&](int v) { query[v] = load(packed + (element * kWidth) + (v * kLanes)); });
       unroll<kKeys>([&](int j) {
-        const Vec k = splat(key[j][element]);
+        const Vec k = splat(__builtin_bit_cast(float, key[j][element]));
         unroll<kVectors>([&](int v) { add_products<T>(sums[(j * kVectors) + v], query[v], k); });
       });
     });
