@@ -29,7 +29,7 @@ class Lookahead {
   ~Lookahead() = default;
 
   /// Memory is fetched in address order. Where heads lie apart, that is one head ahead of the
-  /// arithmetic, into L1; where they lie together, one tile of all heads ahead.
+  /// arithmetic; where they lie together, one tile of all heads ahead.
   void begin(const Tile& tile, const Tile& next, int head) {
     if (pages_.heads_together && head > 0) return;
     const bool on_next = pages_.heads_together || head + 1 == task_.heads;
