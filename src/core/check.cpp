@@ -82,16 +82,18 @@ void Check::array(Name name, const View& view, std::initializer_list<DType> allo
   dtype(name, view.dtype, allowed);
   shape(name, view, dims);
   const int size = dtype_size(view.dtype);
+  // An empty array is never read, but the addresses of its rows may be worked out.
+  const bool empty = std::ranges::count(std::span(view.shape).first(view.rank), 0) > 0;
   double span = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.shape[axis] == 0) return;
-    span += std::max(std::abs(static_cast<double>(view.strides[axis])), 1.0) *
-            static_cast<double>(view.shape[axis]) * size;
+    span += std::max(std::abs(static_cast<double>(view.strides[axis])), empty ? 0.0 : 1.0) *
+            std::max(static_cast<double>(view.shape[axis]), 1.0) * size;
   }
   if (span > kMaxSpanBytes) {
     fail(name, " has shape ", tuple(view.shape, view.rank), " and strides ",
          tuple(view.strides, view.rank), ", which no address space holds");
   }
+  if (empty) return;
   if (view.data == nullptr || reinterpret_cast<std::uintptr_t>(view.data) % size != 0) {
     fail(name, " starts at address ", view.data, ", but must start at a nonzero multiple of ",
          size);

@@ -22,6 +22,7 @@ void for_each_in_row(const View& view, std::int64_t row, std::int64_t count, con
     for (std::int64_t i = 0; stride == 1 && i < count; ++i) body(at[i]);
     for (std::int64_t i = 0; stride != 1 && i < count; ++i) body(at[i * stride]);
   };
+  if (count == 0) return;
   const void* first = address(view, row);
   view.dtype == DType::kInt32 ? walk(static_cast<const std::int32_t*>(first))
                               : walk(static_cast<const std::int64_t*>(first));

@@ -258,6 +258,10 @@ def test_bad_slots(step, slots, message):
             {"kv_lens": [20, 4], "block_table": [[0, 1], [1]]},
             "tokens 1 and 2 both to row 3 of page 1",
         ),
+        (
+            {"kv_lens": [20, 3], "block_table": [[0, 1], [1]]},
+            "tokens 0 and 2 both to row 2 of page 1",
+        ),
     ],
 )
 @pytest.mark.cpu_only

@@ -97,7 +97,7 @@ def test_canvases_and_trees(topk):
 
 
 def test_a_prefill_of_several_waves():
-    step = IndexerStep([(130, 20000), (1, 90)], topk=16, heads=2, dim=8)
+    step = IndexerStep([(130, 20000), (1, 90), (2, 9)], topk=16, heads=2, dim=8)
     assert step.plan().scratch_bytes < 130 * 20000 * 4
     step.run().check()
 

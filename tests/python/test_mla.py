@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -133,6 +134,16 @@ def test_lists_of_any_kind_and_width():
     for indices in ([[9, 4], [30]], columns, step.indices.numpy()[:, :2]):
         assert raw(one_call(step, indices=indices)[0]) == raw(step.out)
     assert one_call(step, indices=step.indices[:, :0])[1].isneginf().all()
+
+
+@pytest.mark.parametrize("width", [0, 1])
+@pytest.mark.cpu_only
+def test_strides_that_no_address_space_holds_are_refused(width):
+    step = MlaStep([(2, 50)], heads=4, dims=SMALL, lists=[[[9], [30]]])
+    size = (len(step.indices), width)
+    indices = np.lib.stride_tricks.as_strided(np.zeros(1, np.int32), size, (2**61, 4))
+    with pytest.raises(ValueError, match=r"indices has shape .* which no address space holds"):
+        octavo.mla_attention(step.q, step.kv_cache, [2], [50], step.table, scale=1, indices=indices)
 
 
 @pytest.mark.large
