@@ -35,6 +35,10 @@ def test_linear_bounds_its_padding():
         assert buckets.worst_padding()["padding"] <= max(pad_max, step - 1)
 
 
+def test_linear_allows_exactly_pad_max():
+    assert list(Buckets.linear(100, 2, 112, pad_max=5, pad_percent=50)) == [100, 106, 110, 112]
+
+
 def test_exponential_rounds_exactly():
     expected = [128, 256, 384, 512, 640, 896, 1152, 1536, 2048]
     assert list(Buckets.exponential(128, 128, 2048, 10)) == expected

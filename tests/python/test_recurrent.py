@@ -204,6 +204,13 @@ each_layer_and_dtype = pytest.mark.parametrize(
 MIXED = [(1, 5), (70, 0), (0, WILD), (2, -1), (4, 3), (33, 6)]
 
 
+def test_queries_and_keys_near_zero_are_normalized_with_the_epsilon():
+    case = Case(Delta(1, 2, 16, 16, normalize_qk=True), [(3, 0)])
+    case.inputs["q"] *= 1e-3
+    case.inputs["k"] *= 1e-3
+    case.check()
+
+
 @each_layer_and_dtype
 def test_a_mixed_batch_matches_the_reference(layer):
     case = Case(layer, MIXED, has_state=[True, True, True, True, False, True]).check()
