@@ -17,19 +17,34 @@ constexpr std::int64_t kMaxListItems = std::int64_t{1} << 26;
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 
+// What every call looks up. Python finds an attribute several times sooner by an interned name.
+struct Interned {
+  nb::handle torch = PyUnicode_InternFromString("torch");
+  nb::handle tensor = PyUnicode_InternFromString("Tensor");
+  nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
+  nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  nb::handle to_dlpack = PyUnicode_InternFromString("to_dlpack");
+  nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+};
+
+const Interned& interned() {
+  static const Interned names;
+  return names;
+}
+
 // Tensor.__dlpack__ is Python code, and takes ten times as long as to_dlpack.
 nb::object exportable(const Check& check, Name name, nb::handle object) {
   const nb::object torch = torch_of(object);
   if (!torch.is_valid()) return nb::borrow(object);
-  if (!nb::cast<bool>(object.attr("is_cpu")) && !nb::cast<bool>(object.attr("is_cuda"))) {
+  if (!nb::cast<bool>(object.attr(interned().is_cpu)) && !nb::cast<bool>(object.attr("is_cuda"))) {
     check.fail(name, " is on ", text_of(object.attr("device")), ", but must be on the CPU or CUDA");
   }
-  if (nb::cast<bool>(object.attr("requires_grad")) &&
+  if (nb::cast<bool>(object.attr(interned().requires_grad)) &&
       nb::cast<bool>(torch.attr("is_grad_enabled")())) {
     check.fail(name, " requires grad, but Octavo has no backward pass; use torch.no_grad()");
   }
   try {
-    return torch.attr("to_dlpack")(object);
+    return torch.attr(interned().to_dlpack)(object);
   } catch (const nb::python_error& error) {
     check.fail<TypeError>(name, " must be a dense tensor: ", text_of(error.value()));
   }
@@ -49,11 +64,29 @@ bool import_array(const nb::object& object, NdArray& array) {
   check.fail<TypeError>(name, " is a ", type_of(object), ", but must be a NumPy or torch array");
 }
 
+using Code = nb::dlpack::dtype_code;
+
+constexpr std::pair<DType, Code> kDTypes[] = {
+    {DType::kFloat32, Code::Float}, {DType::kBFloat16, Code::Bfloat},
+    {DType::kFloat16, Code::Float}, {DType::kInt32, Code::Int},
+    {DType::kInt64, Code::Int},     {DType::kUInt8, Code::UInt},
+    {DType::kBool, Code::Bool},     {DType::kFloat8E4M3, Code::Float8_E4M3FN}};
+
+std::optional<DType> dtype_stored(nb::dlpack::dtype stored, std::optional<DType> stated) {
+  const auto is = [&](Code code, DType size) {
+    return static_cast<Code>(stored.code) == code && stored.bits == 8 * dtype_size(size);
+  };
+  if ((stated == DType::kBFloat16 || stated == DType::kFloat8E4M3) && is(Code::UInt, *stated))
+    return stated;
+  for (const auto& [dtype, code] : kDTypes) {
+    if (is(code, dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+// Of a type that Octavo lacks.
 std::string name_of(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(dtype.code);
-  if (code == Code::Bool) return "bool";
-  if (code == Code::Float8_E4M3FN) return "float8_e4m3fn";
   if (code != Code::Int && code != Code::UInt && dtype.bits <= 8)
     return "another small float than e4m3fn";
   const char* kind = "float";
@@ -65,8 +98,7 @@ std::string name_of(nb::dlpack::dtype dtype) {
 }
 
 std::optional<DType> dtype_named(std::string_view name) {
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kInt32,
-                            DType::kInt64, DType::kUInt8, DType::kBool, DType::kFloat8E4M3}) {
+  for (const auto& [dtype, code] : kDTypes) {
     if (name == dtype_name(dtype)) return dtype;
   }
   return std::nullopt;
@@ -131,9 +163,9 @@ void walk(const Check& check, Name name, nb::handle object, int axis, MutableVie
 }  // namespace
 
 nb::object torch_of(nb::handle object) {
-  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  const nb::handle torch = PyDict_GetItem(PyImport_GetModuleDict(), interned().torch.ptr());
   const bool is_tensor =
-      torch.is_valid() && !torch.is_none() && nb::isinstance(object, torch.attr("Tensor"));
+      torch.is_valid() && !torch.is_none() && nb::isinstance(object, torch.attr(interned().tensor));
   return is_tensor ? nb::borrow(torch) : nb::object();
 }
 
@@ -194,7 +226,7 @@ Array Array::output(const Check& check, Name name, nb::handle object, std::optio
 
 void Array::check_unmoved(const Check& check) const {
   if (!source_.is_valid() || array_.size() == 0 || !torch_of(source_).is_valid()) return;
-  if (nb::cast<std::uintptr_t>(source_.attr("data_ptr")()) !=
+  if (nb::cast<std::uintptr_t>(source_.attr(interned().data_ptr)()) !=
       reinterpret_cast<std::uintptr_t>(view_.data)) {
     check.fail(name_, " has been resized or moved since it was passed in; pass it again");
   }
@@ -209,11 +241,9 @@ void Array::adopt(const Check& check, Name name, nb::handle source, std::optiona
     check.fail(name, " is on DLPack device type ", array_.device_type(),
                ", but must be on the CPU or CUDA");
   }
-  const std::string stored = name_of(array_.dtype());
-  const bool is_bits = (stored == "uint16" && dtype == DType::kBFloat16) ||
-                       (stored == "uint8" && dtype == DType::kFloat8E4M3);
-  const auto known = is_bits ? dtype : dtype_named(stored);
+  const auto known = dtype_stored(array_.dtype(), dtype);
   if (!known) {
+    const std::string stored = name_of(array_.dtype());
     check.fail<TypeError>(
         name, " is ", stored,
         ", but data must be float32, bfloat16 or float16, and indices int32 or int64",
