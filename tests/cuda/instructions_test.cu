@@ -167,9 +167,12 @@ struct Rounding : Warp {
   static void check() {
     const Result result = launch<Rounding>();
     const Format format(kType);
-    for (int i = 0; i < kCases; ++i)
-      expect("pack", i, result[i],
-             format.encode(std::bit_cast<float>(bits(i))) + (format.encode(1) << 16));
+    for (int i = 0; i < kCases; ++i) {
+      const auto value = std::bit_cast<float>(bits(i));
+      // cvt has one NaN, without a sign.
+      const int wanted = std::isnan(value) ? 0x7fff : format.encode(value);
+      expect("pack", i, result[i], wanted + (format.encode(1) << 16));
+    }
   }
 };
 

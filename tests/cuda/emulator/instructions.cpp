@@ -194,7 +194,8 @@ float widen(DType dtype, std::uint32_t bits) {
 }
 
 std::uint32_t pack_e4m3(float first, float second) {
-  return test::encode_fp8(first) | (test::encode_fp8(second) << 8);
+  const auto code = [](float value) { return std::isnan(value) ? 0x7f : test::encode_fp8(value); };
+  return code(first) | (code(second) << 8);
 }
 
 std::uint32_t e4m3_to_halves(std::uint32_t codes) {
