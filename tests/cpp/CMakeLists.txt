@@ -50,6 +50,10 @@ if(amx IN_LIST OCTAVO_ISAS)
   target_link_libraries(octavo_amx_model PRIVATE octavo_suite)
   add_test(NAME suite.amx_model COMMAND octavo_amx_model)
   set_tests_properties(suite.amx_model PROPERTIES ENVIRONMENT OCTAVO_ISA=portable)
+  # AMX replaces the wide bfloat16 kernels, so the run above does not reach them.
+  add_test(NAME suite.avx512_bf16_model COMMAND octavo_amx_model --gtest_filter=*bfloat16*)
+  set_tests_properties(suite.avx512_bf16_model PROPERTIES
+    ENVIRONMENT "OCTAVO_ISA=portable;WITHOUT_AMX=1")
 endif()
 
 if(TARGET decode_loop)

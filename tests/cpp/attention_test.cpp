@@ -9,12 +9,11 @@
 namespace octavo::test {
 namespace {
 
-class Attention : public testing::TestWithParam<DType> {
+class Attention : public testing::TestWithParam<Precision> {
  protected:
-  // A float32 output shows errors that a 16-bit one would round away.
   static Setting setting(std::vector<Seq> seqs) {
-    Setting result{.seqs = std::move(seqs), .float_out = true};
-    result.spec.dtype = GetParam();
+    Setting result{.seqs = std::move(seqs), .float_out = GetParam().float_out};
+    result.spec.dtype = GetParam().dtype;
     return result;
   }
 };
@@ -100,7 +99,7 @@ TEST_P(Attention, Fp8CachesAtEveryHeightAndWidth) {
               .head_dim = head_dim,
               .v_head_dim = v_dim,
               .block_size = 16,
-              .dtype = GetParam(),
+              .dtype = GetParam().dtype,
               .kv_format = KvFormat::kFp8E4M3};
     EXPECT_TRUE(is_right(s)) << head_dim << " and " << v_dim;
   }
@@ -128,7 +127,7 @@ TEST_P(Attention, ANanReachesOnlyTheQueriesThatSeeIt) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(DTypes, Attention, each_dtype(), name_of_dtype);
+INSTANTIATE_TEST_SUITE_P(DTypes, Attention, each_precision(), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace octavo::test

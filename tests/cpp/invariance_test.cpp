@@ -7,17 +7,22 @@
 namespace octavo::test {
 namespace {
 
-TEST(Invariance, BitsFollowFromTheRequestAlone) {
+using Invariance = testing::TestWithParam<Precision>;
+
+TEST_P(Invariance, BitsFollowFromTheRequestAlone) {
+  const auto [dtype, float_out] = GetParam();
   const AttentionSpec spec{
-      .q_heads = 8, .kv_heads = 2, .head_dim = 32, .block_size = 16, .dtype = DType::kBFloat16};
+      .q_heads = 8, .kv_heads = 2, .head_dim = 32, .block_size = 16, .dtype = dtype};
   for (const Seq seq : {Seq{1, 3000}, Seq{5, 1100}, Seq{24, 1600, false}}) {
     SCOPED_TRACE(seq.query_len);
-    Scenario alone({.spec = spec, .seqs = {seq}, .float_out = true, .threads = 1, .padding = 0});
+    Scenario alone(
+        {.spec = spec, .seqs = {seq}, .float_out = float_out, .threads = 1, .padding = 0});
     const SequenceDescription folded = alone.run().describe().sequences[0];
     ASSERT_GT(folded.segments.size(), 1U);
     ASSERT_FALSE(folded.split);
 
-    Scenario shared({.spec = spec, .seqs = {seq}, .float_out = true, .threads = 3, .page_seed = 1});
+    Scenario shared(
+        {.spec = spec, .seqs = {seq}, .float_out = float_out, .threads = 3, .page_seed = 1});
     const SequenceDescription split = shared.run().describe().sequences[0];
     ASSERT_TRUE(split.split);
     EXPECT_EQ(split.segments, folded.segments);
@@ -26,7 +31,7 @@ TEST(Invariance, BitsFollowFromTheRequestAlone) {
     Setting crowd{.spec = spec,
                   .seqs = {{1, 1}, {40, 90}, {0, 77}, seq, {1, 1500}},
                   .head_major = true,
-                  .float_out = true,
+                  .float_out = float_out,
                   .padding = 11};
     crowd.spec.block_size = 7;
     Scenario among(crowd);
@@ -34,6 +39,11 @@ TEST(Invariance, BitsFollowFromTheRequestAlone) {
     EXPECT_EQ(among.bits(3), alone.bits(0));
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(DTypes, Invariance,
+                         testing::Values(Precision{DType::kBFloat16, true},
+                                         Precision{DType::kBFloat16, false}),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace octavo::test

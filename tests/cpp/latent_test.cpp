@@ -12,7 +12,7 @@
 namespace octavo::test {
 namespace {
 
-class Latent : public testing::TestWithParam<DType> {
+class Latent : public testing::TestWithParam<Precision> {
  protected:
   // The first sequence takes the narrow kernels on every instruction set, and the second the wide.
   static Setting setting(std::int64_t heads, std::int64_t head_dim, std::int64_t v_dim,
@@ -22,11 +22,11 @@ class Latent : public testing::TestWithParam<DType> {
                      .head_dim = head_dim,
                      .v_head_dim = v_dim,
                      .block_size = 16,
-                     .dtype = GetParam(),
+                     .dtype = GetParam().dtype,
                      .kv_format = format},
             .seqs = {{1, 70}, {10, 37}},
             .latent = format != KvFormat::kNvfp4,
-            .float_out = true};
+            .float_out = GetParam().float_out};
   }
 };
 
@@ -53,7 +53,7 @@ TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {
   constexpr std::int64_t kKeys = 150;
   constexpr std::int64_t kDim = 38;
   constexpr std::int64_t kTopk = 20;
-  const DType dtype = GetParam();
+  const DType dtype = GetParam().dtype;
   for (const std::int64_t heads : {1, 13, 32, 64}) {
     const Guarded q(dtype, {1, heads, kDim}), weights(dtype, {1, heads});
     const Guarded keys(dtype, {1, kKeys + 9, kDim}), out(DType::kInt32, {1, kTopk});
@@ -92,7 +92,7 @@ TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(DTypes, Latent, each_dtype(), name_of_dtype);
+INSTANTIATE_TEST_SUITE_P(DTypes, Latent, each_precision(), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace octavo::test

@@ -55,7 +55,8 @@ std::ostream& operator<<(std::ostream& stream, const Path& path) {
   constexpr const char* kFormats[] = {"", "_fp8", "_nvfp4", "_fp8_ds_mla"};
   return stream << kLayers[path.layer] << dtype_name(path.dtype)
                 << kFormats[static_cast<int>(path.format)] << (path.wide ? "_wide" : "_narrow")
-                << (path.context > 0 ? "_split" : "");
+                << (path.context > 0 ? "_split" : "")
+                << (path.out == DType::kFloat32 ? "" : "_throughout");
 }
 
 std::vector<Path> paths(Path::Layer first, Path::Layer last) {
@@ -74,6 +75,8 @@ std::vector<Path> paths(Path::Layer first, Path::Layer last) {
       for (const Path::Layer layer : {Path::kAttention, Path::kMla, Path::kSparse})
         all.push_back({layer, dtype, kPlain, wide});
     }
+    for (const Path::Layer layer : {Path::kAttention, Path::kMla, Path::kSparse})
+      all.push_back({layer, kBFloat16, kPlain, wide, 0, kBFloat16});
     all.insert(all.end(), {{Path::kAttention, kBFloat16, kFp8E4M3, wide},
                            {Path::kAttention, kBFloat16, kNvfp4, wide},
                            {Path::kMla, kBFloat16, kFp8DsMla, wide},
@@ -101,7 +104,7 @@ Ramp::Ramp(const Path& path, const std::vector<RampRequest>& requests, const Ram
       q_(path.dtype, {limits_.max_tokens, spec_.q_heads, spec_.head_dim}),
       k_(path.dtype, {std::max(kRows, limits_.max_tokens), spec_.kv_heads, spec_.head_dim}),
       v_(path.dtype, {k_.view.shape[0], spec_.kv_heads, kDim}),
-      out_(DType::kFloat32, {limits_.max_tokens, spec_.q_heads, kDim}),
+      out_(path.out, {limits_.max_tokens, spec_.q_heads, kDim}),
       lse_(DType::kFloat32, {limits_.max_tokens, spec_.q_heads}) {
   map_caches();
   std::int64_t next_page = kPages - 2;
@@ -288,19 +291,21 @@ testing::AssertionResult Ramp::gives(std::int64_t token, double mean, std::int64
   const auto own = static_cast<double>(count);
   const auto before = static_cast<double>(context.value_or(count > 0 ? path_.context : 0));
   const double weight = own + before + options_.sink_weight;
-  // A few steps of float32, and none where the answer is 0 or -inf.
-  const auto is_near = [](double got, double want) {
-    return got == want || std::abs((got / want) - 1) <= 0x1p-21;
+  // A few steps of float32, or one rounding to bfloat16, and none where the answer is 0 or -inf.
+  const auto is_near = [](double got, double want, DType dtype) {
+    return got == want ||
+           std::abs((got / want) - 1) <= (dtype == DType::kFloat32 ? 0x1p-21 : 0x1p-8);
   };
   for (std::int64_t head = 0; head < spec_.q_heads; ++head) {
     const std::int64_t kv_head = head / spec_.group();
     const double sum = (own * mean) + before + ((own + before) * kHeadOffset * kv_head);
     const double want = count > 0 ? sum / weight : 0;
-    const float* out = &float_at(out_.view, token, head);
+    const void* out = address(out_.view, token, head);
     const float lse = float_at(lse_.view, token, head);
     for (std::int64_t c = 0; c < kDigitChannels; ++c) {
-      const double got = out[c] + (kBase * out[kDigitChannels + c]);
-      if (is_near(got, want) && is_near(lse, std::log(weight))) continue;
+      const double got = get(out, path_.out, c) + (kBase * get(out, path_.out, kDigitChannels + c));
+      if (is_near(got, want, path_.out) && is_near(lse, std::log(weight), DType::kFloat32))
+        continue;
       return testing::AssertionFailure()
              << "token " << token << ", head " << head << ", channel " << c << " is " << got
              << " with lse " << lse << ", but must be " << want << " with " << std::log(weight);

@@ -27,6 +27,7 @@ struct Path {
   bool wide;  ///< Whether one token has heads enough for the wide kernels of every instruction set.
   /// Keys of value 1 that come before position 0 of every request, to give it several segments.
   std::int64_t context = 0;
+  DType out = DType::kFloat32;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Path& path);

@@ -34,6 +34,22 @@ struct Setting {
   std::uint32_t page_seed = 0;
 };
 
+/// A float32 output shows errors that a 16-bit one would round away. A bfloat16 output has kernels
+/// of its own.
+struct Precision {
+  DType dtype;
+  bool float_out;
+
+  friend std::ostream& operator<<(std::ostream& stream, const Precision& precision) {
+    return stream << dtype_name(precision.dtype) << (precision.float_out ? "" : "_throughout");
+  }
+};
+
+inline auto each_precision() {
+  return testing::Values(Precision{DType::kFloat32, true}, Precision{DType::kBFloat16, true},
+                         Precision{DType::kFloat16, true}, Precision{DType::kBFloat16, false});
+}
+
 class Scenario {
  public:
   explicit Scenario(const Setting& setting);

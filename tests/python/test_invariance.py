@@ -11,12 +11,14 @@ from support import DTYPES, Step, cheaper, thinned
 pytestmark = pytest.mark.any_device
 
 SHAPES = [(1, 3000), (5, 2100), (30, 1700), (256, 1100), (300, 400)]
+# A float32 output shows every bit, and a bfloat16 output has kernels of its own.
+PRECISIONS = [*((dtype, torch.float32) for dtype in DTYPES), (torch.bfloat16, torch.bfloat16)]
 
 
-@pytest.mark.parametrize("dtype", thinned(DTYPES))
+@pytest.mark.parametrize(("dtype", "out_dtype"), thinned(PRECISIONS))
 @pytest.mark.parametrize("seq", SHAPES)
-def test_mates_order_padding_pages_and_limits(dtype, seq):
-    options = {"dtype": dtype, "out_dtype": torch.float32, "dims": (32, 32)}
+def test_mates_order_padding_pages_and_limits(dtype, out_dtype, seq):
+    options = {"dtype": dtype, "out_dtype": out_dtype, "dims": (32, 32)}
     alone = Step([seq], padding=0, **options).run().bits(0)
     mates = [(1, 1), (0, 50), (40, 40), (2, 4000)]
     limits = {

@@ -135,6 +135,17 @@ def test_a_nan_stays_in_its_branch_of_a_tree(heads, cache):
 
 
 @pytest.mark.cpu_only
+def test_the_largest_tree_and_one_token_more():
+    def tree_of(tokens):
+        parents = [-1, *(node // 2 for node in range(tokens - 1))]
+        return Step([(tokens, tokens + 9)], heads=(1, 1), dims=(8, 8), trees={0: parents})
+
+    tree_of(1024).run().check()
+    with pytest.raises(ValueError, match=r"a tree of 1025 tokens .* at most 1024 tokens"):
+        tree_of(1025).bind()
+
+
+@pytest.mark.cpu_only
 def test_a_tree_that_was_changed_in_scratch_is_refused():
     step = Step([(4, 9)], trees={0: [-1, 0, 0, 1]})
     plan = step.plan()

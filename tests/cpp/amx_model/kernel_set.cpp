@@ -1,6 +1,8 @@
 // In the model's program, the modelled kernels take the portable path's name. The linker then
 // leaves that path out, and the library needs no way to select them.
 
+#include <cstdlib>
+
 #include "cpu/kernels/amx.h"
 
 namespace octavo::cpu {
@@ -10,7 +12,9 @@ extern const KernelSet kKernelSet;
 }
 
 namespace portable {
-extern const KernelSet kKernelSet = amx::with_amx(amx::kKernelSet);
-}
+// NOLINTNEXTLINE(concurrency-mt-unsafe)
+extern const KernelSet kKernelSet =
+    std::getenv("WITHOUT_AMX") != nullptr ? amx::kKernelSet : amx::with_amx(amx::kKernelSet);
+}  // namespace portable
 
 }  // namespace octavo::cpu
