@@ -84,7 +84,7 @@ void bind_buckets(nb::module_& module) {
       },
       "sizes"_a);
   def_static(lists, "linear", &Buckets::linear, "min"_a, "step"_a, "max"_a, "pad_max"_a = 0,
-             "pad_percent"_a = Buckets::kDefaultPadPercent,
+             "pad_percent"_a = detail::kDefaultPadPercent,
              "Double from ``min`` past ``step``, then go up by ``step`` to ``max``.\n\n"
              "A size is left out if the next would then be padded by at most ``pad_max``\n"
              "(0 for no bound) and ``pad_percent`` of itself.");

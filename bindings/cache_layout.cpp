@@ -32,7 +32,7 @@ void bind_cache_layout(nb::module_& module) {
       "kv_blocks"_a, "kv_block_size"_a, "kernel_block_size"_a = nb::none(), "shared"_a = false);
   def_static(layouts, "for_state", &CacheLayout::for_state, "kv_blocks"_a, "state_bytes"_a,
              "token_bytes"_a, "kernel_block_size"_a = nb::none(), "shared"_a = false,
-             "align"_a = CacheLayout::kDefaultAlign,
+             "align"_a = detail::kDefaultAlign,
              "The layout with the smallest KV block that has the bytes of one recurrent "
              "state.\n\nIts size is a multiple of ``align`` and of ``kernel_block_size``.");
   layouts.def_prop_ro("kv_blocks", &CacheLayout::kv_blocks)

@@ -11,11 +11,13 @@ inline constexpr std::int64_t kMaxBucketSize = std::int64_t{1} << 40;
 inline constexpr std::int64_t kMaxBuckets = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxBucketDims = 8;
 
+namespace detail {
+inline constexpr std::int64_t kDefaultPadPercent = 25;
+}
+
 /// The sizes of one dimension, in ascending order.
 class Buckets {
  public:
-  static constexpr std::int64_t kDefaultPadPercent = 25;
-
   /// A size, and the bucket that it is padded to.
   struct Padding {
     std::int64_t size = 0;
@@ -28,7 +30,8 @@ class Buckets {
   /// Doubles from `min` past `step`, then goes up by `step` to `max`. A size is left out if the
   /// next would then be padded by at most `pad_max` (0 for no bound) and `pad_percent` of itself.
   static Buckets linear(std::int64_t min, std::int64_t step, std::int64_t max,
-                        std::int64_t pad_max = 0, std::int64_t pad_percent = kDefaultPadPercent);
+                        std::int64_t pad_max = 0,
+                        std::int64_t pad_percent = detail::kDefaultPadPercent);
 
   /// `count` sizes in equal ratios, rounded up to multiples of `step` and capped at `max`. If `min`
   /// is 0 or 1 they start at `step`, and `min` is added.

@@ -17,11 +17,13 @@ struct BlockTable {
   std::vector<std::int32_t> pages;
 };
 
+namespace detail {
+inline constexpr std::int64_t kDefaultAlign = 16;
+}
+
 /// Requests own KV blocks. Kernels see each as `split()` consecutive kernel blocks, or pages.
 class CacheLayout {
  public:
-  static constexpr std::int64_t kDefaultAlign = 16;
-
   /// @param kernel_block_size  A divisor of kv_block_size; by default, all of it.
   /// @param shared  Whether the memory is cut into KV blocks for other layers too. The spare is
   ///                then a whole KV block, and otherwise one page.
@@ -33,7 +35,7 @@ class CacheLayout {
   static CacheLayout for_state(std::int64_t kv_blocks, std::int64_t state_bytes,
                                std::int64_t token_bytes,
                                std::optional<std::int64_t> kernel_block_size = std::nullopt,
-                               bool shared = false, std::int64_t align = kDefaultAlign);
+                               bool shared = false, std::int64_t align = detail::kDefaultAlign);
 
   [[nodiscard]] std::int64_t kv_blocks() const { return kv_blocks_; }
   [[nodiscard]] std::int64_t kv_block_size() const { return kv_block_size_; }

@@ -14,15 +14,12 @@ enum class KvFormat : std::int32_t {
   /// `x / scale` as FP8 e4m3, rounded to nearest even and saturated at 448. NaN stays NaN.
   kFp8E4M3,
   /// For attention, in bytes: a row's e2m1 codes, two to a byte with the even channel in the low
-  /// nibble, and then an e4m3 for each kNvfp4Group channels. `x = code * e4m3 * scale`.
+  /// nibble, and then an e4m3 for each 16 channels. `x = code * e4m3 * scale`.
   kNvfp4,
-  /// For MLA, in bytes: the latent as e4m3, a float32 that multiplies each kFp8DsMlaGroup of its
-  /// channels, and the rope as bfloat16. With 512 + 64 channels, that is FlashMLA's 656 bytes.
+  /// For MLA, in bytes: the latent as e4m3, a float32 that multiplies each 128 of its channels,
+  /// and the rope as bfloat16. With 512 + 64 channels, that is FlashMLA's 656 bytes.
   kFp8DsMla,
 };
-
-inline constexpr int kNvfp4Group = 16;
-inline constexpr int kFp8DsMlaGroup = 128;
 
 /// One positive number, or [kv_heads] of them in float32.
 using Scale = std::variant<float, View>;
@@ -34,6 +31,9 @@ struct KvScales {
 };
 
 namespace detail {
+
+inline constexpr int kNvfp4Group = 16;
+inline constexpr int kFp8DsMlaGroup = 128;
 
 /// Whether a cache is an array of bytes, and a row more than its channels one by one.
 constexpr bool is_packed(KvFormat format) {

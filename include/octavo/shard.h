@@ -23,6 +23,7 @@ struct Shard {
     return (length / round * interleave) + (rest < interleave ? rest : interleave);
   }
 
+  /// Whether this rank stores the key at `position`.
   [[nodiscard]] constexpr bool owns(std::int64_t position) const {
     return world == 1 || position / interleave % world == rank;
   }

@@ -28,6 +28,7 @@ struct AttentionSpec {
   Variant variant = {};
   Shard shard = {};
 
+  /// Query heads for each KV head.
   [[nodiscard]] constexpr std::int64_t group() const { return q_heads / kv_heads; }
   [[nodiscard]] constexpr std::int64_t v_dim() const { return v_head_dim.value_or(head_dim); }
 

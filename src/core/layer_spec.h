@@ -10,6 +10,8 @@
 namespace octavo {
 
 using detail::is_packed;
+using detail::kFp8DsMlaGroup;
+using detail::kNvfp4Group;
 using detail::stored_size;
 
 struct LayerSpec : AttentionSpec {

@@ -8,6 +8,9 @@
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
+using octavo::detail::kFp8DsMlaGroup;
+using octavo::detail::kNvfp4Group;
+
 /// The largest magnitude, or NaN if there is one: as integers, NaN's bits are the largest.
 inline float largest_magnitude(const float* values, int count) {
   std::int32_t largest = 0;
