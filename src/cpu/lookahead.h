@@ -40,6 +40,7 @@ class Lookahead {
               .end = target.spans.data() + target.span_count,
               .key_offset = static_cast<std::uintptr_t>(kv_head * pages_.k.head),
               .value_offset = static_cast<std::uintptr_t>(kv_head * pages_.v.head),
+              .entered = 0,
               .steps_in_qk_alone = route_.steps_in_qk_alone};
     prefetcher.key_stride = key_stride_;
     prefetcher.value_stride = value_stride_;

@@ -32,6 +32,7 @@ struct Route {
   const Span* end;
   std::uintptr_t key_offset;
   std::uintptr_t value_offset;
+  std::uintptr_t entered;  ///< The first key of the span that is being walked.
   bool steps_in_qk_alone;  ///< Whether QK takes steps enough, so that PV need not pay for any.
 };
 
@@ -42,12 +43,14 @@ struct Prefetcher {
   std::uintptr_t value_stride;
   Route* route;
 
-  /// A step fetches one line of each stream, and then advances.
-  [[gnu::always_inline]] void fetch(int stream) const {
-    if (stream == 0) return prefetch(at.key);
-    if (stream == 1) return prefetch(at.value);
-    prefetch(stream == 2 ? at.key + at.key_twin : at.value + at.value_twin);
+  [[nodiscard, gnu::always_inline]] std::uintptr_t address(int stream) const {
+    if (stream == 0) return at.key;
+    if (stream == 1) return at.value;
+    return stream == 2 ? at.key + at.key_twin : at.value + at.value_twin;
   }
+
+  /// A step fetches one line of each stream, and then advances.
+  [[gnu::always_inline]] void fetch(int stream) const { prefetch(address(stream)); }
 
   [[gnu::always_inline]] void advance() {
     at.key += key_stride;
@@ -66,6 +69,7 @@ struct Prefetcher {
     }
     const Span& span = *route->next++;
     at.key = (span.key + route->key_offset) / kCacheLine * kCacheLine;
+    route->entered = at.key;
     at.key_end = span.key_end + route->key_offset;
     at.value = span.value + route->value_offset;
     at.key_twin = span.key_twin;
@@ -83,6 +87,19 @@ struct Prefetcher {
 #else
     __builtin_prefetch(reinterpret_cast<const void*>(address));
 #endif
+  }
+};
+
+/// A core drops the prefetches that come faster than memory answers. This asks for each line twice
+/// more, a little later, which pays only in a kernel that has issue slots to spare.
+struct InsistentPrefetcher : Prefetcher {
+  [[gnu::always_inline]] void fetch(int stream) const {
+    constexpr std::uintptr_t kNear = 6 * kCacheLine;
+    constexpr std::uintptr_t kFar = 16 * kCacheLine;
+    const std::uintptr_t walked = at.key - route->entered;
+    prefetch(address(stream));
+    prefetch(address(stream) - (walked < kNear ? walked : kNear));
+    prefetch(address(stream) - (walked < kFar ? walked : kFar));
   }
 };
 

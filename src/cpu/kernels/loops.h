@@ -45,6 +45,13 @@ struct NoPrefetch {
   void advance() {}
 };
 
+/// A kernel's own copy of an `Ahead`. One that multiplies a whole line of T by an instruction, for
+/// a single row, runs far ahead of memory.
+template <class Ahead, class T, int kRows>
+using LocalAhead = std::conditional_t<std::is_same_v<Ahead, Prefetcher> && kRows == 1 &&
+                                          kLanes * sizeof(T) == kCacheLine,
+                                      InsistentPrefetcher, Ahead>;
+
 enum class Loop : std::uint8_t {
   kWhole,   ///< Unrolled, for a count that is a positive multiple of calls_per_step().
   kRagged,  ///< Unrolled, for any count.

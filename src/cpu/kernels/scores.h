@@ -70,7 +70,7 @@ template <class T, int kRows, Loop kLoop>
   constexpr int kTogether = kRegisters / 8;
   const int count = elements_in<T>(keys);
   const int twos = count / (2 * kLanes);
-  Prefetcher ahead = prefetcher;
+  LocalAhead<Prefetcher, T, kRows> ahead{prefetcher};
   // Summing lanes is a long chain of latencies, so all but its first link wait until all blocks can
   // do it side by side.
   Vec unsummed[kMaxTileKeys * (kAskew ? kRows / 2 : kRows)];

@@ -157,7 +157,7 @@ template <class T, int kRows, int kWidth, class Ahead>
                                 .stride = stride,
                                 .first_row = kWidth > 0 ? 0 : first,
                                 .last_row = kWidth > 0 ? kRows : last};
-  Ahead ahead = shared;
+  LocalAhead<Ahead, T, kRows> ahead{shared};
   accumulate_strips<T, kRows, strip_vectors(kRows)>(job, 0, ahead);
   shared = ahead;
 }
