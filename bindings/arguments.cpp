@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -331,8 +332,8 @@ ArrayObject empty_like(nb::handle like, const std::vector<std::int64_t>& shape,
       throw TypeError("Octavo cannot make a result like a " + type_of(like) + "; pass out=");
     library = like.attr("__array_namespace__")();
   }
-  const nb::object type = dtype ? nb::getattr(library, std::string(dtype_name(*dtype)).c_str())
-                                : nb::getattr(like, "dtype");
+  const nb::object type =
+      dtype ? nb::getattr(library, nb::cast(dtype_name(*dtype))) : nb::getattr(like, "dtype");
   return nb::borrow<ArrayObject>(
       library.attr("empty")(sizes, "dtype"_a = type, "device"_a = like.attr("device")));
 }

@@ -28,6 +28,7 @@ template <class T, class Bare = std::remove_cvref_t<T>>
 struct Parameter {
   using Passed = T;
   using Read = T;
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): nanobind holds it through the call.
   static T read(const Check& /*check*/, const char* /*name*/, T value) { return value; }
 };
 

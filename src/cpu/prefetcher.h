@@ -93,6 +93,7 @@ struct Prefetcher {
 /// A core drops the prefetches that come faster than memory answers. This asks for each line twice
 /// more, a little later, which pays only in a kernel that has issue slots to spare.
 struct InsistentPrefetcher : Prefetcher {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): kernels hold it by value.
   [[gnu::always_inline]] void fetch(int stream) const {
     constexpr std::uintptr_t kNear = 6 * kCacheLine;
     constexpr std::uintptr_t kFar = 16 * kCacheLine;

@@ -30,6 +30,7 @@ struct Step : Queries {
 
   // Takes the step through a plan or through the one-call function.
   template <class Spec, class Once>
+  // NOLINTNEXTLINE(readability-redundant-typename): Clang 14 needs it.
   bool run(const Spec& spec, const typename Spec::Inputs& inputs, const MutableView& state,
            const MutableView& out, const Once& once) {
     if (source.one_in(4)) {

@@ -71,7 +71,7 @@ struct Accumulation {
 template <class T, int kRows, int kVectors, bool kWide, class Ahead>
 [[gnu::always_inline]] inline void accumulate_strip(const Accumulation<kWide>& job, int channel,
                                                     int last_lanes, Ahead& ahead) {
-  using Element = typename Values<T>::Element;
+  using Element = typename Values<T>::Element;  // NOLINT(readability-redundant-typename)
   constexpr int kKeys = Values<T>::kKeys;
   const std::ptrdiff_t offset = job.offset + (channel * std::ptrdiff_t{sizeof(Element)});
   const auto value_of = [&](std::ptrdiff_t key) {

@@ -12,8 +12,8 @@ extern const KernelSet kKernelSet;
 }
 
 namespace portable {
-// NOLINTNEXTLINE(concurrency-mt-unsafe)
 extern const KernelSet kKernelSet =
+    // NOLINTNEXTLINE(concurrency-mt-unsafe)
     std::getenv("WITHOUT_AMX") != nullptr ? amx::kKernelSet : amx::with_amx(amx::kKernelSet);
 }  // namespace portable
 
