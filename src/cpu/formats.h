@@ -1,6 +1,7 @@
 // Which kernels read and write each dtype and cache format.
 #pragma once
 
+#include "core/layer_spec.h"
 #include "cpu/dispatch.h"
 #include "octavo/kv_format.h"
 
@@ -27,9 +28,13 @@ inline const Kernels& kernels_for(DType dtype, KvFormat format = KvFormat::kPlai
   return dtype == DType::kFloat16 ? set.float16 : set.float32;
 }
 
-inline const Kernels& attention_kernels(DType dtype, KvFormat format, DType out) {
-  return out == DType::kBFloat16 && format == KvFormat::kPlain ? kernel_set().all_bfloat16
-                                                               : kernels_for(dtype, format);
+/// Values are paired this many channels at a time. Shorter rows keep their exact weights.
+inline constexpr int kMinPairedChannels = 32;
+
+inline const Kernels& attention_kernels(const LayerSpec& spec, DType out) {
+  const bool may_round = out == DType::kBFloat16 && spec.kv_format == KvFormat::kPlain &&
+                         spec.v_dim() >= kMinPairedChannels;
+  return may_round ? kernel_set().all_bfloat16 : kernels_for(spec.dtype, spec.kv_format);
 }
 
 }  // namespace octavo::cpu

@@ -20,7 +20,7 @@ struct Problem {
   const RunOptions& options;
   Output output;
   const Step& step;
-  const Kernels& kernels = attention_kernels(spec.dtype, spec.kv_format, output.dtype());
+  const Kernels& kernels = attention_kernels(spec, output.dtype());
 
   /// What turns a product of a query and a stored key into a score.
   [[nodiscard]] float score_scale(std::int64_t kv_head) const {

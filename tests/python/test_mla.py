@@ -334,3 +334,12 @@ def test_soak_of_thirty_requests_at_four_heads():
             assert (lse[request] - scores.logsumexp(-1)).abs().max() < 1e-5
     assert (max(lengths), recycled) == (steps, 81)
     memory.check_guards()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("heads", [3, 64])
+@pytest.mark.parametrize("v_dim", [1, 31])
+def test_short_values_keep_their_exact_weights(v_dim, heads):
+    options = {"heads": heads, "dims": (48, v_dim), "dtype": torch.bfloat16}
+    exact = MlaStep(MIXED, out_dtype=torch.float32, **options).run()
+    assert raw(MlaStep(MIXED, **options).run().out) == raw(exact.out.bfloat16())
