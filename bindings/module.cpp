@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
   bind_mla(module, plans);
   bind_indexer(module, plans);
   bind_recurrent(module, plans);
+  bind_linear(module);
   bind_cache_layout(module);
   bind_block_pool(module);
   bind_buckets(module);

@@ -19,6 +19,7 @@ void bind_merge(nb::module_& module);
 void bind_mla(nb::module_& module, nb::class_<AnyPlan>& plans);
 void bind_indexer(nb::module_& module, nb::class_<AnyPlan>& plans);
 void bind_recurrent(nb::module_& module, nb::class_<AnyPlan>& plans);
+void bind_linear(nb::module_& module);
 void bind_cache_layout(nb::module_& module);
 void bind_block_pool(nb::module_& module);
 void bind_buckets(nb::module_& module);

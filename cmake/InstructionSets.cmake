@@ -6,10 +6,11 @@ include(CheckCXXCompilerFlag)
 function(octavo_add_isa name)
   cmake_parse_arguments(PARSE_ARGV 1 ISA "" "" "DEFINITIONS;FLAGS")
   set(folder src/backends/cpu/isa)
-  add_library(octavo_${name} OBJECT ${folder}/kernel_set.cpp ${folder}/probes.cpp)
-  # The recurrent layers work in float32, so bf16 instructions add nothing to them.
+  add_library(octavo_${name} OBJECT
+    ${folder}/kernel_set.cpp ${folder}/linear.cpp ${folder}/probes.cpp)
+  # These work in float32, so bf16 instructions add nothing to them.
   if(NOT OCTAVO_BF16_DOT IN_LIST ISA_DEFINITIONS)
-    target_sources(octavo_${name} PRIVATE ${folder}/recurrent.cpp)
+    target_sources(octavo_${name} PRIVATE ${folder}/recurrent.cpp ${folder}/rowwise.cpp)
   endif()
   octavo_configure(octavo_${name})
   target_compile_definitions(octavo_${name} PRIVATE OCTAVO_TARGET=${name} ${ISA_DEFINITIONS})

@@ -19,6 +19,9 @@ inline constexpr std::int64_t kMaxStateDim = 1024;  ///< Either size of a head's
 inline constexpr std::int64_t kMaxConvChannels = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxConvWidth = 64;
 
+// Either size of a weight of linear.
+inline constexpr std::int64_t kMaxFeatures = std::int64_t{1} << 24;
+
 // A plan.
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
 inline constexpr std::int64_t kMaxSeqs = std::int64_t{1} << 20;

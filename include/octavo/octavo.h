@@ -12,6 +12,7 @@
 #include "octavo/indexer.h"
 #include "octavo/kv_format.h"
 #include "octavo/limits.h"
+#include "octavo/linear.h"
 #include "octavo/mla.h"
 #include "octavo/plan.h"
 #include "octavo/recurrent.h"

@@ -648,6 +648,30 @@ def causal_conv1d(x: octavo._types.Array, weight: octavo._types.Array, state: oc
         ``out``. Its rows of padding are 0.
     """
 
+def linear(x: octavo._types.Array, weight: octavo._types.Array, bias: octavo._types.Array | None = None, *, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    """
+    Return ``x @ weight.T + bias`` on the CPU, summed in float32 and rounded once.
+
+    A row's bits ignore the other rows, their number and the threads.
+
+    ``weight`` is ``[out, in]`` in float32, bfloat16 or float16. It is read in place, and either
+    of its strides may be 1. ``x`` is ``[rows, in]`` in the weight's dtype or float32, and ``bias``
+    is ``[out]`` in the weight's dtype. The result has x's dtype; ``out`` may also be float32.
+    """
+
+def _rms_norm(x: octavo._types.Array, weight: octavo._types.Array | None, eps: float, *, unit_offset: bool = False) -> octavo._types.Array:
+    """
+    RMSNorm of each row, rounded as Llama's, or with ``unit_offset`` as Gemma's.
+    """
+
+def _activate(x: octavo._types.Array, kind: str, *, times: octavo._types.Array | None = None) -> octavo._types.Array:
+    """
+    ``kind(x) * times`` for ``[rows, channels]``. An element's bits ignore its place.
+    """
+
+def _log_softmax(x: octavo._types.Array) -> octavo._types.Array:
+    """The log-softmax of each row, in float32."""
+
 class CacheLayout:
     """How a KV cache is cut into blocks, and which may hold live data."""
 

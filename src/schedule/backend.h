@@ -11,6 +11,7 @@
 
 #include "base/context.h"
 #include "schedule/batch_arrays.h"
+#include "schedule/dense.h"
 #include "schedule/layer.h"
 
 namespace octavo {
@@ -99,7 +100,8 @@ struct Convolve {
   const MutableView& out;
 };
 
-using Operation = std::variant<Append, Attend, Merge, SelectKeys, CopySlots, Scan, Convolve>;
+using Operation = std::variant<Append, Attend, Merge, SelectKeys, CopySlots, Scan, Convolve, Linear,
+                               RmsNorm, Activate, LogSoftmax>;
 
 /// What a device lacks, it refuses by name before it writes.
 class Backend {

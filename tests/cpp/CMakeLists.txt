@@ -14,6 +14,7 @@ add_library(octavo_suite OBJECT
   cache_test.cpp
   cgroup_test.cpp
   conversion_test.cpp
+  dense_test.cpp
   fault_cases_test.cpp
   invariance_test.cpp
   latent_test.cpp
@@ -42,8 +43,9 @@ endforeach()
 # The avx512_bf16 kernels over a software model of their instructions, whose header hides the real
 # one.
 if(avx512_bf16 IN_LIST OCTAVO_ISAS)
-  add_executable(octavo_avx512_model ${PROJECT_SOURCE_DIR}/src/backends/cpu/isa/kernel_set.cpp
-    avx512_model/kernel_set.cpp)
+  set(folder ${PROJECT_SOURCE_DIR}/src/backends/cpu/isa)
+  add_executable(octavo_avx512_model ${folder}/kernel_set.cpp ${folder}/linear.cpp
+    ${folder}/rowwise.cpp avx512_model/kernel_set.cpp)
   target_include_directories(octavo_avx512_model PRIVATE avx512_model)
   octavo_configure(octavo_avx512_model)
   target_compile_definitions(octavo_avx512_model PRIVATE

@@ -17,11 +17,13 @@
 namespace octavo::cpu {
 
 // The files of isa/ define these once for each instruction set. A bf16 one has no recurrent
-// kernels.
+// or row-wise kernels, and takes those of its plain twin.
 #define OCTAVO_DECLARE_ISA(name)            \
   namespace name {                          \
   extern const KernelSet kKernelSet;        \
   extern const RecurrentKernels kRecurrent; \
+  extern const LinearKernels kLinear;       \
+  extern const RowwiseKernels kRowwise;     \
   extern const Probes kProbes;              \
   }
 OCTAVO_DECLARE_ISA(portable)
@@ -30,6 +32,8 @@ OCTAVO_DECLARE_ISA(avx512)
 OCTAVO_DECLARE_ISA(avx512_bf16)
 OCTAVO_DECLARE_ISA(neon)
 OCTAVO_DECLARE_ISA(neon_bf16)
+#define OCTAVO_TABLES(name, plain) \
+  #name, &name::kKernelSet, &plain::kRecurrent, &name::kLinear, &plain::kRowwise, &name::kProbes
 
 namespace {
 
@@ -37,6 +41,8 @@ struct Isa {
   std::string_view name;
   const KernelSet* kernels;
   const RecurrentKernels* recurrent;
+  const LinearKernels* linear;
+  const RowwiseKernels* rowwise;
   const Probes* probes;
   bool supported;
   bool opt_in = false;
@@ -44,8 +50,7 @@ struct Isa {
 
 // From the weakest to the strongest. docs/cpu.md says why each opt-in path is one.
 std::vector<Isa> built_isas() {
-  std::vector<Isa> isas = {
-      {"portable", &portable::kKernelSet, &portable::kRecurrent, &portable::kProbes, true}};
+  std::vector<Isa> isas = {{OCTAVO_TABLES(portable, portable), true}};
 #ifdef OCTAVO_HAS_AVX2
   __builtin_cpu_init();
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -55,19 +60,16 @@ std::vector<Isa> built_isas() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  isas.push_back({"avx2", &avx2::kKernelSet, &avx2::kRecurrent, &avx2::kProbes, has_avx2});
-  isas.push_back(
-      {"avx512", &avx512::kKernelSet, &avx512::kRecurrent, &avx512::kProbes, has_avx512});
+  isas.push_back({OCTAVO_TABLES(avx2, avx2), has_avx2});
+  isas.push_back({OCTAVO_TABLES(avx512, avx512), has_avx512});
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  isas.push_back({"avx512_bf16", &avx512_bf16::kKernelSet, &avx512::kRecurrent,
-                  &avx512_bf16::kProbes, has_bf16, !__builtin_cpu_is("amd")});
+  isas.push_back({OCTAVO_TABLES(avx512_bf16, avx512), has_bf16, !__builtin_cpu_is("amd")});
 #endif
 #ifdef OCTAVO_HAS_NEON
-  isas.push_back({"neon", &neon::kKernelSet, &neon::kRecurrent, &neon::kProbes, true});
+  isas.push_back({OCTAVO_TABLES(neon, neon), true});
 #endif
 #ifdef OCTAVO_HAS_NEON_BF16
-  isas.push_back({"neon_bf16", &neon_bf16::kKernelSet, &neon::kRecurrent, &neon_bf16::kProbes,
-                  (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, true});
+  isas.push_back({OCTAVO_TABLES(neon_bf16, neon), (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, true});
 #endif
   return isas;
 }
@@ -97,6 +99,8 @@ const Isa& chosen_isa() {
 
 const KernelSet& kernel_set() { return *chosen_isa().kernels; }
 const RecurrentKernels& recurrent_kernels() { return *chosen_isa().recurrent; }
+const LinearKernels& linear_kernels() { return *chosen_isa().linear; }
+const RowwiseKernels& rowwise_kernels() { return *chosen_isa().rowwise; }
 const Probes& probes() { return *chosen_isa().probes; }
 
 void require_format(const Check& check, KvFormat format) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/linear_kernels.h"
 #include "backends/cpu/probes.h"
 #include "backends/cpu/recurrent_kernels.h"
+#include "backends/cpu/rowwise_kernels.h"
 #include "base/check.h"
 
 namespace octavo::cpu {
@@ -11,6 +13,8 @@ namespace octavo::cpu {
 /// Of cpu_isa().
 const KernelSet& kernel_set();
 const RecurrentKernels& recurrent_kernels();
+const LinearKernels& linear_kernels();
+const RowwiseKernels& rowwise_kernels();
 const Probes& probes();
 
 /// Refuses a format that isa/kernel_set.cpp does not list.

@@ -30,4 +30,10 @@ void run(const Context& context, const SelectKeys& problem);
 void run(const Context& context, const Scan& scan);
 void run(const Context& context, const Convolve& operation);
 
+// These need no step.
+void run(const Context& context, const Linear& linear);
+void run(const Context& context, const RmsNorm& norm);
+void run(const Context& context, const Activate& activate);
+void run(const Context& context, const LogSoftmax& softmax);
+
 }  // namespace octavo::cpu

@@ -1,18 +1,12 @@
 // Compiled once for each width of vector, under the rule at the top of kernel_set.cpp.
 
-#include "backends/cpu/kernels/exp.h"
+#include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/recurrent/gated_delta.h"
 #include "backends/cpu/recurrent/mamba2.h"
 #include "backends/cpu/recurrent_kernels.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
 namespace {
-
-// With e = exp(-|x|), which cannot overflow, the sigmoid is 1 / (1 + e) or e / (1 + e).
-Vec silu(Vec x) {
-  const Vec e = exp(-max(x, -x));
-  return x * max(zero_where_less(splat(1), x, splat(0)), e) / (splat(1) + e);
-}
 
 [[gnu::flatten]] void convolve(const ConvWindow& in, float* out) {
   const ConvWindow window = in;

@@ -11,6 +11,11 @@ Vec load_up_to(const T* from, int left) {
   return left < kLanes ? load_first(from, left) : load(from);
 }
 
+template <class T>
+void store_up_to(Vec v, T* to, int left) {
+  left < kLanes ? store_first(v, to, left) : store(v, to);
+}
+
 /// `to[i] = map(from[i])`, touching exactly `count` elements.
 template <class From, class To, class Map>
 void transform(const From* from, To* to, int count, const Map& map) {
