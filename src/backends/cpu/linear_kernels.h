@@ -7,8 +7,8 @@
 
 namespace octavo::cpu {
 
-/// A task's outputs start at a multiple of this, which every tile's width divides.
-inline constexpr int kOutputStep = 96;
+/// Tasks share the outputs in steps of this many: a cache line of results, or more.
+inline constexpr int kOutputStep = 32;
 
 /// The most rows of one Product.
 inline constexpr int kProductRows = 192;

@@ -1,8 +1,12 @@
 // Linear, where each output's weights are contiguous.
 //
-// As in attention's narrow QK, a vector holds channels of one row of weights, widened in registers.
-// Each lane is one chain of multiply-adds through all inputs, and lane_sums ends them. Any number
-// of rows takes this one form, so no tile's shape changes a bit.
+// As in attention's narrow QK, a vector holds inputs of one row of weights, widened in registers.
+// Each lane is one chain of multiply-adds through all inputs, and lane_sums ends them. A row of
+// weights is so long that this end costs little, so any number of rows takes this one form.
+//
+// The outputs are cut into kStreams equal runs, which are read side by side: neighbouring rows of
+// weights draw little more than half of the bandwidth that four long streams do. A panel is the
+// next few outputs of each stream, and stays in L2 while all rows of x pass it.
 #pragma once
 
 #include <cstring>
@@ -15,71 +19,104 @@ namespace octavo::cpu::OCTAVO_TARGET::output_major {
 // 32 registers hold 6 by 4. Without an FMA, each product needs a register too.
 inline constexpr int kTileRows = kFused ? 6 : 4;
 template <int kRows>
-inline constexpr int kTileOutputs = at_most((kRegisters - 2) / (kRows + 1), 4);
+inline constexpr int kTileOutputs = kRegisters == 16 && kRows > 2 ? 2 : kStreams;
 
-/// A panel's weights stay in L2 while all rows pass.
-inline constexpr int kPanelOutputs = 48;
-static_assert(kOutputStep % kPanelOutputs == 0);
+/// A panel's outputs in each stream: a whole number of vectors of results.
+inline constexpr int kPanelOutputs = kLanes < 8 ? 8 : kLanes;
 
-/// So many lanes of each of a tile's rows stay in L1 while the panel passes: 18 KiB in all.
-inline constexpr int kDepth = 768;
+/// A tile's rows take so many lanes at a time, which stay in L1 while the panel passes: 18 KiB.
+inline constexpr int kResidentLanes = 4608;
 
-/// A lane of a weight is a T: a number, or a BFloat16Pair. A lane of x is a float or such a pair.
+/// How far the prefetches lead in a stream that is read once, in address order.
+inline constexpr int kLeadBytes = 8 * kCacheLine;
+
+/// One pass of a tile's rows over a panel.
+struct Pass {
+  int row;
+  int output;   ///< The panel's first, counted within each stream.
+  int outputs;  ///< Of each stream.
+  int length;   ///< Of a stream, in outputs. The last streams may end sooner.
+  int number;   ///< Each of the panel's `count` passes prefetches its share of the next panel.
+  int count;
+};
+
+/// The unsummed products of kRows rows with a panel. A lane of the weights is a T: a number, or a
+/// BFloat16Pair. A lane of x is then a float, or such a pair.
 template <class T, int kRows>
 class Panel {
  public:
-  Panel(const Product& product, int row, int output)
-      : x_(product.x + (row * product.x_stride)),
-        x_stride_(product.x_stride),
-        weights_(product.weights + (output * product.weight_stride)),
-        weight_stride_(product.weight_stride),
-        outputs_(at_most(product.outputs - output, kPanelOutputs)) {}
-
-  /// Sets the sums to the products over the first `bytes` of each output's weights.
-  [[gnu::always_inline]] void multiply(std::ptrdiff_t bytes) {
+  /// Multiplies the first `bytes` of each output's weights.
+  [[gnu::always_inline]] Panel(const Product& product, const Pass& pass, std::ptrdiff_t bytes)
+      : product_(product), pass_(pass) {
     const int in_lines = static_cast<int>(bytes / kCacheLine * kLine);
-    int first = 0;
-    do {
-      for (int output = 0; output < outputs_; output += kOutputs)
-        add_tile(output, first, at_most(in_lines - first, kDepth));
-    } while ((first += kDepth) < in_lines);
+    // One or two rows use each vector of x for four outputs, so L2 is near enough for them.
+    const int depth = kRows <= 2 ? in_lines + 1 : kResidentLanes / kRows / kLine * kLine;
+    const std::ptrdiff_t panel_bytes = kPanelOutputs * product.weight_stride;
+    Ahead ahead{.at = reinterpret_cast<std::uintptr_t>(weights_of(0, 0)),
+                .apart = pass.length * product.weight_stride,
+                .pace = ((kOutputs * kCacheLine / kStreams) + pass.count - 1) / pass.count};
+    ahead.at += pass.count == 1 && in_lines <= depth
+                    ? kLeadBytes
+                    : panel_bytes + (panel_bytes / pass.count * pass.number);
+    for (int first = 0; first == 0 || first < in_lines; first += depth) {
+      for (int output = 0; output < pass.outputs; ++output) {
+        for (int stream = 0; stream < kStreams; stream += kOutputs)
+          add_tile(stream, output, first, at_most(first + depth, in_lines), ahead);
+      }
+    }
     if (bytes % kCacheLine != 0) add_rest(in_lines, bytes % kCacheLine);
-    for (int output = outputs_; output % kLanes != 0; ++output)
-      unroll<kRows>([&](int r) { sums_[r][output] = splat(0); });
+    for (int output = pass.outputs; output % kLanes != 0; ++output) {
+      for (int i = 0; i < kRows * kStreams; ++i)
+        sums_[i / kStreams][i % kStreams][output] = splat(0);
+    }
   }
 
-  [[nodiscard]] int outputs() const { return outputs_; }
-  [[nodiscard]] Vec sums(int row, int output) const { return lane_sums(sums_[row] + output); }
+  /// Of kLanes outputs.
+  [[nodiscard]] Vec sums(int row, int stream, int output) const {
+    return lane_sums(sums_[row][stream] + output);
+  }
 
  private:
   static constexpr int kOutputs = kTileOutputs<kRows>;
   static constexpr int kLine = kCacheLine / sizeof(T);
 
+  struct Ahead {
+    std::uintptr_t at;  ///< In the first stream.
+    std::ptrdiff_t apart;
+    std::ptrdiff_t pace;
+  };
+
   [[nodiscard]] const float* x_of(int row) const {
-    return reinterpret_cast<const float*>(x_ + (row * x_stride_));
-  }
-  [[nodiscard]] const T* weights_of(int output) const {
-    return reinterpret_cast<const T*>(weights_ + (at_most(output, outputs_ - 1) * weight_stride_));
+    return reinterpret_cast<const float*>(product_.x + ((pass_.row + row) * product_.x_stride));
   }
 
-  [[gnu::always_inline]] void add_tile(int output, int first, int count) {
+  /// Past the product's end, it repeats the last output.
+  [[nodiscard]] const T* weights_of(int stream, int output) const {
+    const int own = at_most((stream * pass_.length) + pass_.output + output, product_.outputs - 1);
+    return reinterpret_cast<const T*>(product_.weights + (own * product_.weight_stride));
+  }
+
+  /// Adds the lanes from `first` to `end` of one output in each of kOutputs streams.
+  [[gnu::always_inline]] void add_tile(int stream, int output, int first, int end, Ahead& ahead) {
+    constexpr int kVectors = kLine / kLanes;
     const float* x[kRows];
     const T* weights[kOutputs];
     Vec sums[kRows * kOutputs];
     unroll<kRows>([&](int r) { x[r] = x_of(r); });
-    unroll<kOutputs>([&](int j) { weights[j] = weights_of(output + j); });
-    const auto kept = [&](int i) -> Vec& { return sums_[i / kOutputs][output + (i % kOutputs)]; };
+    unroll<kOutputs>([&](int j) { weights[j] = weights_of(stream + j, output); });
+    const auto kept = [&](int i) -> Vec& {
+      return sums_[i / kOutputs][stream + (i % kOutputs)][output];
+    };
     if (first == 0) {
       unroll<kRows * kOutputs>([&](int i) { sums[i] = splat(0); });
     } else {
       unroll<kRows * kOutputs>([&](int i) { sums[i] = kept(i); });
     }
-    for (std::ptrdiff_t line = first; line < first + count; line += kLine) {
-      unroll<kOutputs>([&](int j) {
-        Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(weights[j] + line) +
-                             (2 * kOutputs * weight_stride_));
-      });
-      unroll<kLine / kLanes>([&](int v) {
+    for (std::ptrdiff_t line = first; line < end; line += kLine, ahead.at += ahead.pace) {
+      unroll<kVectors>([&](int v) {
+        unroll<kStreams>([&](int s) {
+          if (s * kVectors / kStreams == v) Prefetcher::prefetch(ahead.at + (s * ahead.apart));
+        });
         const std::ptrdiff_t lane = line + (v * kLanes);
         Vec weight[kOutputs];
         unroll<kOutputs>([&](int j) { weight[j] = load(weights[j] + lane); });
@@ -93,45 +130,54 @@ class Panel {
     unroll<kRows * kOutputs>([&](int i) { kept(i) = sums[i]; });
   }
 
-  // The weights that fill no whole line. Their copy ends in zeros, as x does.
-  [[gnu::noinline]] void add_rest(int first, std::ptrdiff_t bytes) {
-    for (int output = 0; output < outputs_; ++output) {
+  /// Adds the last `bytes` of each output, which fill no line. Their copy ends in zeros, as x does.
+  [[gnu::always_inline]] void add_rest(int first, std::ptrdiff_t bytes) {
+    for (int i = 0; i < pass_.outputs * kStreams; ++i) {
+      const int stream = i % kStreams;
+      const int output = i / kStreams;
       T rest[kLine] = {};
-      std::memcpy(rest, weights_of(output) + first, bytes);
+      std::memcpy(rest, weights_of(stream, output) + first, bytes);
       for (int lane = 0; lane * std::ptrdiff_t{sizeof(T)} < bytes; lane += kLanes) {
+        const Vec weight = load(rest + lane);
         for (int r = 0; r < kRows; ++r)
-          add_products<T>(sums_[r][output], load(x_of(r) + first + lane), load(rest + lane));
+          add_products<T>(sums_[r][stream][output], load(x_of(r) + first + lane), weight);
       }
     }
   }
 
-  const std::byte* x_;
-  std::ptrdiff_t x_stride_;
-  const std::byte* weights_;
-  std::ptrdiff_t weight_stride_;
-  int outputs_;
-  Vec sums_[kRows][kPanelOutputs];
+  const Product product_;
+  const Pass pass_;
+  Vec sums_[kRows][kStreams][kPanelOutputs];
 };
 
 template <class T, class Lane, int kRows>
-[[gnu::noinline]] void multiply_panel(const Product& product, int row, int output) {
-  Panel<Lane, kRows> panel(product, row, output);
-  panel.multiply(product.inputs * std::ptrdiff_t{sizeof(T)});
-  for (int r = 0; r < kRows; ++r) {
-    for (int j = 0; j < panel.outputs(); j += kLanes)
-      store_outputs<T>(product, row + r, output + j, panel.sums(r, j));
+[[gnu::noinline]] void multiply_panel(const Product& product, const Pass& pass) {
+  const Panel<Lane, kRows> panel(product, pass, product.inputs * std::ptrdiff_t{sizeof(T)});
+  for (int stream = 0; stream < kStreams; ++stream) {
+    const int first = (stream * pass.length) + pass.output;
+    const int outputs = at_most(pass.outputs, product.outputs - first);
+    for (int j = 0; j < outputs; j += kLanes) {
+      for (int r = 0; r < kRows; ++r)
+        store_outputs<T>(product, pass.row + r, first + j, outputs - j, panel.sums(r, stream, j));
+    }
   }
 }
 
 template <class T, class Lane = T>
 void multiply(const Product& product) {
-  const int tiles = (product.rows + kTileRows - 1) / kTileRows;
-  for (int output = 0; output < product.outputs; output += kPanelOutputs) {
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int row = product.rows * tile / tiles;
-      with_constant<kTileRows>((product.rows * (tile + 1) / tiles) - row, [&](auto rows) {
-        multiply_panel<T, Lane, decltype(rows)::value>(product, row, output);
+  Pass pass{};
+  pass.length = (product.outputs + kStreams - 1) / kStreams;
+  pass.count = (product.rows + kTileRows - 1) / kTileRows;
+  for (; pass.output < pass.length; pass.output += kPanelOutputs) {
+    pass.outputs = at_most(pass.length - pass.output, kPanelOutputs);
+    pass.row = 0;
+    for (pass.number = 0; pass.number < pass.count; ++pass.number) {
+      // The passes share the rows evenly: 8 rows are 4 and 4, as 2 would leave the FMAs waiting.
+      const int rows = (product.rows - pass.row) / (pass.count - pass.number);
+      with_constant<kTileRows>(rows, [&](auto constant) {
+        multiply_panel<T, Lane, decltype(constant)::value>(product, pass);
       });
+      pass.row += rows;
     }
   }
 }

@@ -8,11 +8,10 @@ namespace octavo::cpu::OCTAVO_TARGET {
 
 constexpr int at_most(int value, int most) { return value < most ? value : most; }
 
-/// Adds the bias to one row's sums from `output` on, and stores those that the product has.
+/// Adds the bias to one row's sums from `output` on, and stores up to `left` of them.
 template <class T>
 [[gnu::always_inline]] inline void store_outputs(const Product& product, int row, int output,
-                                                 Vec sums) {
-  const int left = product.outputs - output;
+                                                 int left, Vec sums) {
   if (product.bias != nullptr)
     sums += load_up_to(reinterpret_cast<const T*>(product.bias) + output, left);
   std::byte* const out = product.out + (row * product.out_stride);
