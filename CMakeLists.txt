@@ -43,6 +43,7 @@ add_library(octavo STATIC
   src/base/tensor.cpp
   src/formats/format.cpp
   src/ops/attention.cpp
+  src/ops/decoder.cpp
   src/ops/dense.cpp
   src/ops/indexer.cpp
   src/ops/mla.cpp

@@ -9,6 +9,7 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   buckets.cpp
   cache_layout.cpp
   call.cpp
+  decoder.cpp
   dense.cpp
   indexer.cpp
   linear.cpp

@@ -41,10 +41,9 @@ ArrayObject rowwise(Call& call, const ArrayObject& x, std::optional<DType> dtype
   return returned(out);
 }
 
-ArrayObject rms_norm(const ArrayObject& x, const OptionalArray& weight, float eps,
-                     bool unit_offset) {
+ArrayObject rms_norm(const ArrayObject& x, const ArrayObject& weight, float eps, bool unit_offset) {
   Call call("rms_norm");
-  const std::optional<View> weights = input_if_given(call, "weight", weight);
+  const View weights = call.input("weight", weight);
   const NormWeight kind = unit_offset ? NormWeight::kUnitOffset : NormWeight::kFactor;
   return rowwise(call, x, std::nullopt, [&](const View& rows, const MutableView& out) {
     detail::rms_norm(rows, weights, eps, kind, out);
@@ -76,7 +75,7 @@ A row's bits ignore the other rows, their number and the threads.
 ``weight`` is ``[out, in]`` in float32, bfloat16 or float16. It is read in place, and either
 of its strides may be 1. ``x`` is ``[rows, in]`` in the weight's dtype or float32, and ``bias``
 is ``[out]`` in the weight's dtype. The result has x's dtype; ``out`` may also be float32.)");
-  def(module, "_rms_norm", rms_norm, "x"_a, "weight"_a.none(), "eps"_a, nb::kw_only(),
+  def(module, "_rms_norm", rms_norm, "x"_a, "weight"_a, "eps"_a, nb::kw_only(),
       "unit_offset"_a = false,
       "RMSNorm of each row, rounded as Llama's, or with ``unit_offset`` as Gemma's.");
   def(module, "_activate", activate, "x"_a, "kind"_a, nb::kw_only(), "times"_a = nb::none(),

@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   bind_indexer(module, plans);
   bind_recurrent(module, plans);
   bind_linear(module);
+  bind_decoder(module);
   bind_cache_layout(module);
   bind_block_pool(module);
   bind_buckets(module);

@@ -20,6 +20,7 @@ void bind_mla(nb::module_& module, nb::class_<AnyPlan>& plans);
 void bind_indexer(nb::module_& module, nb::class_<AnyPlan>& plans);
 void bind_recurrent(nb::module_& module, nb::class_<AnyPlan>& plans);
 void bind_linear(nb::module_& module);
+void bind_decoder(nb::module_& module);
 void bind_cache_layout(nb::module_& module);
 void bind_block_pool(nb::module_& module);
 void bind_buckets(nb::module_& module);

@@ -659,7 +659,7 @@ def linear(x: octavo._types.Array, weight: octavo._types.Array, bias: octavo._ty
     is ``[out]`` in the weight's dtype. The result has x's dtype; ``out`` may also be float32.
     """
 
-def _rms_norm(x: octavo._types.Array, weight: octavo._types.Array | None, eps: float, *, unit_offset: bool = False) -> octavo._types.Array:
+def _rms_norm(x: octavo._types.Array, weight: octavo._types.Array, eps: float, *, unit_offset: bool = False) -> octavo._types.Array:
     """
     RMSNorm of each row, rounded as Llama's, or with ``unit_offset`` as Gemma's.
     """
@@ -671,6 +671,24 @@ def _activate(x: octavo._types.Array, kind: str, *, times: octavo._types.Array |
 
 def _log_softmax(x: octavo._types.Array) -> octavo._types.Array:
     """The log-softmax of each row, in float32."""
+
+class _Decoder:
+    """
+    A Llama-like model over weights that it borrows.
+
+    A projection is ``(weight, bias)`` and a norm ``(weight, eps)``. Add all layers before ``run``.
+    """
+
+    def __init__(self, norm: tuple[octavo._types.Array, float], head: tuple[octavo._types.Array, octavo._types.Array | None], unit_offset: bool) -> None: ...
+
+    def add_layer(self, *, attention_in: tuple[octavo._types.Array, float], q: tuple[octavo._types.Array, octavo._types.Array | None], k: tuple[octavo._types.Array, octavo._types.Array | None], v: tuple[octavo._types.Array, octavo._types.Array | None], q_norm: tuple[octavo._types.Array, float] | None, k_norm: tuple[octavo._types.Array, float] | None, scale: float, o: tuple[octavo._types.Array, octavo._types.Array | None], attention_out: tuple[octavo._types.Array, float] | None, mlp_in: tuple[octavo._types.Array, float], gate: tuple[octavo._types.Array, octavo._types.Array | None], up: tuple[octavo._types.Array, octavo._types.Array | None], activation: str, down: tuple[octavo._types.Array, octavo._types.Array | None], mlp_out: tuple[octavo._types.Array, float] | None) -> None: ...
+
+    def run(self, x: octavo._types.Array, kept: octavo._types.Array, layers: Sequence[tuple[Binding, octavo._types.Array, octavo._types.Array, octavo._types.Array, octavo._types.Array]]) -> octavo._types.Array:
+        """
+        Take the embeddings ``x`` through the model, and return the logits of the rows ``kept``.
+
+        Each of ``layers`` is ``(binding, k_cache, v_cache, cos, sin)``.
+        """
 
 class CacheLayout:
     """How a KV cache is cut into blocks, and which may hold live data."""

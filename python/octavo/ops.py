@@ -29,6 +29,7 @@ __all__ = [
     "causal_conv1d",
     "gated_delta_rule",
     "indexer_topk",
+    "linear",
     "mamba2_scan",
     "merge_states",
     "mla_attention",
@@ -407,3 +408,9 @@ def causal_conv1d(
     _bind_states(spec, x, state, scratch, query_lens, state_slots, has_state, save_slots).run(
         x, weight, state, bias=bias, out=out
     )
+
+
+@_op("out")
+def linear(x: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+    """As ``octavo.linear``."""
+    octavo.linear(x, weight, bias, out=out)

@@ -36,10 +36,13 @@ void linear(const View& x, const View& weight, const std::optional<View>& bias,
   const Check check("linear", x.device);
   check.rows("x", x, kFloatDTypes, {at_most("rows", kMaxTokens), at_most("in", kMaxFeatures)});
   const std::initializer_list<DType> own = {x.dtype};
-  detail::validate_weight(check, {"weight", weight}, {"bias", bias},
-                          x.dtype == DType::kFloat32 ? kFloatDTypes : own,
-                          at_most("out", kMaxFeatures), {"in", x.shape[1]});
-  if (bias) check.shape("bias", *bias, {{"out", weight.shape[0]}});
+  check.array("weight", weight, x.dtype == DType::kFloat32 ? kFloatDTypes : own,
+              {at_most("out", kMaxFeatures), {"in", x.shape[1]}});
+  if (!is_output_major(weight) && weight.strides[0] != 1 && weight.shape[0] > 1) {
+    check.fail("weight has strides [", weight.strides[0], ", ", weight.strides[1],
+               "], but one of them must be 1");
+  }
+  if (bias) check.rows("bias", *bias, {weight.dtype}, {{"out", weight.shape[0]}});
   check.rows("out", out, {x.dtype, DType::kFloat32},
              {{"rows", x.shape[0]}, {"out", weight.shape[0]}});
   check.output("out", out, {{"x", x}, {"weight", weight}, {"bias", bias}});
@@ -47,16 +50,11 @@ void linear(const View& x, const View& weight, const std::optional<View>& bias,
   backend_of(check).run(Context(check), Linear{x, {&part, 1}});
 }
 
-void detail::validate_weight(const Check& check, const NamedView& weight, const NamedView& bias,
-                             std::initializer_list<DType> dtypes, Dim outputs, Dim inputs) {
-  const View& view = weight.view;
-  check.array(weight.name, view, dtypes, {outputs, inputs});
-  if (!is_output_major(view) && view.strides[0] != 1 && view.shape[0] > 1) {
-    check.fail(weight.name, " has strides [", view.strides[0], ", ", view.strides[1],
-               "], but one of them must be 1");
-  }
-  if (bias.view.rank > 0)
-    check.rows(bias.name, bias.view, {view.dtype}, {{outputs.name, view.shape[0]}});
+void detail::validate_norm(const Check& check, const NamedView& weight, float eps, DType dtype,
+                           std::int64_t channels) {
+  check.rows(weight.name, weight.view, {dtype}, {{"channels", channels}});
+  if (!(std::isfinite(eps) && eps >= 0))
+    check.fail("the eps of ", weight.name, " is ", eps, ", but must be finite and at least 0");
 }
 
 Nonlinearity detail::nonlinearity_named(const Check& check, std::string_view name) {
@@ -69,14 +67,12 @@ Nonlinearity detail::nonlinearity_named(const Check& check, std::string_view nam
   check.fail("the activation is '", name, "', but must be one of ", names);
 }
 
-void detail::rms_norm(const View& x, const std::optional<View>& weight, float eps, NormWeight kind,
+void detail::rms_norm(const View& x, const View& weight, float eps, NormWeight kind,
                       const MutableView& out) {
   const Check check("rms_norm", x.device);
   validate_rowwise(check, x, out, x.dtype);
-  if (weight) check.rows("weight", *weight, {x.dtype}, {{"channels", x.shape[1]}});
+  validate_norm(check, {"weight", weight}, eps, x.dtype, x.shape[1]);
   check.output("out", out, {{"weight", weight}});
-  if (!(std::isfinite(eps) && eps >= 0))
-    check.fail("eps is ", eps, ", but must be finite and at least 0");
   backend_of(check).run(Context(check),
                         RmsNorm{with_head_axis(x), weight, eps, kind, with_head_axis(out)});
 }

@@ -11,13 +11,12 @@
 
 namespace octavo::detail {
 
-/// Checks that a weight is [outputs, inputs] with either stride 1, and that its bias fits it.
-void validate_weight(const Check& check, const NamedView& weight, const NamedView& bias,
-                     std::initializer_list<DType> dtypes, Dim outputs, Dim inputs);
+void validate_norm(const Check& check, const NamedView& weight, float eps, DType dtype,
+                   std::int64_t channels);
 
 Nonlinearity nonlinearity_named(const Check& check, std::string_view name);
 
-void rms_norm(const View& x, const std::optional<View>& weight, float eps, NormWeight kind,
+void rms_norm(const View& x, const View& weight, float eps, NormWeight kind,
               const MutableView& out);
 void activate(const View& x, std::string_view kind, const std::optional<View>& times,
               const MutableView& out);

@@ -101,7 +101,7 @@ struct Convolve {
 };
 
 using Operation = std::variant<Append, Attend, Merge, SelectKeys, CopySlots, Scan, Convolve, Linear,
-                               RmsNorm, Activate, LogSoftmax>;
+                               RmsNorm, Activate, Rotate, AddRows, CopyRows, LogSoftmax>;
 
 /// What a device lacks, it refuses by name before it writes.
 class Backend {

@@ -31,7 +31,7 @@ inline bool is_output_major(const View& weight) {
 /// `out = x / sqrt(mean(x^2) + eps) * weight`, over each head of x, [rows, heads, channels].
 struct RmsNorm {
   View x;
-  std::optional<View> weight;
+  View weight;
   float eps;
   NormWeight kind;
   MutableView out;  ///< It may be x.
@@ -43,6 +43,26 @@ struct Activate {
   Nonlinearity function;
   std::optional<View> times;
   MutableView out;  ///< It may be x.
+};
+
+/// `x = x cos + (-x[half:], x[:half]) sin`, with each product rounded to x's dtype.
+struct Rotate {
+  MutableView x;  ///< [rows, heads, channels]
+  View cos;       ///< [rows, channels]
+  View sin;
+};
+
+/// `to += from`.
+struct AddRows {
+  View from;
+  MutableView to;
+};
+
+/// `to = from[rows]`, or else `to = from`.
+struct CopyRows {
+  View from;
+  std::optional<View> rows;
+  MutableView to;
 };
 
 struct LogSoftmax {

@@ -170,7 +170,9 @@ TEST_P(Dense, RmsNormIsNearFloat64) {
     const Matrix x(dtype, 3, channels), weight(dtype, 1, channels);
     const Guarded plain(dtype, {3, channels}), llama(dtype, {3, channels}),
         gemma(dtype, {3, channels});
-    detail::rms_norm(x.view, {}, 0.01F, NormWeight::kFactor, plain.view);
+    Matrix ones(dtype, 1, channels);
+    for (int i = 0; i < channels; ++i) ones.set(0, i, 1);
+    detail::rms_norm(x.view, ones.first_row(), 0.01F, NormWeight::kFactor, plain.view);
     detail::rms_norm(x.view, weight.first_row(), 0.01F, NormWeight::kFactor, llama.view);
     detail::rms_norm(x.view, weight.first_row(), 0.01F, NormWeight::kUnitOffset, gemma.view);
     for (int row = 0; row < 3; ++row) {

@@ -1,4 +1,4 @@
-add_executable(octavo_fuzz main.cpp paged.cpp recurrent.cpp source.cpp)
+add_executable(octavo_fuzz linear.cpp main.cpp paged.cpp recurrent.cpp source.cpp)
 octavo_configure(octavo_fuzz)
 target_link_libraries(octavo_fuzz PRIVATE octavo OpenMP::OpenMP_CXX)
 target_link_options(octavo_fuzz PRIVATE -fsanitize=fuzzer)

@@ -24,7 +24,8 @@ struct Operation {
 Operation operations[] = {{"attention", attention}, {"mla", mla},
                           {"indexer", indexer},     {"append", append},
                           {"merge", merge},         {"gated_delta", gated_delta},
-                          {"mamba2", mamba2},       {"convolution", convolution}};
+                          {"mamba2", mamba2},       {"convolution", convolution},
+                          {"linear", linear}};
 
 // A run in which the checks refuse nearly all inputs has shown nothing about the kernels.
 void report() {
@@ -81,7 +82,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
   using octavo::fuzz::operations;
   octavo::fuzz::Source source({bytes, size});
   // Attention and MLA take the most metadata.
-  auto& operation = operations[source.pick({0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7})];
+  auto& operation = operations[source.pick({0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8})];
   ++operation.inputs;
   try {
     operation.computed += operation.call(source) ? 1 : 0;

@@ -17,6 +17,7 @@ bool merge(Source& source);
 bool gated_delta(Source& source);
 bool mamba2(Source& source);
 bool convolution(Source& source);
+bool linear(Source& source);
 
 /// What the batch of every layer has.
 struct Queries {

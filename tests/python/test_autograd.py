@@ -74,6 +74,11 @@ OPS = {
     "gated_delta_rule": lambda: planned(test_ops.gated_delta_rule, (2, 8), "state"),
     "mamba2_scan": lambda: planned(test_ops.mamba2_scan, (2, 8), "state"),
     "causal_conv1d": lambda: planned(test_ops.causal_conv1d, (6,), "state"),
+    "linear": lambda: (
+        ops.linear,
+        normals(x=(3, 8), weight=(5, 8), out=(3, 5), bias=(5,)),
+        ("out",),
+    ),
     "append_kv": append_kv,
     "append_mla": lambda: (
         ops.append_mla,

@@ -11,7 +11,15 @@ from octavo._bench.contenders import WrongResultError
 from octavo._bench.measure import measure
 from octavo._bench.pool import Pool
 from octavo._bench.report import report
-from octavo._bench.shapes import BindShape, IndexerShape, MlaShape, PoolShape, RecurrentShape, Shape
+from octavo._bench.shapes import (
+    BindShape,
+    IndexerShape,
+    LinearShape,
+    MlaShape,
+    PoolShape,
+    RecurrentShape,
+    Shape,
+)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +47,8 @@ def test_every_kind_of_case_is_measured():
         IndexerShape(4, 4096, 64),
         RecurrentShape(mamba2=False, batch=1, queries=3),
         RecurrentShape(mamba2=True, batch=2, queries=1),
+        LinearShape(3, inputs=40, outputs=50),
+        LinearShape(1, float32=True, inputs=40, outputs=50),
         PoolShape(1000),
         BindShape(Shape((1, 1), (40, 40), shared=32)),
     ]
@@ -46,6 +56,7 @@ def test_every_kind_of_case_is_measured():
     *kernels, pool, bind = report(measure(cases, 1, 16 << 20, iter)).results
     # MLA and the indexer: keys x heads x channels. A recurrent layer: tokens x state x products.
     multiply_adds = [1024 * 4 * (576 + 512), 4096 * 4 * 128, 3 * 524288 * 3, 2 * 1048576 * 2]
+    multiply_adds += [3 * 40 * 50, 40 * 50]
     assert [result.gigaflops for result in kernels] == [2 * count / 1e9 for count in multiply_adds]
     assert all(result.torch_variant for result in kernels)
     for result in (pool, bind):

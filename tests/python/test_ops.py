@@ -174,6 +174,13 @@ def test_batch_slots_refuses_a_token_that_has_no_slot(changes, message):
         ops.batch_slots(**pages() | {"block_size": 4, "tokens": TOKENS} | changes)
 
 
+def test_linear():
+    arguments = {"x": normal(3, 8), "weight": normal(8, 5).T, "bias": normal(5)}
+    out = torch.zeros(3, 5)
+    check("linear", arguments | {"out": out})
+    assert torch.equal(out, octavo.linear(**arguments))
+
+
 def test_merge_states():
     parts = {"outs": [*normal(2, 3, 4, 8).clone()], "lses": [*normal(2, 3, 4).clone()]}
     assert all(map(torch.equal, check("merge_states", parts), octavo.merge_states(**parts)))

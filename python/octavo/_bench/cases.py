@@ -8,6 +8,7 @@ from octavo._bench.shapes import (
     AnyShape,
     BindShape,
     IndexerShape,
+    LinearShape,
     MlaShape,
     PoolShape,
     RecurrentShape,
@@ -136,6 +137,12 @@ def _hybrid() -> Iterator[Case]:
     yield Case("pool of 10,000 blocks", PoolShape(10**4), comparisons=(other,))
 
 
+def _linear() -> Iterator[Case]:
+    for float32, (rows, target) in product((False, True), ((1, 1), (8, 1), (64, 0.9), (512, 0.9))):
+        name = f"linear b{rows}" + (", float32" if float32 else "")
+        yield Case(name, LinearShape(rows, float32), target)
+
+
 CASES = (
     *_decode(),
     *_shared_prefixes(),
@@ -144,5 +151,6 @@ CASES = (
     *_other_layers(),
     *_latent(),
     *_hybrid(),
+    *_linear(),
     Case("call at context 16", replace(even(1, 1, 16), from_dram=False), vs_torch=1),
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 import octavo
 from octavo import _core
-from octavo._bench import attention, block_pool, latent, recurrent, shapes
+from octavo._bench import attention, block_pool, latent, linear, recurrent, shapes
 from octavo._bench.cases import Case
 from octavo._bench.contenders import Call
 from octavo._bench.pool import Pool
@@ -30,6 +30,7 @@ _CONTENDERS: dict[
     shapes.MlaShape: (latent.octavo_mla, latent.torch_mla),
     shapes.IndexerShape: (latent.octavo_indexer, latent.torch_indexer),
     shapes.RecurrentShape: (recurrent.octavo_recurrent, recurrent.torch_recurrent),
+    shapes.LinearShape: (linear.octavo_linear, linear.torch_linear),
     shapes.PoolShape: (block_pool.octavo_pool, lambda *_: {}),
     shapes.BindShape: (attention.octavo_bind, lambda *_: {}),
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from octavo._bench.measure import Measurement, Timing
-from octavo._bench.shapes import RecurrentShape
+from octavo._bench.shapes import LinearShape, RecurrentShape
 
 # A kernel at this share of the roofline meets its targets, since it cannot get much faster.
 _AT_THE_LIMIT = 0.8
@@ -79,7 +79,7 @@ def _result(timing: Timing, limits: Measurement) -> Result:
     if result.vs_torch is None:
         return result
     bandwidth, peak = limits.bytes_per_second, limits.flops_per_second
-    if isinstance(shape, RecurrentShape):
+    if isinstance(shape, RecurrentShape) or (isinstance(shape, LinearShape) and shape.float32):
         peak = limits.float32_flops_per_second
     floor, bound_by = max((shape.bytes / bandwidth, "memory"), (shape.flops / peak, "compute"))
     of_roofline = Figure("of roofline", floor / timing.seconds, case.of_roofline)

@@ -158,6 +158,26 @@ class RecurrentShape:
 
 
 @dataclass(frozen=True)
+class LinearShape:
+    """`linear` in bfloat16 or float32, by default into the MLP of SmolLM2-360M."""
+
+    rows: int
+    float32: bool = False
+    inputs: int = 960
+    outputs: int = 2560
+
+    written_bytes = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.inputs * self.outputs * (4 if self.float32 else 2)
+
+    @property
+    def flops(self) -> int:
+        return self.rows * self.inputs * self.outputs * 2
+
+
+@dataclass(frozen=True)
 class PoolShape:
     """Two requests through a `BlockPool`. This has no roofline and no peer."""
 
@@ -178,4 +198,4 @@ class BindShape:
     flops = 0
 
 
-AnyShape = Shape | MlaShape | IndexerShape | RecurrentShape | PoolShape | BindShape
+AnyShape = Shape | MlaShape | IndexerShape | RecurrentShape | LinearShape | PoolShape | BindShape

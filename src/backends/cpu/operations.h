@@ -34,6 +34,9 @@ void run(const Context& context, const Convolve& operation);
 void run(const Context& context, const Linear& linear);
 void run(const Context& context, const RmsNorm& norm);
 void run(const Context& context, const Activate& activate);
+void run(const Context& context, const Rotate& rotate);
+void run(const Context& context, const AddRows& add);
+void run(const Context& context, const CopyRows& copy);
 void run(const Context& context, const LogSoftmax& softmax);
 
 }  // namespace octavo::cpu

@@ -1,5 +1,7 @@
 // The operations that take one row at a time.
 
+#include <algorithm>
+
 #include "backends/cpu/dispatch.h"
 #include "backends/cpu/operations.h"
 #include "base/access.h"
@@ -21,10 +23,9 @@ void for_each_row(const Context& context, const View& x, const auto& body) {
 }  // namespace
 
 void run(const Context& context, const RmsNorm& norm) {
-  const std::byte* weight = norm.weight ? address(*norm.weight, 0) : nullptr;
   for_each_row(context, norm.x, [&](const RowKernels& kernels, std::int64_t row, int channels) {
     for (std::int64_t head = 0; head < norm.x.shape[1]; ++head) {
-      kernels.rms_norm(address(norm.x, row, head), weight, norm.eps, norm.kind,
+      kernels.rms_norm(address(norm.x, row, head), address(norm.weight, 0), norm.eps, norm.kind,
                        address(norm.out, row, head), channels);
     }
   });
@@ -36,6 +37,29 @@ void run(const Context& context, const Activate& activate) {
                      activate.times ? address(*activate.times, row) : nullptr,
                      address(activate.out, row), channels);
   });
+}
+
+void run(const Context& context, const Rotate& rotate) {
+  for_each_row(context, rotate.x, [&](const RowKernels& kernels, std::int64_t row, int channels) {
+    for (std::int64_t head = 0; head < rotate.x.shape[1]; ++head) {
+      kernels.rotate(address(rotate.x, row, head), address(rotate.cos, row),
+                     address(rotate.sin, row), channels);
+    }
+  });
+}
+
+void run(const Context& context, const AddRows& add) {
+  for_each_row(context, add.to, [&](const RowKernels& kernels, std::int64_t row, int channels) {
+    kernels.add(address(add.from, row), address(add.to, row), channels);
+  });
+}
+
+void run(const Context& context, const CopyRows& copy) {
+  for_each_row(context, copy.to,
+               [&](const RowKernels& /*kernels*/, std::int64_t row, int channels) {
+                 std::copy_n(address(copy.from, copy.rows ? integer_at(*copy.rows, row) : row),
+                             channels * dtype_size(copy.to.dtype), address(copy.to, row));
+               });
 }
 
 void run(const Context& context, const LogSoftmax& softmax) {

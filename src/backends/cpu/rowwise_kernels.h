@@ -10,12 +10,14 @@
 
 namespace octavo::cpu {
 
-/// For one element type. `weight` and `times` may be null.
+/// For one element type. `times` may be null.
 struct RowKernels {
   void (*rms_norm)(const std::byte* x, const std::byte* weight, float eps, NormWeight kind,
                    std::byte* out, int count);
   void (*activate)(const std::byte* x, Nonlinearity function, const std::byte* times,
                    std::byte* out, int count);
+  void (*rotate)(std::byte* x, const std::byte* cos, const std::byte* sin, int count);
+  void (*add)(const std::byte* from, std::byte* to, int count);
   void (*log_softmax)(const std::byte* x, float* out, int count);
 };
 

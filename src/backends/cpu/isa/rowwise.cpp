@@ -55,12 +55,9 @@ template <class T>
   });
   const Vec scale = splat(1 / __builtin_sqrtf((squares / static_cast<float>(count)) + eps));
   for_each_vector(count, [&](int i, int left) {
-    Vec v = load_at<T>(x, i, left) * scale;
-    if (weight != nullptr) {
-      const Vec w = load_at<T>(weight, i, left);
-      v = kind == NormWeight::kFactor ? rounded<T>(v) * w : v * (splat(1) + w);
-    }
-    store_at<T>(v, out, i, left);
+    const Vec v = load_at<T>(x, i, left) * scale;
+    const Vec w = load_at<T>(weight, i, left);
+    store_at<T>(kind == NormWeight::kFactor ? rounded<T>(v) * w : v * (splat(1) + w), out, i, left);
   });
 }
 
@@ -95,6 +92,29 @@ void activate(const std::byte* x, Nonlinearity function, const std::byte* times,
 }
 
 template <class T>
+[[gnu::flatten]] void rotate(std::byte* x, const std::byte* cos, const std::byte* sin, int count) {
+  const int half = count / 2;
+  for_each_vector(half, [&](int i, int left) {
+    const auto put = [&](int at, Vec own, Vec other) {
+      store_at<T>(rounded<T>(own * load_at<T>(cos, at, left)) +
+                      rounded<T>(other * load_at<T>(sin, at, left)),
+                  x, at, left);
+    };
+    const Vec low = load_at<T>(x, i, left);
+    const Vec high = load_at<T>(x, half + i, left);
+    put(i, low, -high);
+    put(half + i, high, low);
+  });
+}
+
+template <class T>
+[[gnu::flatten]] void add(const std::byte* from, std::byte* to, int count) {
+  for_each_vector(count, [&](int i, int left) {
+    store_at<T>(load_at<T>(to, i, left) + load_at<T>(from, i, left), to, i, left);
+  });
+}
+
+template <class T>
 [[gnu::flatten]] void log_softmax(const std::byte* x, float* out, int count) {
   const auto logits = [&](int i, int left) {
     Vec v = load_at<T>(x, i, left);
@@ -116,6 +136,8 @@ template <class T>
 constexpr RowKernels kRowKernels = {
     .rms_norm = rms_norm<T>,
     .activate = activate<T>,
+    .rotate = rotate<T>,
+    .add = add<T>,
     .log_softmax = log_softmax<T>,
 };
 

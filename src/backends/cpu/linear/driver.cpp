@@ -86,10 +86,11 @@ Product product_of(const PackedRows& x, const Linear::Part& part, std::int64_t r
 void run(const Context& context, const Linear& linear) {
   const Workers workers(context);
   const LinearKernel& kernel = kernel_of(linear.x, linear.parts[0].weight);
-  PackedRows x(linear.x, kernel);
   // The parts' outputs are numbered one after another, in steps.
   std::int64_t steps = 0;
   for (const Linear::Part& part : linear.parts) steps += steps_of(part);
+  if (steps == 0) return;
+  PackedRows x(linear.x, kernel);
   const std::int64_t all_rows = linear.x.shape[0];
   const std::int64_t blocks = ceil_div<std::int64_t>(all_rows, kProductRows);
   for (std::int64_t block = 0; block < blocks; ++block) {

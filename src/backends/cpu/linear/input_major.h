@@ -94,7 +94,7 @@ void multiply_panel(const Product& product, int output, int outputs, bool copied
                 .inputs = at_most(product.inputs - input, depth),
                 .strips = strips,
                 .next = 0};
-    block.next = reinterpret_cast<std::uintptr_t>(block.weights) + (depth * block.stride);
+    block.next = reinterpret_cast<std::uintptr_t>(block.weights) + (block.inputs * block.stride);
     if (copied) {
       for (int i = 0; i < block.inputs; ++i)
         std::memcpy(copy[i], block.weights + (i * block.stride), outputs * sizeof(T));

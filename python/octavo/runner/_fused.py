@@ -1,0 +1,126 @@
+"""A Llama-like model's step in one call, with the bits that its modules give under `_invariant`.
+
+A step of a small model reads its weights in a few milliseconds, and leaves the processor's caches
+cold. Python would take as long again to call its modules one by one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from octavo import _core
+from octavo._kv_dtypes import PLAIN_KV_DTYPES
+from octavo.runner._layers import BoundLayer
+from octavo.runner._settings import Settings
+
+_LLAMAS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_GEMMAS = ("Gemma2ForCausalLM", "Gemma3ForCausalLM")
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+class _NotFusable(Exception):
+    """A module or a weight is not what its family was released with."""
+
+
+class FusedModel:
+    """Borrows a twin's weights. Its embedding and its rotary module still run as they are."""
+
+    def __init__(self, model: Any) -> None:
+        self._family = type(model).__name__.removesuffix("ForCausalLM")
+        self._is_gemma = type(model).__name__ in _GEMMAS
+        self._dtype, self._base = model.dtype, model.model
+        self._softcap = model.config.final_logit_softcapping if self._is_gemma else None
+        self._weight(self._base.embed_tokens.weight)
+        self._decoder = _core._Decoder(
+            self._norm(self._base.norm), self._projection(model.lm_head), self._is_gemma
+        )
+        count = model.config.num_hidden_layers
+        for layer in self._base.layers[:count]:
+            self._add(layer)
+        # For each layer, the last arguments of the rotary module. Gemma 3 has two rotations.
+        self._rotations: list[tuple[str, ...]] = [()] * count
+        if self._family == "Gemma3":
+            self._rotations = [(kind,) for kind in model.config.layer_types[:count]]
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, kept: Tensor, layers: Sequence[BoundLayer]
+    ) -> Tensor:
+        x = self._base.embed_tokens(tokens)
+        angles = {
+            rotation: [each[0] for each in self._base.rotary_emb(x, positions[None], *rotation)]
+            for rotation in set(self._rotations)
+        }
+        steps = [
+            (layer.binding, *layer.storage, *angles[rotation])
+            for layer, rotation in zip(layers, self._rotations, strict=True)
+        ]
+        logits: Tensor = self._decoder.run(x, kept, steps)
+        if self._softcap is not None:
+            logits = _core._activate(logits / self._softcap, "tanh") * self._softcap
+        return logits
+
+    def _add(self, layer: Any) -> None:
+        attention, mlp, norm, projection = layer.self_attn, layer.mlp, self._norm, self._projection
+        for module, kind in ((layer, "DecoderLayer"), (attention, "Attention"), (mlp, "MLP")):
+            _require(type(module).__name__ == self._family + kind)
+        _require(type(mlp.act_fn).__name__ in _ACTIVATIONS)
+        has_head_norms = self._family in ("Qwen3", "Gemma3")
+        # Gemma's post_attention_layernorm ends attention's branch, and Llama's starts the MLP's.
+        gemma, middle = self._is_gemma, norm(layer.post_attention_layernorm)
+        self._decoder.add_layer(
+            attention_in=norm(layer.input_layernorm),
+            q=projection(attention.q_proj),
+            k=projection(attention.k_proj),
+            v=projection(attention.v_proj),
+            q_norm=norm(attention.q_norm) if has_head_norms else None,
+            k_norm=norm(attention.k_norm) if has_head_norms else None,
+            scale=attention.scaling,
+            o=projection(attention.o_proj),
+            attention_out=middle if gemma else None,
+            mlp_in=norm(layer.pre_feedforward_layernorm) if gemma else middle,
+            gate=projection(mlp.gate_proj),
+            up=projection(mlp.up_proj),
+            activation=_ACTIVATIONS[type(mlp.act_fn).__name__],
+            down=projection(mlp.down_proj),
+            mlp_out=norm(layer.post_feedforward_layernorm) if gemma else None,
+        )
+
+    def _norm(self, module: Any) -> tuple[Tensor, float]:
+        _require(type(module).__name__ == f"{self._family}RMSNorm")
+        eps = module.eps if self._is_gemma else module.variance_epsilon
+        return self._weight(module.weight), eps
+
+    def _projection(self, module: Any) -> tuple[Tensor, Tensor | None]:
+        _require(type(module) is nn.Linear)
+        bias = module.bias
+        return self._weight(module.weight), None if bias is None else self._weight(bias)
+
+    def _weight(self, weight: Tensor) -> Tensor:
+        _require(weight.dtype == self._dtype and weight.stride(-1) == 1)
+        return weight.detach()
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _NotFusable
+
+
+def fuse(model: Any, settings: Settings) -> FusedModel | None:
+    """For a twin on the CPU that has no `obstacle`. None if its own modules must run."""
+    same_dtype = (
+        settings.kv_dtype not in PLAIN_KV_DTYPES or getattr(torch, settings.kv_dtype) == model.dtype
+    )
+    if type(model).__name__ not in _LLAMAS + _GEMMAS or not same_dtype:
+        return None
+    try:
+        return FusedModel(model)
+    except _NotFusable:
+        return None
