@@ -1,5 +1,6 @@
 #include "octavo/block_pool.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "cache/pool_access.h"
@@ -41,6 +42,19 @@ StateArrays state_step(BlockPool& pool, const IntegersObject& requests,
   return nb::make_tuple(numpy_copy<std::int32_t>(step.state_slots, {step.state_slots.size()}),
                         numpy_copy<bool>(step.has_state, {step.has_state.size()}),
                         numpy_copy<std::int32_t>(step.save_slots, {step.save_slots.size()}));
+}
+
+using Copies = std::vector<std::pair<std::int32_t, std::int32_t>>;
+
+std::optional<std::pair<Copies, Copies>> fork_request(BlockPool& pool, std::int64_t parent,
+                                                      std::int64_t child) {
+  const std::optional<ForkCopies> copies = pool.fork(parent, child);
+  if (!copies) return std::nullopt;
+  Copies pages;
+  Copies states;
+  for (const auto [from, to] : copies->pages) pages.emplace_back(from, to);
+  for (const auto [from, to] : copies->states) states.emplace_back(from, to);
+  return std::pair(pages, states);
 }
 
 }  // namespace
@@ -90,6 +104,10 @@ void bind_block_pool(nb::module_& module) {
       "Register a request with its prompt, and return how many of those tokens are cached.\n\n"
       "They are whole KV blocks, at most ``limit`` tokens, and never the last token.\n"
       "``salt`` names a tenant, an adapter or an image: other salts share no block.");
+  def(pools, "fork", fork_request, "parent"_a, "child"_a,
+      "Register ``child`` with the parent's committed tokens, sharing their full blocks.\n\n"
+      "Return ``(pages, states)``: the ``(source, destination)`` pairs to copy in every layer\n"
+      "before either request steps again. If the pool has no room, take nothing and return None.");
   def(pools, "reserve", &BlockPool::reserve, "request"_a, "n"_a,
       "Make room for ``n`` tokens after the committed ones, or take nothing and return False.");
   pools.def("state_step", state_step, "requests"_a, "query_lens"_a, "drafts"_a = nb::none(),

@@ -41,6 +41,16 @@ struct StateStep {
   std::vector<std::int32_t> save_slots;   ///< [tokens]
 };
 
+/// What the caller of `fork` must copy, in every layer, before the parent or the child steps again.
+struct ForkCopies {
+  struct Copy {
+    std::int32_t from;
+    std::int32_t to;
+  };
+  std::vector<Copy> pages;   ///< The pages with the tokens after the last full block.
+  std::vector<Copy> states;  ///< The slot of a hybrid's state, unless no token is committed.
+};
+
 /// A request is any integer of the caller's choice. A call that is refused changes nothing.
 /// One thread at a time may use a pool.
 ///
@@ -70,6 +80,13 @@ class BlockPool {
   /// @throws std::invalid_argument if the prompt is empty.
   std::int64_t admit(std::int64_t request, std::span<const std::int64_t> tokens,
                      std::optional<std::int64_t> limit = std::nullopt, Salt salt = std::nullopt);
+
+  /// Registers `child` with the parent's salt and committed tokens, with or without a prefix cache.
+  /// The two share the full blocks. The child gets its own last block, if that is partly filled,
+  /// and its own state slots.
+  /// @return Nothing if the pool lacks these; it then takes and evicts nothing.
+  /// @throws std::invalid_argument if the parent has a `state_step` that is not committed.
+  [[nodiscard]] std::optional<ForkCopies> fork(std::int64_t parent, std::int64_t child);
 
   /// Makes room for n tokens after the committed ones; the first call also takes the request's
   /// state slots. If the pool cannot do both, it returns false, and takes and evicts nothing.

@@ -40,6 +40,9 @@ struct Lease {
 struct BlockPool::Impl {
   [[nodiscard]] std::int64_t block_size() const { return layout.kv_block_size(); }
   [[nodiscard]] bool is_hybrid() const { return options.state_slots > 0; }
+  [[nodiscard]] std::int64_t working_slots() const {
+    return is_hybrid() ? 1 + options.speculate : 0;
+  }
   [[nodiscard]] std::int64_t snapshot_period() const {
     return options.prefix_cache ? block_size() : 0;
   }
@@ -63,6 +66,12 @@ struct BlockPool::Impl {
       check.fail("request ", request, " is not in the pool; admit it first");
     }
     return found->second;
+  }
+
+  void check_new(const Check& check, std::int64_t request) const {
+    if (leases.contains(request)) {
+      check.fail("request ", request, " is in the pool already; free it first");
+    }
   }
 
   // The nodes of the longest prefix that a request can resume from. The length of each such prefix
@@ -200,10 +209,9 @@ std::int64_t BlockPool::admit(std::int64_t request, Tokens tokens,
                               std::optional<std::int64_t> limit, Salt salt) {
   const Check check("admit");
   std::vector<NodeId> path = impl_->match(check, tokens, limit, salt);
-  const auto [entry, is_new] = impl_->leases.try_emplace(request);
-  if (!is_new) check.fail("request ", request, " is in the pool already; free it first");
+  impl_->check_new(check, request);
   cache::Store& store = impl_->store;
-  Lease& lease = entry->second;
+  Lease& lease = impl_->leases[request];
   lease.root = store.tree.insert_root(salt);
   lease.path = std::move(path);
   lease.committed = std::ssize(lease.path) * impl_->block_size();
@@ -217,13 +225,52 @@ std::int64_t BlockPool::admit(std::int64_t request, Tokens tokens,
   return lease.committed;
 }
 
+std::optional<ForkCopies> BlockPool::fork(std::int64_t parent, std::int64_t child) {
+  const Check check("fork");
+  const Lease& from = impl_->lease_of(check, parent);
+  impl_->check_new(check, child);
+  if (from.state.stepped() > 0) {
+    check.fail("request ", parent, " has a step that is not committed; commit it first");
+  }
+  const std::int64_t full = from.committed / impl_->block_size();
+  const std::int64_t tail = from.committed % impl_->block_size();
+  if ((tail > 0 && free_blocks() == 0) || impl_->working_slots() > free_state_slots()) {
+    return std::nullopt;
+  }
+
+  cache::Store& store = impl_->store;
+  Lease& to = impl_->leases[child] = {.blocks = {from.blocks.begin(), from.blocks.begin() + full},
+                                      .committed = from.committed,
+                                      .released = from.released,
+                                      .root = from.root,
+                                      .path = from.path,
+                                      .tail = from.tail,
+                                      .state = {}};
+  store.tree.retain(to.root);
+  for (const NodeId node : to.path) store.tree.retain(node);
+  for (const Id block : std::span(to.blocks).subspan(to.released)) store.blocks.hold(block);
+
+  ForkCopies copies;
+  if (tail > 0) to.blocks.push_back(store.take_block());
+  const auto split = static_cast<Id>(impl_->layout.split());
+  for (Id page = 0; page < ceil_div(tail, impl_->layout.kernel_block_size()); ++page) {
+    copies.pages.push_back(
+        {.from = (from.blocks[full] * split) + page, .to = (to.blocks[full] * split) + page});
+  }
+  to.state.take_working_slots(store, impl_->working_slots());
+  if (from.state.latest() != kNone) {
+    copies.states.push_back({.from = from.state.latest(), .to = to.state.any_slot()});
+    to.state.restart(store, to.state.any_slot());
+  }
+  return copies;
+}
+
 bool BlockPool::reserve(std::int64_t request, std::int64_t n) {
   const Check check("reserve");
   Lease& lease = impl_->lease_of(check, request);
   check.range("n", n, 0, kMaxKvLen - lease.committed);
   const std::int64_t needed = ceil_div(lease.committed + n, impl_->block_size());
-  const bool needs_slots = impl_->is_hybrid() && !lease.state.has_working_slots();
-  const std::int64_t slots = needs_slots ? 1 + impl_->options.speculate : 0;
+  const std::int64_t slots = lease.state.has_working_slots() ? 0 : impl_->working_slots();
   if (needed - std::ssize(lease.blocks) > free_blocks() || slots > free_state_slots()) return false;
   while (std::ssize(lease.blocks) < needed) lease.blocks.push_back(impl_->store.take_block());
   lease.state.take_working_slots(impl_->store, slots);

@@ -9,10 +9,10 @@ void StateLease::take_working_slots(Store& store, std::int64_t count) {
   while (std::ssize(working_) < count) working_.push_back(store.take_state());
 }
 
-void StateLease::restart(Store& store, Id snapshot) {
-  if (snapshot != kNone) store.states.hold(snapshot);
+void StateLease::restart(Store& store, Id slot) {
+  if (slot != kNone) store.states.hold(slot);
   if (start_ != kNone) store.states.drop(start_);
-  start_ = snapshot;
+  start_ = slot;
   for (const Snapshot& unused : snapshots_) store.states.drop(unused.slot);
   snapshots_.clear();
   stepped_ = drafts_ = 0;

@@ -10,8 +10,8 @@
 namespace octavo::cache {
 
 /// A request writes only its 1 + speculate working slots, and extra slots that a step takes for
-/// snapshots. A snapshot is the state at the end of a block, kept for the prefix cache. No state is
-/// ever copied: a commit makes the slot of the last accepted token the next step's start, and a
+/// snapshots. A snapshot is the state at the end of a block, kept for the prefix cache. No step
+/// copies a state: a commit makes the slot of the last accepted token the next step's start, and a
 /// working slot that holds a snapshot goes to the cache in exchange for a free slot.
 class StateLease {
  public:
@@ -27,8 +27,8 @@ class StateLease {
   /// `count` slots must be available.
   void take_working_slots(Store& store, std::int64_t count);
 
-  /// Abandons any step, and starts the next from a cached snapshot, or from nothing.
-  void restart(Store& store, Id snapshot);
+  /// Abandons any step, and starts the next from the state in `slot`, or from nothing if kNone.
+  void restart(Store& store, Id slot);
 
   /// Fills in a step's `save_slots`, which must be all kNone on entry. With a nonzero `period`, it
   /// also saves a snapshot at each multiple of `period` tokens, while slots are available.

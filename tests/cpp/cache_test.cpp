@@ -28,6 +28,23 @@ TEST(BlockPool, AHybridResumesFromASnapshotInsideAStep) {
   EXPECT_EQ(pool.table(Integers{0, 1}).pages, (Ids{0, 1, 2, 3, 0, 1, 4, 5}));
 }
 
+TEST(BlockPool, AForkSharesFullBlocksAndCopiesTheTailAndTheState) {
+  BlockPool pool(CacheLayout(3, 4, 2), {.state_slots = 3});
+  const Integers prompt{1, 2, 3, 4, 5};
+  EXPECT_EQ(pool.admit(0, prompt), 0);
+  ASSERT_TRUE(pool.reserve(0, 5));
+  pool.state_step(Integers{0}, Integers{5});
+  pool.commit(0, prompt);
+
+  const ForkCopies copies = pool.fork(0, 1).value_or(ForkCopies{});
+  ASSERT_EQ(copies.pages.size(), 1U);
+  ASSERT_EQ(copies.states.size(), 1U);
+  EXPECT_EQ((Ids{copies.pages[0].from, copies.pages[0].to}), (Ids{2, 4}));
+  EXPECT_EQ((Ids{copies.states[0].from, copies.states[0].to}), (Ids{0, 1}));
+  EXPECT_EQ(pool.table(Integers{0, 1}).pages, (Ids{0, 1, 2, 3, 0, 1, 4, 5}));
+  EXPECT_FALSE(pool.fork(0, 2).has_value());
+}
+
 // The width of long double differs between architectures.
 TEST(Buckets, ExactPowersAreNotRoundedUp) {
   EXPECT_EQ(Buckets::exponential(128, 128, 4096, 6).sizes(),

@@ -54,6 +54,8 @@ def test_a_request_from_start_to_end(pool):
     ("call", "message"),
     [
         (lambda p: p.admit(1, [1]), "request 1 is in the pool already"),
+        (lambda p: p.fork(1, 1), "request 1 is in the pool already"),
+        (lambda p: p.fork(2, 3), "request 2 is not in the pool"),
         (lambda p: p.admit(2, []), "the number of tokens is 0"),
         (lambda p: p.release_before(1, 1), "n is 1, but must be from 0 to 0"),
         (lambda p: p.reserve(2, 1), "request 2 is not in the pool"),
@@ -249,6 +251,7 @@ def test_state_slots_run_out_for_new_requests_only():
         (lambda p: p.state_step([0], [2], [2]), r"drafts\[0\] is 2, but must be from 0 to 1"),
         (lambda p: p.state_step([0, 1], [8, 1]), "request 1 has a step that is not committed"),
         (lambda p: p.state_step([1], [2], [2]), r"drafts\[0\] is 2, but must be from 0 to 1"),
+        (lambda p: p.fork(1, 2), "request 1 has a step that is not committed"),
         (lambda p: p.commit(0, [1]), "is 1, but must be from 0 to 0"),
         (lambda p: p.commit(1, [1]), "is 1, but must be from 2 to 3"),
     ],
@@ -301,6 +304,22 @@ class Engine:
         if fits:
             self.running.add(request)
         return fits
+
+    def fork(self, parent, child):
+        text, blocks = self.texts[parent], self.pool.free_blocks
+        slots, tail = 1 + self.speculate if self.slots else 0, len(text) % 4
+        fits = (tail > 0) <= blocks and slots <= self.pool.free_state_slots
+        copies = self.pool.fork(parent, child)
+        assert (copies is not None) == fits
+        assert self.pool.free_blocks == blocks - (fits and tail > 0)
+        self.seen.update(forks=fits)
+        if fits:
+            pages, states = copies
+            assert len(pages) == -(-tail // 2)
+            self.kv |= {(to, i): self.kv.get((page, i)) for page, to in pages for i in (0, 1)}
+            self.states |= {to: self.states[slot] for slot, to in states}
+            self.texts[child] = text
+            self.running.add(child)
 
     def forward(self, new, drafts):
         """Do what the kernels do, and refuse what they refuse."""
@@ -377,7 +396,9 @@ class Engine:
     def run(self, actions, truncating):
         for _ in range(actions):
             request, action = self.rng.randrange(5), self.rng.random()
-            if request not in self.texts:
+            if request not in self.texts and self.texts and action < 0.3:
+                self.fork(self.rng.choice(list(self.texts)), request)
+            elif request not in self.texts:
                 start = self.rng.choice(self.history[-20:])[:24]
                 prompt = start + self.tokens(self.rng.randint(1, 6))
                 self.admit(request, prompt, self.rng.choice((None, self.rng.randrange(20))))
@@ -412,7 +433,7 @@ KINDS = [
 @pytest.mark.parametrize("options", KINDS, ids=str)
 def test_every_request_reads_its_own_tokens_in_a_crowded_pool(options, collide):
     seen = Engine(collide, 12, collide, prefix_cache=True, **options).run(500, truncating=0.15)
-    assert min(seen["hits"], seen["misses"], seen["refusals"]) > 0
+    assert min(seen["hits"], seen["misses"], seen["refusals"], seen["forks"]) > 0
 
 
 @pytest.mark.parametrize("options", KINDS, ids=str)
@@ -422,9 +443,21 @@ def test_a_roomy_pool_finds_every_committed_prefix(options):
     assert seen["hits"] > 0 == seen["misses"]
 
 
-def test_states_roll_back_without_a_prefix_cache():
-    seen = Engine(3, 16, False, state_slots=9, speculate=2).run(500, truncating=0.15)
-    assert seen["refusals"] > 0 == seen["hits"]
+@pytest.mark.parametrize("options", KINDS, ids=str)
+def test_requests_fork_and_roll_back_without_a_prefix_cache(options):
+    seen = Engine(3, 10, False, **options).run(500, truncating=0.15)
+    assert min(seen["refusals"], seen["forks"]) > 0 == seen["hits"]
+
+
+def test_a_fork_keeps_its_parents_salt():
+    pool = cached_pool(4)
+    pool.admit(0, range(6), salt="tenant")
+    assert pool.reserve(0, 6)
+    pool.commit(0, range(6))
+    assert pool.fork(0, 1) == ([(1, 2)], [])
+    pool.free(0)
+    pool.commit(1, [6, 7])
+    assert [pool.lookup(range(9), salt=salt) for salt in ("tenant", None)] == [8, 0]
 
 
 SALTS = [None, "", b"", "1", b"1", 1, 2**80, "tenant", "tenant\0", "\ud800"]

@@ -18,10 +18,11 @@ class Pool(RuleBasedStateMachine):
         options=st.sampled_from(KINDS),
         blocks=st.integers(1, 16),
         collide=st.booleans(),
+        prefix_cache=st.sampled_from([True, True, False]),
         seed=st.integers(0, 99),
     )
-    def start(self, options, blocks, collide, seed):
-        self.engine = Engine(seed, blocks, collide, prefix_cache=True, **options)
+    def start(self, options, blocks, collide, prefix_cache, seed):
+        self.engine = Engine(seed, blocks, collide, prefix_cache=prefix_cache, **options)
         self.count = 0
 
     def some_request(self, data):
@@ -36,8 +37,14 @@ class Pool(RuleBasedStateMachine):
 
     @has_requests
     @rule(data=st.data(), ending=tokens)
-    def fork(self, data, ending):
+    def extend(self, data, ending):
         self.admit(self.engine.texts[self.some_request(data)] + ending)
+
+    @has_requests
+    @rule(data=st.data())
+    def fork(self, data):
+        self.count += 1
+        self.engine.fork(self.some_request(data), self.count)
 
     @rule(data=st.data(), ending=tokens)
     def come_back(self, data, ending):
