@@ -11,6 +11,7 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   call.cpp
   decoder.cpp
   dense.cpp
+  fingerprint.cpp
   indexer.cpp
   linear.cpp
   merge.cpp

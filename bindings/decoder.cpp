@@ -66,8 +66,9 @@ class OwnedDecoder {
     steps.reserve(layers.size());
     for (const auto& [binding, k_cache, v_cache, cos, sin] : layers) {
       if (binding == nullptr) call.check.fail<TypeError>("a binding is None");
-      steps.push_back({&binding->used_in(call), call.output("k_cache", k_cache),
-                       call.output("v_cache", v_cache), call.input("cos", cos),
+      const DType stored = binding->plan.spec().cache_dtype();
+      steps.push_back({&binding->used_in(call), call.output("k_cache", k_cache, stored),
+                       call.output("v_cache", v_cache, stored), call.input("cos", cos),
                        call.input("sin", sin)});
     }
     const View embeddings = call.input("x", x);

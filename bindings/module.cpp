@@ -27,5 +27,6 @@ NB_MODULE(_core, module) {
   bind_cache_layout(module);
   bind_block_pool(module);
   bind_buckets(module);
+  bind_fingerprint(module);
   bind_runtime(module);
 }

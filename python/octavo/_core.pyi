@@ -785,6 +785,14 @@ class BlockPool:
         ``salt`` names a tenant, an adapter or an image: other salts share no block.
         """
 
+    def fork(self, parent: int, child: int) -> tuple[list[tuple[int, int]], list[tuple[int, int]]] | None:
+        """
+        Register ``child`` with the parent's committed tokens, sharing their full blocks.
+
+        Return ``(pages, states)``: the ``(source, destination)`` pairs to copy in every layer
+        before either request steps again. If the pool has no room, take nothing and return None.
+        """
+
     def reserve(self, request: int, n: int) -> bool:
         """
         Make room for ``n`` tokens after the committed ones, or take nothing and return False.
@@ -905,6 +913,19 @@ class BucketGrid:
     def __iter__(self) -> Iterator[tuple[int, ...]]: ...
 
     def __repr__(self) -> str: ...
+
+class _Memory:
+    def __init__(self, arrays: list[Any]) -> None: ...
+
+    def checksum(self, most_bytes: int | None = None) -> int:
+        """
+        Hash the arrays, or an evenly spread sample of ``most_bytes`` from each.
+        """
+
+def _hash_identities(containers: list[Any]) -> int:
+    """
+    Hash the addresses of the objects that these dicts, lists and sets hold.
+    """
 
 def set_num_threads(n: int) -> None:
     """

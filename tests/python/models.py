@@ -117,6 +117,21 @@ def eager_logits(model, prompt, new):
     return model(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
 
 
+def eager_logprobs(model, sequence):
+    logits = eager_logits(model, sequence[:1], sequence[1:])
+    return logits.log_softmax(1)[range(len(logits)), sequence[1:]].tolist()
+
+
+def rollout(runner, prompts, count, **options):
+    """Each prompt's new tokens, and their log-probs."""
+    samples, logprobs = [[] for _ in prompts], [[] for _ in prompts]
+    for update in runner.stream(prompts, count, logprobs=True, **options):
+        assert len(update.logprobs) == len(update.tokens)
+        samples[update.index] += update.tokens
+        logprobs[update.index] += update.logprobs
+    return samples, logprobs
+
+
 def check_against_eager(model, prompts, outputs, logits):
     for request, (prompt, new) in enumerate(zip(prompts, outputs, strict=True)):
         expected = eager_logits(model, prompt, new)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import octavo
 import test_ops
-from models import eager_logits, needs_gpu, random_prompts, tiny_model
+from models import eager_logits, eager_logprobs, needs_gpu, random_prompts, rollout, tiny_model
 from octavo import ops
 from octavo._graphs import Recorder, SynchronizesError
 from octavo.distributed import context_parallel, gather_heads, key_shard
@@ -88,6 +88,19 @@ def test_graphs_change_no_token(model_type, kv_dtype):
         for graphs in (True, False)
     ]
     assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen3_5_text"])
+def test_forked_samples_have_the_logprobs_of_score_and_of_eager_code(model_type):
+    model = tiny_model(model_type).half()
+    runner, prompts = Runner(copy.deepcopy(model).to(GPU), max_seqs=4), [PROMPTS[1]] * 3
+    samples, logprobs = rollout(runner, prompts, 8, temperature=1, top_p=0.9, seed=0)
+    assert runner.stats["cached_tokens"] == 2 * len(PROMPTS[1])
+    scores = runner.score([PROMPTS[1] + sample for sample in samples])
+    for sample, drawn, scored in zip(samples, logprobs, scores, strict=True):
+        expected = eager_logprobs(model.float(), PROMPTS[1] + sample)[-8:]
+        assert drawn == pytest.approx(expected, abs=0.1)
+        assert scored[-8:] == pytest.approx(expected, abs=0.1)
 
 
 def test_a_model_accepts_its_own_drafts():

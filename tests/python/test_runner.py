@@ -16,6 +16,7 @@ import octavo
 from models import VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._drafts import PromptLookup
+from octavo.runner._invariant import InvariantFunctions, replace_forwards
 from octavo.runner._sampling import Sampler
 from octavo.runner._scheduler import Chunk, Request
 from octavo.runner._support import MODEL_TYPES
@@ -158,6 +159,13 @@ def test_window_layers_give_their_pages_back(logits):
     check_against_eager(model, PROMPTS[1:4], runner.generate(PROMPTS[1:4], 40), logits)
 
 
+def check_with_the_same_projections(model, *run):
+    """A key that differed in its last bit could round to another value of a narrow cache."""
+    replace_forwards(model)
+    with InvariantFunctions(pytest.fail):
+        check_against_eager(model, *run)
+
+
 @pytest.mark.parametrize(
     ("kv_dtype", "stored"),
     [
@@ -178,7 +186,7 @@ def test_a_narrow_cache_equals_eager_attention_on_rounded_values(
         return eager(module, q, stored(k).float(), stored(v).float(), *args, **kwargs)
 
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", rounded)
-    check_against_eager(model, PROMPTS, outputs, logits)
+    check_with_the_same_projections(model, PROMPTS, outputs, logits)
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32"])
@@ -193,7 +201,7 @@ def test_the_fp8_record_equals_eager_attention_on_rounded_latents(model_type, lo
         return expand(*value.float().split([32, 8], -1))
 
     attention.expand_kv = rounded
-    check_against_eager(model, PROMPTS, outputs, logits)
+    check_with_the_same_projections(model, PROMPTS, outputs, logits)
 
 
 def test_what_a_latent_cache_cannot_do_is_refused():
@@ -327,6 +335,25 @@ def test_sampling_follows_the_distribution(temperature, top_p, expected):
     assert [counts[token] / 2000 for token in range(3)] == pytest.approx(expected, abs=0.03)
 
 
+def test_top_p_keeps_the_first_of_equal_logits():
+    sampler, row = Sampler(1, 1, 0.3, seed=0), torch.tensor([-40.0, 0, 0, 0, 0, 0])
+    assert set(sampler.pick({(0, position): row for position in range(50)}).values()) == {1, 2}
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.5}])
+def test_a_logit_of_nan_is_an_error_unless_it_follows_a_rejected_draft(options):
+    model = tiny_model("llama", num_hidden_layers=1)
+    prompt, draft = [1, 2, 3], tiny_model("llama", num_hidden_layers=1)
+    expected = Runner(model).generate([prompt], 4, seed=0, **options)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[0] = torch.nan
+        draft.lm_head.weight.zero_()  # It always drafts token 0.
+    runner = Runner(model, speculate=2, draft_model=draft)
+    assert runner.generate([prompt], 4, seed=0, **options) == expected
+    with pytest.raises(ValueError, match=r"the model gave a logit of nan for prompts\[1\]"):
+        runner.generate([prompt, [0]], 1, **options)
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "error", "message"),
     [
@@ -343,6 +370,7 @@ def test_sampling_follows_the_distribution(temperature, top_p, expected):
         ([1], {"top_p": 0}, ValueError, "top_p is 0"),
         ([1], {"top_p": "0.9"}, TypeError, "top_p is '0.9', but must be a number"),
         ([1], {"seed": 1.5}, TypeError, "seed is 1.5, but must be an integer"),
+        ([1], {"logprobs": 1}, TypeError, "logprobs is 1, but must be True or False"),
         ([1], {"stop_tokens": 2, "max_new_tokens": 0}, TypeError, "stop_tokens is 2"),
     ],
 )
@@ -351,21 +379,12 @@ def test_bad_requests_are_refused_up_front(llama, prompt, options, error, messag
         Runner(llama, layout=octavo.CacheLayout(4, 16)).stream([[1], prompt], **options)
 
 
-LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1] * 12,
-    "long_factor": [2] * 12,
-    "factor": 2.0,
-}
-
-
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
         ("bloom", {}, "model type 'bloom' is not supported"),
         ("gpt2", {"add_cross_attention": True}, "gpt2 model uses cross-attention"),
         ("llama", {"is_causal": False}, "llama model uses bidirectional attention"),
-        ("llama", {"rope_parameters": LONGROPE}, "llama model uses longrope"),
         ("bamba", {"attn_layer_indices": None}, "bamba model uses recurrent layers alone"),
         ("llama", {"head_dim": 12}, "head_dim is 12"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "uses bidirectional attention"),

@@ -1,15 +1,18 @@
 """Nothing that a runner keeps is stale after its model has changed."""
 
+import gc
 import random
+import weakref
 from functools import partial
 
 import pytest
 import torch
 import torch._inductor
 
+import octavo
 from models import check_against_eager, random_prompts, tiny_model
 from octavo.runner import Runner
-from octavo.runner._fingerprint import Structure, checksum
+from octavo.runner._fingerprint import Structure, Watch, checksum
 
 [PROMPT] = random_prompts(49)
 
@@ -214,8 +217,11 @@ def test_without_a_prefix_cache_no_checksum_is_taken(monkeypatch, logits):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
-def test_the_checksum_sees_every_bit_and_every_position(dtype, monkeypatch):
-    monkeypatch.setattr("octavo.runner._fingerprint._CPU_CHUNK_WORDS", 8)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_the_checksum_sees_every_bit_and_every_position(dtype, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr("octavo.runner._fingerprint._GPU_CHUNK_WORDS", 8)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     memory = torch.arange(1, 47).to(dtype)
     module = torch.nn.Module()
     module.register_buffer("aligned", memory[:24].view(4, 6).T)
@@ -231,3 +237,40 @@ def test_the_checksum_sees_every_bit_and_every_position(dtype, monkeypatch):
         seen.append(checksum(structure))
     assert len(set(map(tuple, seen))) == len(seen)
     assert checksum(structure) == seen[-1]
+
+
+def test_the_checksum_of_a_large_tensor_sees_each_part_and_ignores_the_threads():
+    module = torch.nn.Module()
+    module.register_buffer("parts", torch.zeros(3, 2**20, dtype=torch.uint8))
+    structure = Structure(module)
+    seen = [checksum(structure)]
+    for part in module.parts:
+        for place in (0, -1):
+            part[place] = 1
+            seen.append(checksum(structure))
+            part[place] = 0
+    assert len(set(map(tuple, seen))) == len(seen)
+    octavo.set_num_threads(1)
+    assert checksum(structure) == seen[0]
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_watch_of_a_stream_sees_each_change(change, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    model = adapted_model()
+    watch = Watch(model)
+    model.train().eval()
+    assert not watch.sees_change()
+    CHANGES[change](model)
+    assert watch.sees_change()
+
+
+def test_an_idle_runner_keeps_no_replaced_weight_alive():
+    model = adapted_model()
+    runner, old = Runner(model), weakref.ref(weight(model))
+    list(runner.stream([PROMPT], 2))
+    attention(model).k_proj = torch.nn.Linear(64, 48)
+    gc.collect()
+    assert old() is None

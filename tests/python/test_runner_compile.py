@@ -77,11 +77,12 @@ def test_every_model_is_traced_and_cut_into_pieces(model_type, traced_pieces, lo
 
 
 @pytest.mark.slow
-def test_pieces_that_are_alike_are_compiled_once_for_each_bucket(traced_pieces, logits):
+def test_pieces_that_are_alike_are_compiled_once_for_each_bucket(traced_pieces, logits, caplog):
     model = tiny_model("llama", num_hidden_layers=3)
     runner = Runner(model, buckets=[1, 12], compile=True)
     check_against_eager(model, PROMPTS[1:2], runner.generate(PROMPTS[1:2], 3), logits)
     assert len(traced_pieces) == 2 * 3  # Before, between and after attention.
+    assert caplog.text.count("equal bits are not promised for LlamaForCausalLM: compiled") == 1
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from octavo.runner import Runner
 
 FOLDER = str(Path(octavo.runner.__file__).parent)
 START, *ENDS = random_prompts(17, 1, 20, 30)
-PROMPTS = [START + end for end in ENDS]
+PROMPTS = [START + end for end in (*ENDS, ENDS[0])]
 
 
 def traced(call, interrupt_at=None):
@@ -51,7 +51,7 @@ def traced(call, interrupt_at=None):
     ],
 )
 def test_later_calls_give_the_right_tokens(model_type, drafts, files, count, monkeypatch):
-    """The interrupted call finds a changed weight, grows the cache, and has a prefix hit."""
+    """The interrupted call finds a changed weight, grows the cache, has a prefix hit, and forks."""
     monkeypatch.setattr("octavo.runner._sizing._KEPT_TOKENS", 16)
     model = tiny_model(model_type)
     expected = Runner(model).generate(PROMPTS, 2)
@@ -79,7 +79,7 @@ def test_later_calls_give_the_right_tokens(model_type, drafts, files, count, mon
         assert runner.generate(PROMPTS, 2) == expected, line
 
 
-@pytest.mark.parametrize("method", ["admit", "free"])
+@pytest.mark.parametrize("method", ["admit", "fork", "free"])
 def test_an_interrupt_between_the_updates_of_two_pools(method, monkeypatch):
     model, real, calls = tiny_model("gemma2"), getattr(octavo.BlockPool, method), []
 

@@ -14,10 +14,14 @@ from octavo.runner import Runner
 
 def scaled_model(kind, model_type="llama", **changes):
     rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        factors = {"short_factor": [1] * 12, "long_factor": [3] * 12}
+        rope |= factors | {"original_max_position_embeddings": 32}
     if model_type == "gemma3_text":
         plain = {"rope_type": "default", "rope_theta": 1e4}
         rope = {"full_attention": rope, "sliding_attention": plain}
-    return tiny_model(model_type, max_position_embeddings=32, rope_parameters=rope, **changes)
+    context = 128 if kind == "longrope" else 32
+    return tiny_model(model_type, max_position_embeddings=context, rope_parameters=rope, **changes)
 
 
 def check_against_generate(model, prompts, outputs, logits):
@@ -50,17 +54,19 @@ def test_a_context_that_includes_its_yarn_factor_is_not_stretched_again():
 
 
 @pytest.mark.parametrize(
-    "model_type",
+    ("kind", "model_type"),
     [
-        "llama",
+        ("dynamic", "llama"),
+        ("longrope", "llama"),
+        pytest.param("longrope", "gemma3_text", marks=pytest.mark.slow),
         *(
-            pytest.param(name, marks=pytest.mark.slow)
+            pytest.param("dynamic", name, marks=pytest.mark.slow)
             for name in ("gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "bamba")
         ),
     ],
 )
-def test_dynamic_rope_ignores_batch_mates_earlier_calls_and_preemption(model_type, logits):
-    model = scaled_model("dynamic", model_type)
+def test_dynamic_rope_ignores_batch_mates_earlier_calls_and_preemption(kind, model_type, logits):
+    model = scaled_model(kind, model_type)
     prompts = [TEXT[:28], TEXT[:60], TEXT[:44], TEXT[:60]]
     layout = octavo.CacheLayout(23, 4)
     runner = Runner(model, speculate=2, draft_model=model, layout=layout, buckets=[8, 24])
@@ -69,8 +75,8 @@ def test_dynamic_rope_ignores_batch_mates_earlier_calls_and_preemption(model_typ
     check_against_generate(model, prompts, outputs, logits)
     if model_type == "llama":
         assert runner.stats["preemptions"] > 0
-    assert runner.generate(prompts[3:], 12) == outputs[3:]
-    assert runner.stats["cached_tokens"] == 56
+    assert runner.generate(prompts[2:3], 12) == outputs[2:3]
+    assert runner.stats["cached_tokens"] == 40
 
 
 def test_the_model_and_its_runner_share_no_rope_state(logits):
@@ -79,6 +85,21 @@ def test_the_model_and_its_runner_share_no_rope_state(logits):
     before = model(torch.tensor([TEXT])).logits
     check_against_generate(fresh, [TEXT[:9]], Runner(model).generate([TEXT[:9]], 2), logits)
     assert torch.equal(model(torch.tensor([TEXT])).logits, before)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_past_the_original_context_equal_bits_are_not_promised(kind, caplog):
+    model = scaled_model(kind)
+    runner, frequencies = Runner(model), model.model.rotary_emb.inv_freq.clone()
+    runner.generate([TEXT[:30]], 3)
+    assert caplog.messages == []
+    runner.generate([TEXT[:30]], 4)
+    runner.score([TEXT[:40]])
+    assert caplog.messages == [
+        "equal bits are not promised for LlamaForCausalLM: "
+        "its RoPE depends on a prompt's length past 32 tokens"
+    ]
+    assert torch.equal(model.model.rotary_emb.inv_freq, frequencies)
 
 
 def test_a_runner_adds_no_hook_to_a_model_that_collects_hidden_states():

@@ -1,6 +1,7 @@
 """A model's cache. Layers with the same window share a pool and a table."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 import octavo
-from octavo.runner._device import Graphs, free_memory
+from octavo.runner._device import Graphs, free_memory, upload
 from octavo.runner._families import list_layers
 from octavo.runner._layers import BoundLayer, Layer, Storage
-from octavo.runner._rope import dynamic_ropes
+from octavo.runner._rope import dynamic_ropes, original_context
 from octavo.runner._settings import Settings
 from octavo.runner._sizing import STATES, Pool, Sizing, base_layout, pool_of
 
@@ -37,8 +38,8 @@ class KvCache:
     ) -> None:
         self._name = type(model).__name__
         # The prompt length past which dynamic RoPE changes its frequencies; None without it.
-        self._rope_limit = min((r.original_max_seq_len for r in dynamic_ropes(model)), default=None)
-        if self._rope_limit is not None and settings.captures:
+        self.rope_limit = min(map(original_context, dynamic_ropes(model)), default=None)
+        if self.rope_limit is not None and settings.captures:
             _log.warning("%s runs without CUDA graphs, because its RoPE is dynamic", self._name)
             settings = replace(settings, graphs=False)
         self.settings = settings
@@ -98,7 +99,7 @@ class KvCache:
 
     def _salt(self, prompt_length: int) -> int | None:
         """With dynamic RoPE, a long prompt's keys depend on its length as well as its tokens."""
-        is_scaled = self._rope_limit is not None and prompt_length > self._rope_limit
+        is_scaled = self.rope_limit is not None and prompt_length > self.rope_limit
         return prompt_length if is_scaled else None
 
     def _set_sizes(self, sizes: dict[Pool, int]) -> None:
@@ -155,13 +156,15 @@ class KvCache:
         self._plans, self._longest = plans, longest
         self.graphs = Graphs(self._name, settings.device) if settings.captures else None
 
-    def admit(self, request: int, tokens: list[int], prompt_length: int = 0) -> int | None:
+    def admit(
+        self, request: int, tokens: list[int], prompt_length: int = 0, limit: int | None = None
+    ) -> int | None:
         """Return how many tokens are cached, or None if the rest of the prefill has no room.
 
         A prefill that ran out of room halfway would be preempted, and its work lost.
         """
         salt, pools = self._salt(prompt_length), list(self.pools.values())
-        hit = octavo.BlockPool.lookup_all(pools, tokens, salt=salt)
+        hit = octavo.BlockPool.lookup_all(pools, tokens, limit, salt)
         self.intact = False
         for pool in pools:
             pool.admit(request, tokens, hit, salt=salt)
@@ -175,6 +178,38 @@ class KvCache:
                 self.free(request)
                 return None
         return hit
+
+    @torch.inference_mode()
+    def fork(self, parent: int, children: Sequence[int]) -> int:
+        """Give the first children the parent's tokens, and return for how many there was room."""
+        self.intact = False
+        copies: dict[Pool, list[tuple[int, int]]] = defaultdict(list)
+        count = 0
+        while count < len(children) and self._fork_pools(parent, children[count], copies):
+            count += 1
+        for pool in filter(copies.get, copies):
+            [ids] = upload([np.array(copies[pool], np.int64)], self.settings)
+            sources, destinations = ids.unbind(1)
+            for layer, storage in zip(self._layers, self._storage, strict=True):
+                for tensor in storage if pool_of(layer) == pool else ():
+                    tensor[destinations] = tensor[sources]
+        self.intact = True
+        return count
+
+    def _fork_pools(
+        self, parent: int, child: int, copies: dict[Pool, list[tuple[int, int]]]
+    ) -> bool:
+        """Fork in all pools and add to their `copies`, or fork in none."""
+        forks = {w: own for w, pool in self.pools.items() if (own := pool.fork(parent, child))}
+        if len(forks) < len(self.pools):
+            for window in forks:
+                self.pools[window].free(child)
+            return False
+        self._admitted.add(child)
+        for window, (pages, states) in forks.items():
+            copies[window] += pages
+            copies[STATES] += states
+        return True
 
     def reserve(self, request: int, count: int) -> bool:
         return all(pool.reserve(request, count) for pool in self.pools.values())

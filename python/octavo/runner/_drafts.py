@@ -1,6 +1,6 @@
 """Guesses at each request's next tokens. A wrong guess costs time, and changes no result."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Protocol
@@ -63,9 +63,38 @@ class DraftModel:
             self._commit(request)
         for request in self._committed.keys() - set(running):
             self._drop(request)
+        self._share_prompts([c.request for c in chunks if c.draft_room > 0])
         waiting = deque(c for c in chunks if c.draft_room > 0 and self._admit(c.request))
         while waiting:
             self._step(waiting)
+
+    def _share_prompts(self, requests: list[Request]) -> None:
+        """Of new requests with one prompt, prefill the first and fork the others from it."""
+        groups = defaultdict(list)
+        for request in requests:
+            if request not in self._committed and len(request.tokens) > request.prompt_length:
+                groups[tuple(request.tokens[: request.prompt_length])].append(request)
+        for first, *others in groups.values():
+            if others and self._admit(first) and self._prefill(first):
+                count = self._cache.fork(first.index, [other.index for other in others])
+                self._committed |= dict.fromkeys(others[:count], first.prompt_length)
+
+    def _prefill(self, request: Request) -> bool:
+        """Compute the prompt, and return whether the cache then ends where the prompt does."""
+        while (start := self._committed[request]) < request.prompt_length:
+            end = min(start + self._cache.settings.max_tokens, request.prompt_length)
+            if not self._cache.reserve(request.index, end - start):
+                return False
+            self._pending[request] = request.tokens[start:end]
+            self._forward([Chunk(request, start, self._pending[request])])
+            self._commit(request)
+        return start == request.prompt_length
+
+    def _forward(self, chunks: list[Chunk]) -> Sequence[torch.Tensor]:
+        for chunk in chunks:
+            # An id that the draft model lacks is read as 0, which can only spoil a guess.
+            chunk.tokens = [t if t < self._model.vocabulary else 0 for t in chunk.tokens]
+        return self._model.forward(chunks)
 
     def _step(self, waiting: deque[Chunk]) -> None:
         """For each chunk, compute the tokens that the draft model lacks, or one more draft."""
@@ -80,15 +109,13 @@ class DraftModel:
             tokens = own.tokens + own.drafts
             if self._cache.reserve(request.index, len(pending) + len(tokens)):
                 self._pending[request] = pending + tokens
-                # An id that the draft model lacks is read as 0, which can only spoil a guess.
-                own.tokens = [t if t < self._model.vocabulary else 0 for t in own.tokens]
                 pairs.append((chunk, own))
                 budget -= len(tokens)
             elif not pending:
                 self._drop(request)
         if not pairs:
             return
-        logits = torch.cat([*self._model.forward([own for _, own in pairs])])
+        logits = torch.cat([*self._forward([own for _, own in pairs])])
         guesses = iter(logits[:, : self._vocabulary].argmax(1).tolist())
         for chunk, own in pairs:
             if own.sampled:

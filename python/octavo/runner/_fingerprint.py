@@ -4,11 +4,11 @@ torch's version counters are not enough: fused optimizers, ``.data``, numpy view
 all write weights without advancing them.
 """
 
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,14 +16,15 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
+from octavo import _core
+
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 # Attributes with no effect on the runner's logits. Of those that every module has, a forward pass
 # in eval mode reads only these five.
 _READ = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _IGNORED = frozenset(vars(torch.nn.Module()).keys() - _READ | {"generation_config"})
 
-# A checksum reads this many words at once: what fits a CPU's cache, or outlasts a GPU's launch.
-_CPU_CHUNK_WORDS = 2**18
+# On a GPU, a checksum reads this many words at once, which outlasts a launch.
 _GPU_CHUNK_WORDS = 2**23
 # About this many words are read before each step of a stream, in equal shares from the tensors.
 _SAMPLED_WORDS = 2**17
@@ -48,6 +49,7 @@ class Structure:
         self._add(model)
         self._add(torch_module._global_forward_hooks)
         self._add(torch_module._global_forward_pre_hooks)
+        self._containers = None
 
     def matches(self, other: "Structure | None") -> bool:
         return other is not None and self._facts == other._facts
@@ -55,13 +57,17 @@ class Structure:
     def tensors(self) -> list[Tensor]:
         return [tensor for reference in self._tensors if (tensor := reference()) is not None]
 
-    def words(self) -> Iterable[list[Tensor]]:
-        """The memory of each tensor as flat integers, in one list for each device."""
-        by_device = defaultdict(list)
+    def memory(self) -> tuple[_core._Memory, list[list[Tensor]]]:
+        """The tensors' memory on the CPU, and as flat integers in one list for each GPU."""
+        on_cpu, by_gpu = [], defaultdict(list)
         for tensor in self.tensors():
-            if tensor.numel() and not tensor.is_meta:
-                by_device[tensor.device].append(_words(tensor))
-        return by_device.values()
+            if not tensor.numel() or tensor.is_meta:
+                continue
+            if tensor.is_cpu:
+                on_cpu.append(_bytes(tensor))
+            else:
+                by_gpu[tensor.device].append(_words(tensor))
+        return _core._Memory(on_cpu), list(by_gpu.values())
 
     def _add(self, value: Any) -> None:
         facts, container = self._facts, value
@@ -102,7 +108,7 @@ class Structure:
         storage = weakref.ref(tensor.untyped_storage())
         self._facts += storage, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         self._tensors.append(weakref.ref(tensor))
-        self.versions.append(_version(tensor))
+        self.versions.append(0 if tensor.is_inference() else tensor._version)
 
     def _is_repeat(self, value: object) -> bool:
         count = len(self._visited)
@@ -112,28 +118,27 @@ class Structure:
 
 
 def checksum(structure: Structure) -> list[int]:
-    """A hash of every bit of every tensor. The sums come back from a GPU in one transfer.
+    """A hash of every bit of every tensor."""
+    on_cpu, on_gpus = structure.memory()
+    return [on_cpu.checksum(), *chain.from_iterable(map(_gpu_checksum, on_gpus))]
 
-    Each chunk is hashed as the sum, modulo 2**64, of its 32-bit words times random 64-bit keys.
+
+def _gpu_checksum(tensors: list[Tensor]) -> list[int]:
+    """A hash for each chunk: the sum, modulo 2**64, of its 32-bit words times random 64-bit keys.
+
     Whatever changes or moves in a chunk, its sum stays the same with a chance of at most 2**-32.
+    The sums come back in one transfer.
     """
-    sums: list[int] = []
-    for tensors in structure.words():
-        device = tensors[0].device
-        on_cpu = device.type == "cpu"
-        size = min(_CPU_CHUNK_WORDS if on_cpu else _GPU_CHUNK_WORDS, max(map(len, tensors)))
-        keys = torch.empty(size, dtype=torch.int64, device=device)
-        keys.random_(-(2**63), None, generator=torch.Generator(device).manual_seed(0))
-        scratch = torch.empty_like(keys)
-        hashes = []
-        for chunk in (chunk for words in tensors for chunk in torch.split(words, size)):
-            wide, own_keys = scratch[: len(chunk)], keys[: len(chunk)]
-            if on_cpu:
-                hashes.append(wide.copy_(chunk).dot(own_keys))
-            else:  # CUDA has no dot product of integers.
-                hashes.append(torch.mul(chunk, own_keys, out=wide).sum())
-        sums += torch.stack(hashes).tolist()
-    return sums
+    device, size = tensors[0].device, min(_GPU_CHUNK_WORDS, max(map(len, tensors)))
+    keys = torch.empty(size, dtype=torch.int64, device=device)
+    keys.random_(-(2**63), None, generator=torch.Generator(device).manual_seed(0))
+    scratch = torch.empty_like(keys)
+    hashes = [  # CUDA has no dot product of integers.
+        torch.mul(chunk, keys[: len(chunk)], out=scratch[: len(chunk)]).sum()
+        for words in tensors
+        for chunk in torch.split(words, size)
+    ]
+    return torch.stack(hashes).tolist()
 
 
 class Watch:
@@ -144,48 +149,52 @@ class Watch:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._structure = self._walk()
-        self._tensors = self._structure.tensors()
+        self.structure = self._walk()
+        self._tensors = self.structure.tensors()
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._states = self._tensor_states()
-        share = max(_SAMPLED_WORDS // len(self._tensors), 1)
+        self._share = max(_SAMPLED_WORDS // len(self._tensors), 1)
+        self._on_cpu, on_gpus = self.structure.memory()
         # An odd stride does not stay in the same few columns of a matrix.
-        self._views = [
-            [words[:: len(words) // share | 1] for words in tensors]
-            for tensors in self._structure.words()
-        ]
-        self._samples = [torch.cat(views) for views in self._views]
+        self._views = [[x[:: len(x) // self._share | 1] for x in words] for words in on_gpus]
+        self._cpu_sample = self._on_cpu.checksum(4 * self._share)
+        self._gpu_samples = [torch.cat(views) for views in self._views]
 
     def sees_change(self) -> bool:
         # A walk takes milliseconds, so it runs only if some container holds other objects now.
-        sizes, items = self._contents()
-        same_items = sizes == self._sizes and all(map(operator.is_, items, self._items))
-        if not same_items and not self._walk().matches(self._structure):
+        same_items = _core._hash_identities(self._containers) == self._identities
+        if not same_items and not self._walk().matches(self.structure):
             return True
-        if self._tensor_states() != self._states:
-            return True
-        return not all(map(torch.equal, map(torch.cat, self._views), self._samples))
+        return (
+            self._tensor_states() != self._states  # First, since the samples' memory may be gone.
+            or self._on_cpu.checksum(4 * self._share) != self._cpu_sample
+            or not all(map(torch.equal, map(torch.cat, self._views), self._gpu_samples))
+        )
 
     def _walk(self) -> Structure:
-        containers: list[Any] = []
-        structure = Structure(self._model, containers)
-        self._containers = [x.values() if isinstance(x, dict) else x for x in containers]
-        self._sizes, self._items = self._contents()
+        self._containers: list[Any] = []
+        structure = Structure(self._model, self._containers)
+        self._identities = _core._hash_identities(self._containers)
+        # While the items are alive, no new object can have the address of one.
+        self._items = [list(x.values() if isinstance(x, dict) else x) for x in self._containers]
         return structure
 
-    def _contents(self) -> tuple[list[int], list[Any]]:
-        return list(map(len, self._containers)), list(chain.from_iterable(self._containers))
+    def _tensor_states(self) -> list[Any]:
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.stride, self._tensors),
+            *map(attrgetter("_version"), self._counted),
+        ]
 
-    def _tensor_states(self) -> list[tuple[Any, ...]]:
-        return [(x.data_ptr(), x.stride(), _version(x)) for x in self._tensors]
 
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _bytes(tensor: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last."""
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided([span], [1]).view(torch.uint8)
 
 
 def _words(tensor: Tensor) -> Tensor:
-    """The memory from a tensor's first element to its last, as int32 if aligned, or as bytes."""
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided([span], [1]).view(torch.uint8)
+    """The same as int32, if it is aligned."""
+    memory = _bytes(tensor)
     aligned = len(memory) % 4 == 0 and memory.storage_offset() % 4 == 0
     return memory.view(torch.int32) if aligned else memory

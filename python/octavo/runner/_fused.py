@@ -58,7 +58,7 @@ class FusedModel:
             rotation: [each[0] for each in self._base.rotary_emb(x, positions[None], *rotation)]
             for rotation in set(self._rotations)
         }
-        steps = [
+        steps: list[Any] = [
             (layer.binding, *layer.storage, *angles[rotation])
             for layer, rotation in zip(layers, self._rotations, strict=True)
         ]

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -195,8 +195,7 @@ def _split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
     return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-@dataclass(frozen=True)
-class BoundLayer:
+class BoundLayer(NamedTuple):
     """One layer in one step."""
 
     layer: Layer

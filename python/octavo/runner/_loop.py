@@ -1,17 +1,17 @@
 """The loop that joins the scheduler, the drafter, the model and the sampler."""
 
 import operator
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 import torch
 
 from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
 from octavo.runner._resident import Loan, Resident
-from octavo.runner._sampling import Place, Sampler
-from octavo.runner._scheduler import Chunk, Request, Scheduler
+from octavo.runner._sampling import NO_TOKEN, Place, Sampler, log_probs
+from octavo.runner._scheduler import Chunk, Request, Scheduler, group_equal
 from octavo.runner._stream import Update
 
 STATS = (
@@ -27,9 +27,19 @@ STATS = (
     "acceptance_rate",
 )
 
-
+# The sampler takes this many rows at a time, which bounds its memory for many equal prompts.
+_MOST_SAMPLED_ROWS = 256
 # What `Call.run` yields first. No caller sees it.
 _STARTED = Update(-1, 0, (), finished=False)
+
+
+@dataclass
+class _Picks:
+    """One step's rows of logits, and what was picked from each."""
+
+    logits: dict[Place, torch.Tensor]
+    tokens: dict[Place, int] = field(default_factory=dict)
+    logprobs: dict[Place, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -39,6 +49,7 @@ class Call:
     requests: list[Request]
     sampler: Sampler
     stops: set[int]
+    logprobs: bool
     stats: dict[str, float]
     watched: bool  # Whether the caller's code runs between steps, and so may change a model.
     cancelled: set[int] = field(default_factory=set)
@@ -75,68 +86,72 @@ class Call:
     def _until_changed(
         self, requests: list[Request], loans: list[Loan], again: bool
     ) -> Iterator[Update]:
-        model, stats = loans[0].model, self.stats
+        model = loans[0].model
         drafter: Drafter = PromptLookup()
         if loans[1:]:
             drafter = DraftModel(loans[1].model, model.vocabulary)
-        scheduler = Scheduler(requests, model.cache, self.cancelled)
-        stats["kv_blocks"] = max(layout.kv_blocks for layout in model.cache.layouts.values())
-        stats["state_slots"] = model.cache.state_slots
-        before = dict(stats)
+        scheduler = Scheduler(group_equal(requests), model.cache, self.stats, self.cancelled)
+        watches = [loan.watch for loan in loans if loan.watch]
         while chunks := scheduler.next_step():
-            if not again and any(loan.watch and loan.watch.sees_change() for loan in loans):
+            if not again and any(watch.sees_change() for watch in watches):
                 return
             drafter.propose(chunks, scheduler.running)
-            pick = _picker(chunks, model.forward(chunks), self.sampler, model.cache.settings.on_gpu)
-            stats.update(
-                steps=stats["steps"] + 1,
-                preemptions=before["preemptions"] + scheduler.preemptions,
-                cached_tokens=before["cached_tokens"] + scheduler.cached_tokens,
-                padded_tokens=before["padded_tokens"] + model.padded_tokens,
-                replayed_steps=before["replayed_steps"] + model.replayed_steps,
-            )
-            updates = [self._advance(chunk, pick, scheduler) for chunk in chunks]
+            picks = self._sample(chunks, model.forward(chunks, self.stats))
+            updates = [each for chunk in chunks for each in self._advance(chunk, picks, scheduler)]
             # A prefill that is computed again is not reported until it gives a token. Otherwise a
             # caller who changes the model after every update would restart it for ever.
             again = again and not any(update.tokens for update in updates)
             if not again:
                 yield from updates
 
-    def _advance(self, chunk: Chunk, pick: Callable[[Place], int], scheduler: Scheduler) -> Update:
+    def _sample(self, chunks: list[Chunk], results: Sequence[torch.Tensor]) -> _Picks:
+        """Followers draw their first tokens from the logits of the request that they follow."""
+        rows = {
+            (request.index, position): row
+            for chunk, logits in zip(chunks, results, strict=True)
+            for position, row in enumerate(logits.unbind(), chunk.end)
+            for request in (chunk.request, *chunk.request.followers)
+        }
+        picks, unsampled = _Picks(rows), iter(rows.items())
+        while part := dict(islice(unsampled, _MOST_SAMPLED_ROWS)):
+            picks.tokens |= self.sampler.pick(part)
+            if self.logprobs:
+                tokens = [max(picks.tokens[place], 0) for place in part]
+                values = log_probs(torch.stack(list(part.values())), tokens)
+                picks.logprobs.update(zip(part, values, strict=True))
+        return picks
+
+    def _advance(self, chunk: Chunk, picks: _Picks, scheduler: Scheduler) -> list[Update]:
         request, stats = chunk.request, self.stats
-        new = _verify(chunk, pick, self.stops)
-        accepted = sum(map(operator.eq, new, chunk.drafts))
+        followers = request.followers if chunk.sampled else []
+        updates = [self._extend(each, chunk, picks) for each in (request, *followers)]
+        accepted = sum(map(operator.eq, updates[0].tokens, chunk.drafts))
         stats["drafted"] += len(chunk.drafts)
         stats["accepted"] += accepted
         stats["acceptance_rate"] = stats["accepted"] / max(stats["drafted"], 1)
-        request.tokens += new
-        request.stopped = not self.stops.isdisjoint(new)
         scheduler.commit(request, chunk.end + accepted)
+        if followers:
+            scheduler.fork(request)
         if request.finished:
             scheduler.finish(request)
-        prefilled = min(chunk.end, request.prompt_length)
-        return Update(request.index, prefilled, tuple(new), request.finished)
+        return updates
 
-
-def _picker(
-    chunks: list[Chunk], results: Sequence[torch.Tensor], sampler: Sampler, together: bool
-) -> Callable[[Place], int]:
-    """A GPU samples all rows together. The CPU skips the rows after a rejected draft."""
-    rows = {
-        (chunk.request.index, position): row
-        for chunk, logits in zip(chunks, results, strict=True)
-        for position, row in enumerate(logits, chunk.end)
-    }
-    if together:
-        return sampler.pick(rows).__getitem__
-    return lambda place: sampler.pick({place: rows[place]})[place]
-
-
-def _verify(chunk: Chunk, pick: Callable[[Place], int], stops: set[int]) -> list[int]:
-    """Pick tokens as plain decoding would, up to the first that differs from its draft."""
-    new: list[int] = []
-    for draft in [*chunk.drafts, None][: chunk.sampled]:
-        new.append(pick((chunk.request.index, chunk.end + len(new))))
-        if new[-1] != draft or new[-1] in stops:
-            break
-    return new
+    def _extend(self, request: Request, chunk: Chunk, picks: _Picks) -> Update:
+        """Take tokens as plain decoding would, up to the first that differs from its draft."""
+        places: list[Place] = []
+        for draft in [*chunk.drafts, None] if chunk.end == len(request.tokens) else ():
+            places.append(place := (request.index, len(request.tokens)))
+            if (token := picks.tokens[place]) == NO_TOKEN:
+                logit = float(picks.logits[place].max())
+                raise ValueError(f"the model gave a logit of {logit} for prompts[{request.index}]")
+            request.tokens.append(token)
+            request.stopped = token in self.stops
+            if token != draft or request.stopped:
+                break
+        return Update(
+            request.index,
+            min(chunk.end, request.prompt_length),
+            tuple(picks.tokens[place] for place in places),
+            request.finished,
+            tuple(picks.logprobs[place] for place in places) if self.logprobs else (),
+        )

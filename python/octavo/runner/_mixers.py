@@ -68,6 +68,11 @@ def _index_inputs(self: Any, x: Tensor, q_latent: Tensor, angles: Angles) -> lis
     ]
 
 
+def _by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, heads, n] times [heads, n, m]."""
+    return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
+
+
 def _latent_attention(
     self: Any,
     hidden_states: Tensor,
@@ -93,14 +98,14 @@ def _latent_attention(
     def per_head() -> Any:
         return self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
 
-    q = torch.cat([torch.einsum("thn,hnl->thl", q_nope, per_head()[:, :nope]), q_rope], -1)
+    q = torch.cat([_by_head(q_nope, per_head()[:, :nope]), q_rope], -1)
     kv = torch.cat([self.kv_a_layernorm(latent), k_rope], -1)
     indices = prev_topk_indices
     if getattr(self, "indexer", None) is not None:
         inputs = _index_inputs(self.indexer, x, q_latent, position_embeddings)
         indices = octavo_layers.popleft()(*inputs)
     out = octavo_layers.popleft()(q, kv, indices, self.scaling).to(x.dtype)
-    out = self.o_proj(torch.einsum("thl,hvl->thv", out, per_head()[:, nope:]).flatten(1))[None]
+    out = self.o_proj(_by_head(out, per_head()[:, nope:].mT).flatten(1))[None]
     # GLM's layers hand their indices on, to those that have no indexer.
     return (out, None, indices) if self.config.model_type == "glm_moe_dsa" else (out, None)
 

@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -13,6 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from octavo.runner._cache import KvCache
 from octavo.runner._device import upload
+from octavo.runner._fused import fuse
+from octavo.runner._invariant import InvariantFunctions, Warn, obstacle, replace_forwards
 from octavo.runner._layers import BoundLayer
 from octavo.runner._mixers import FORWARDS, IMPLEMENTATION
 from octavo.runner._rope import RopePerRequest, dynamic_ropes
@@ -53,27 +56,44 @@ def twin(model: PreTrainedModel) -> Any:
 
 
 class PagedModel:
-    """Runs a model on a cache. A `decoder` that is given replaces the model's own."""
+    """Runs a model on a cache. A `decoder` that is given replaces the model's own.
+
+    On the CPU, `warn` is told of whatever may make a row's bits depend on its step.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, cache: KvCache, decoder: torch.nn.Module | None = None
+        self,
+        model: PreTrainedModel,
+        cache: KvCache,
+        decoder: torch.nn.Module | None = None,
+        warn: Warn = lambda _: None,
     ) -> None:
         self.cache = cache
-        self.padded_tokens = self.replayed_steps = 0
         self.vocabulary: int = model.config.get_text_config().vocab_size
         self._model = twin(model)
         self._ropes = []
         for module in dynamic_ropes(self._model):
             module.forward = RopePerRequest(module)
             self._ropes.append(module.forward)
+        self._forward: Callable[..., torch.Tensor] = self._stock_forward
+        self._functions: AbstractContextManager[Any] = nullcontext()
         if decoder is not None:
             setattr(self._model, model.base_model_prefix, decoder)
+        elif not cache.settings.on_gpu:
+            replace_forwards(self._model)
+            self._functions = InvariantFunctions(warn)
+            if reason := obstacle(model):
+                warn(reason)
+            else:
+                self._forward = fuse(self._model, cache.settings) or self._forward
 
     @torch.inference_mode()
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[torch.Tensor]:
+    def forward(
+        self, chunks: Sequence[Chunk], stats: dict[str, float] | None = None
+    ) -> Sequence[torch.Tensor]:
         """Run the chunks as one flat batch, and return the logits of each one's `sampled` rows.
 
-        The next step may overwrite them.
+        The next step may overwrite them. Padding and replays are counted in `stats`.
         """
         tokens: list[int] = []
         positions: list[int] = []
@@ -91,27 +111,29 @@ class PagedModel:
         settings = self.cache.settings
         size = settings.padded(len(tokens))
         padding = [0] * (size - len(tokens))
-        self.padded_tokens += len(padding)
         for rope in self._ropes:
             rope.lengths = [
                 max(chunk.request.prompt_length, position + 1)
                 for chunk, end in zip(chunks, kv_lens, strict=True)
                 for position in range(chunk.start, end)
             ] + padding
-        graphs = self.cache.graphs if size <= MAX_GRAPH_TOKENS else None
-        rows = min(size, settings.max_seqs * (1 + settings.speculate)) if graphs else len(kept)
-        packed = tokens + padding + positions + padding + kept + [0] * (rows - len(kept))
-        inputs, *metadata = upload([np.array(packed, np.int64), *step], settings.device)
+        # A graph gives logits for as many rows as generation can need, but `score` may need more.
+        rows = min(size, settings.max_seqs * (1 + settings.speculate))
+        graphs = self.cache.graphs if size <= MAX_GRAPH_TOKENS and len(kept) <= rows else None
+        unused = [0] * (rows - len(kept) if graphs else 0)
+        packed = np.array(tokens + padding + positions + padding + kept + unused, np.int64)
+        inputs, *metadata = upload([packed, *step], settings)
 
         if graphs and graphs.lacks(size):
             idle = self.cache.bind([torch.zeros_like(x) for x in metadata])
             graphs.capture(size, inputs, partial(self._run, size, idle))
         layers = self.cache.bind(metadata)
         logits = graphs.replay(size, inputs) if graphs else None
+        if stats is not None:
+            stats["padded_tokens"] += len(padding)
+            stats["replayed_steps"] += logits is not None
         if logits is None:
             logits = self._run(size, layers, inputs)
-        else:
-            self.replayed_steps += 1
         if settings.on_gpu:  # A check waits for the GPU, but so does the sampler right after it.
             for binding in {bound.layer: bound.binding for bound in layers}.values():
                 binding.check()
@@ -120,8 +142,17 @@ class PagedModel:
     def _run(self, size: int, layers: Sequence[BoundLayer], inputs: torch.Tensor) -> torch.Tensor:
         """`inputs` has `size` tokens, their positions, and then the rows to give logits for."""
         tokens, positions, kept = inputs.tensor_split([size, 2 * size])
+        return self._forward(tokens, positions, kept, layers)
+
+    def _stock_forward(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        kept: torch.Tensor,
+        layers: Sequence[BoundLayer],
+    ) -> torch.Tensor:
         calls = deque(layers)
-        with torch.autocast(inputs.device.type, enabled=False):
+        with torch.autocast(tokens.device.type, enabled=False), self._functions:
             logits: torch.Tensor = self._model(
                 input_ids=tokens[None],
                 position_ids=positions[None],

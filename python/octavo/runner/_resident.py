@@ -1,5 +1,6 @@
 """What a runner keeps of a model from one call to the next: its cache and its compiled code."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from octavo.runner._fingerprint import Structure, Watch, checksum
 from octavo.runner._model import PagedModel, twin
 from octavo.runner._settings import Settings
 from octavo.runner._support import check_compilable, check_device, check_model
+
+_log = logging.getLogger("octavo.runner")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Resident:
         self.model, self._settings, self._role = model, settings, role
         self._idle: list[_Kept] = []  # At most one.
         self._compiled: tuple[torch.nn.Module, Structure] | None = None
+        # Equal bits are promised on the CPU alone, and a draft model's decide no token.
+        self._may_warn = role == "model" and not settings.on_gpu
         self._decoder()
 
     def __reduce__(self) -> tuple[type["Resident"], tuple[PreTrainedModel, Settings, str]]:
@@ -59,7 +64,8 @@ class Resident:
         The cache is out of `_idle` while it is in use. If an interrupt leaves it half updated, it
         is never put back.
         """
-        idle, structure = self._idle, Structure(self.model)
+        watch = Watch(self.model) if watched else None
+        idle, structure = self._idle, watch.structure if watch else Structure(self.model)
         contents = self._checksum(structure)
         cache = self._take(idle, structure, contents)
         if cache is None:
@@ -69,8 +75,9 @@ class Resident:
         cache = cache or KvCache(self.model, lengths, self._settings, prompts)
         try:
             cache.make_room(lengths, prompts)
-            watch = Watch(self.model) if watched else None
-            yield Loan(PagedModel(self.model, cache, decoder), watch)
+            if cache.rope_limit is not None and max(lengths) > cache.rope_limit:
+                self._warn(f"its RoPE depends on a prompt's length past {cache.rope_limit} tokens")
+            yield Loan(PagedModel(self.model, cache, decoder, self._warn), watch)
         finally:
             if cache.intact and (self._settings.prefix_cache or self._settings.captures):
                 cache.free_all()
@@ -78,6 +85,13 @@ class Resident:
                 if watched and self._checksum(structure) != contents:
                     cache.forget_prefixes()
                 idle[:] = [_Kept(cache, structure, contents)]
+
+    def _warn(self, reason: str) -> None:
+        if self._may_warn:
+            self._may_warn = False
+            _log.warning(
+                "equal bits are not promised for %s: %s", type(self.model).__name__, reason
+            )
 
     def _checksum(self, structure: Structure) -> list[int]:
         """Only cached prefixes depend on the weights' contents."""
@@ -108,6 +122,7 @@ class Resident:
             layers = list_layers(self.model, self._settings)
             decoder = CompiledDecoder(twin(self.model), layers, self._settings.buckets or ())
             self._compiled = decoder, self._decoder_structure()
+            self._warn("compiled code orders its sums by the bucket")
         return self._compiled[0]
 
     def _decoder_structure(self) -> Structure:

@@ -1,10 +1,12 @@
 """Scaled RoPE: the context that it allows, and dynamic RoPE in a batch of several requests.
 
-Dynamic RoPE picks its frequencies by the length of the sequence. transformers' ``generate`` rotates
-a prompt by the prompt's length, and each later token by the length that this token gives the
-sequence. The runner does the same for each request, whatever else is in the step.
+Dynamic RoPE, of which longrope counts as a kind here, picks its frequencies by the length of the
+sequence. transformers' ``generate`` rotates a prompt by the prompt's length, and each later token
+by the length that this token gives the sequence. The runner does the same for each request,
+whatever else is in the step.
 """
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -32,19 +34,32 @@ def context_length(config: PreTrainedConfig) -> int:
 
 
 def dynamic_ropes(model: torch.nn.Module) -> list[Any]:
-    return [each for each in model.modules() if "dynamic" in str(vars(each).get("rope_type"))]
+    ropes = (each for each in model.modules() if "rope_type" in vars(each))
+    return [each for each in ropes if re.search("dynamic|longrope", str(each.rope_type))]
+
+
+def original_context(rope: Any) -> int:
+    """The length past which a dynamic RoPE module changes its frequencies."""
+    given = rope.config.rope_parameters
+    kinds = (
+        [given[name] for name in rope.rope_type] if isinstance(rope.rope_type, dict) else [given]
+    )
+    switches = (
+        x["original_max_position_embeddings"] for x in kinds if x["rope_type"] == "longrope"
+    )
+    return int(min([rope.original_max_seq_len, *switches]))
 
 
 class RopePerRequest:
     """The ``forward`` of a twin's dynamic RoPE module."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self._module, self._shortest = module, original_context(module)
         self.lengths: Sequence[int] = ()  # For each token of the step, the length to rotate it by.
 
     def __call__(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         module, start, angles = self._module, 0, []
-        for length, tokens in groupby(max(n, module.original_max_seq_len) for n in self.lengths):
+        for length, tokens in groupby(max(n, self._shortest) for n in self.lengths):
             end = start + len(list(tokens))
             # The module takes the largest position for the length, so one is added and cut off.
             last = position_ids.new_full((*position_ids.shape[:-1], 1), length - 1)
@@ -60,5 +75,7 @@ class RopePerRequest:
         module = self._module
         layer_types = module.rope_type if isinstance(module.rope_type, dict) else ()
         for prefix in [f"{name}_" for name in layer_types] or [""]:
-            setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
+            # A copy, because longrope writes to it in place.
+            original = getattr(module, f"{prefix}original_inv_freq").clone()
+            setattr(module, f"{prefix}inv_freq", original)
             setattr(module, f"{prefix}max_seq_len_cached", module.original_max_seq_len)

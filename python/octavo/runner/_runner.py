@@ -10,9 +10,10 @@ import octavo
 from octavo._core import MAX_SEQS, MAX_STATE_SLOTS, MAX_TOKENS
 from octavo._kv_dtypes import KV_DTYPES
 from octavo.runner._loop import STATS, Call
-from octavo.runner._requests import make_requests, stop_set
+from octavo.runner._requests import count_lists, make_requests, read_sequences, stop_set
 from octavo.runner._resident import Resident
 from octavo.runner._sampling import Sampler
+from octavo.runner._scoring import score
 from octavo.runner._settings import (
     PerPrompt,
     Settings,
@@ -21,6 +22,7 @@ from octavo.runner._settings import (
     per_prompt,
     step_sizes,
 )
+from octavo.runner._sizing import TooLongError
 from octavo.runner._stream import Stream
 from octavo.runner._support import check_draft_vocabulary, check_model
 
@@ -53,9 +55,9 @@ class Runner:
 
     Attributes:
         stats: Counts for the latest call: ``steps``, ``preemptions``, ``kv_blocks`` (of the largest
-            pool), ``state_slots``, ``cached_tokens`` (of the prompts, from the prefix cache),
-            ``padded_tokens``, ``replayed_steps`` (from a CUDA graph), ``drafted``, ``accepted`` and
-            ``acceptance_rate``.
+            pool), ``state_slots``, ``cached_tokens`` (of the prompts, from the prefix cache or an
+            equal prompt), ``padded_tokens``, ``replayed_steps`` (from a CUDA graph), ``drafted``,
+            ``accepted`` and ``acceptance_rate``.
     """
 
     def __init__(
@@ -134,10 +136,10 @@ class Runner:
         A temperature of 0 is greedy. ``stop_tokens`` are by default the model's end tokens.
         ``max_new_tokens``, ``temperature``, ``top_p`` and ``seed`` each take one value, or a list
         with one for each prompt. A prompt with its own seed draws the same tokens wherever it
-        stands in the list.
+        stands in the list. Equal prompts are prefilled once.
         """
         updates = self._start(
-            prompts, max_new_tokens, temperature, top_p, seed, stop_tokens, watched=False
+            prompts, max_new_tokens, temperature, top_p, seed, stop_tokens, False, watched=False
         )
         outputs: list[list[int]] = [[] for _ in prompts]
         with closing(updates):
@@ -154,14 +156,29 @@ class Runner:
         top_p: float | Sequence[float] = 1.0,
         seed: int | Sequence[int | None] | None = None,
         stop_tokens: Collection[int] | None = None,
+        logprobs: bool = False,
     ) -> Stream:
         """Check all requests as ``generate`` does, and then yield its progress step by step.
 
         The iterator's ``cancel(index)`` ends one prompt, and its ``close()`` ends them all.
+        With ``logprobs``, each update has its tokens' log-probs, before temperature and ``top_p``.
         """
         return self._start(
-            prompts, max_new_tokens, temperature, top_p, seed, stop_tokens, watched=True
+            prompts, max_new_tokens, temperature, top_p, seed, stop_tokens, logprobs, watched=True
         )
+
+    def score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+        """Return, for each sequence, the log-probs of its tokens after the first.
+
+        On the CPU, they are exactly those that ``stream`` reports for the same tokens.
+        """
+        count_lists("sequences", sequences)
+        checked = read_sequences(sequences, self._residents[0].model)
+        self.stats = dict.fromkeys(STATS, 0)
+        try:
+            return score(checked, self._residents[0], self.stats)
+        except TooLongError as error:
+            raise ValueError("sequences[{}] needs {}, but {}".format(*error.args)) from None
 
     def _start(
         self,
@@ -171,16 +188,15 @@ class Runner:
         top_p: PerPrompt[float],
         seed: PerPrompt[int | None],
         stop_tokens: Collection[int] | None,
+        logprobs: bool,
         watched: bool,
     ) -> Stream:
-        if not isinstance(prompts, Collection):
-            raise TypeError(f"prompts is a {type(prompts).__name__}, but must be a list of prompts")
-        count = integer("the number of prompts", len(prompts), at_least=0, at_most=MAX_TOKENS)
+        count = count_lists("prompts", prompts)
         limits = per_prompt("max_new_tokens", max_new_tokens, count, partial(integer, at_least=0))
         sampler = Sampler(count, temperature, top_p, seed)
         models = [resident.model for resident in self._residents]
         requests = make_requests(prompts, limits, models)
         stops = stop_set(stop_tokens, models[0])
         self.stats = dict.fromkeys(STATS, 0)
-        call = Call(requests, sampler, stops, self.stats, watched)
+        call = Call(requests, sampler, stops, flag("logprobs", logprobs), self.stats, watched)
         return Stream(call.run(self._residents), count, call.cancelled)

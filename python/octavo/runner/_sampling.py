@@ -1,7 +1,7 @@
-"""Picks each request's next token."""
+"""Picks each request's next token, and gives its log-prob."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import cast
 
@@ -9,9 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from octavo import _core
 from octavo.runner._settings import PerPrompt, integer, is_list, per_prompt
 
 Place = tuple[int, int]  # A request's index, and a position in its tokens.
+NO_TOKEN = -1
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def log_probs(logits: Tensor, tokens: Sequence[int]) -> list[float]:
+    """Of one token for each row, in float32."""
+    every = _core._log_softmax(logits) if logits.is_cpu else logits.log_softmax(1, torch.float32)
+    columns = torch.tensor(tokens, dtype=torch.int64, device=logits.device)
+    return torch.gather(cast("Tensor", every), 1, columns[:, None])[:, 0].tolist()
 
 
 class Sampler:
@@ -30,18 +40,15 @@ class Sampler:
         self._own_seeds = is_list(seed)
 
     def pick(self, rows: Mapping[Place, Tensor]) -> dict[Place, int]:
-        """A token for each row of logits. They come back from a GPU in one transfer."""
-        if not rows:
-            return {}
-        logits = torch.stack(list(rows.values()))
-        top, best = logits.max(1)
+        """A token for each row of logits, or NO_TOKEN if its largest logit is not finite.
+
+        They come back from a GPU in one transfer.
+        """
+        logits = torch.stack(list(rows.values())).float()
+        top, tokens = logits.max(1)
         if any(self._temperatures[request] > 0 for request, _ in rows):
-            best = self._draw(logits.double() - top[:, None], best, list(rows))
-        tops, tokens = torch.stack([top.double(), best.double()]).tolist()
-        for (request, _), logit in zip(rows, tops, strict=True):
-            if not math.isfinite(logit):
-                raise ValueError(f"the model gave a logit of {logit} for prompts[{request}]")
-        return dict(zip(rows, map(int, tokens), strict=True))
+            tokens = self._draw(logits.sub_(top[:, None]), tokens, list(rows))
+        return dict(zip(rows, tokens.where(top.isfinite(), NO_TOKEN).tolist(), strict=True))
 
     def _draw(self, logits: Tensor, greedy: Tensor, places: list[Place]) -> Tensor:
         """Sample each row, except that a row with temperature 0 keeps its `greedy` token."""
@@ -49,16 +56,16 @@ class Sampler:
             (self._temperatures[request], self._top_ps[request], self._uniform(request, position))
             for request, position in places
         ]
-        temperature, top_p, uniform = logits.new_tensor(numbers).split(1, dim=1)
-        weights = (logits / temperature.where(temperature > 0, 1)).softmax(1)
+        temperature, top_p, uniform = logits.new_tensor(numbers, dtype=torch.float64).split(1, 1)
+        scale = temperature.reciprocal().clamp(_FLOAT32.tiny, _FLOAT32.max).float()
+        weights, tokens = logits.mul_(scale).softmax(1), None
         if any(self._top_ps[request] < 1 for request, _ in places):
-            ranked, order = weights.sort(descending=True, stable=True)
-            # A rounded sum can reach 1 early, which must not cut a row whose top_p is 1.
-            ranked[:, 1:].masked_fill_((ranked.cumsum(1)[:, :-1] >= top_p) & (top_p < 1), 0)
-            weights.scatter_(1, order, ranked)
-        bounds = weights.cumsum(1)
-        drawn = torch.searchsorted(bounds / bounds[:, -1:], uniform.contiguous(), right=True)
-        return drawn[:, 0].where(temperature[:, 0] > 0, greedy)
+            weights, tokens = _nucleus(weights, top_p)
+        bounds = weights.cumsum(1, dtype=torch.float64)
+        drawn = torch.searchsorted(bounds, uniform * bounds[:, -1:], right=True)[:, 0]
+        if tokens is not None:
+            drawn = tokens[drawn.clamp(max=len(tokens) - 1)]  # A row of NaN finds no bound.
+        return drawn.where(temperature[:, 0] > 0, greedy)
 
     def _uniform(self, request: int, position: int) -> float:
         # Prompts that share the call's seed differ by their index. A prompt with its own seed
@@ -66,6 +73,24 @@ class Sampler:
         key = 0 if self._own_seeds else request, position
         seed = np.random.SeedSequence(self._entropies[request], spawn_key=key)
         return np.random.default_rng(seed).random()
+
+
+def _nucleus(weights: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Zero all but the likeliest weights of mass `top_p`.
+
+    Sorting a vocabulary takes a CPU milliseconds, so there the columns that no row needs are left
+    out first. The second result then has the token of each column that is left.
+    """
+    # Together, the weights below this have under half of the mass that is cut.
+    weights.masked_fill_(weights < ((1 - top_p) / (2 * weights.shape[1])).float(), 0)
+    tokens = weights.any(0).nonzero()[:, 0] if weights.is_cpu else None
+    if tokens is not None:
+        weights = weights[:, tokens]
+    ranked, order = weights.sort(descending=True, stable=True)
+    # A rounded sum can reach 1 early, which must not cut a row whose top_p is 1.
+    cut = (ranked.cumsum(1, dtype=torch.float64)[:, :-1] >= top_p) & (top_p < 1)
+    ranked[:, 1:].masked_fill_(cut, 0)
+    return weights.scatter_(1, order, ranked), tokens
 
 
 def _temperature(name: str, value: float) -> float:

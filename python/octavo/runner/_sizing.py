@@ -1,9 +1,11 @@
 """How many blocks and state slots a model's cache gets."""
 
 import heapq
+import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, count, pairwise
 
 import octavo
 from octavo.runner._layers import Layer
@@ -45,16 +47,30 @@ class _Demand:
     kept: int  # `wanted`, plus room for the prefix cache.
 
 
+class TooLongError(ValueError):
+    """A request does not fit the cache alone."""
+
+    def __init__(self, index: int, needs: str, has: str) -> None:
+        super().__init__(index, needs, has)
+
+    def __str__(self) -> str:
+        return "prompts[{}] needs {} with its new tokens, but {}".format(*self.args)
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two lists start with alike."""
+    return next(compress(count(), map(operator.ne, first, second)), min(len(first), len(second)))
+
+
 def _shared_blocks(prompts: Sequence[list[int]], block_size: int, settings: Settings) -> int:
-    """How many blocks the prompts can expect to share with each other in the prefix cache."""
-    if not settings.prefix_cache:
-        return 0
+    """How many blocks the prompts can expect to share, as forks or in the prefix cache."""
     blocks = 0
     for first, second in pairwise(sorted(prompts)):
-        pairs = enumerate(zip(first, second, strict=False))
-        common = next((i for i, (a, b) in pairs if a != b), len(first) - 1)
-        # The tokens of the step in which a request is admitted are not in the cache yet.
-        blocks += max(common - settings.max_tokens, 0) // block_size
+        if first == second:
+            blocks += len(first) // block_size
+        elif settings.prefix_cache:
+            # The tokens of the step in which a request is admitted are not in the cache yet.
+            blocks += max(common_length(first, second) - settings.max_tokens, 0) // block_size
     return blocks
 
 
@@ -65,7 +81,9 @@ def _demands(
     settings: Settings,
 ) -> dict[Pool, _Demand]:
     layout = base_layout(layers, settings)
-    longest, *others = running = heapq.nlargest(settings.max_seqs, filter(None, lengths))
+    # The forks of the prompt that was admitted last may hold pages while they wait for a step.
+    most = settings.max_seqs + max(Counter(map(tuple, prompts)).values(), default=1) - 1
+    longest, *others = running = heapq.nlargest(most, filter(None, lengths))
 
     def blocks(tokens: int) -> int:
         return -(-tokens // layout.kv_block_size)
@@ -131,12 +149,10 @@ class Sizing:
         result = self._grant(sizes, memory, ("needed", "wanted", "kept"))
         for pool, demand in self._demands.items():
             if demand.needed > result[pool]:
-                blocks = f"blocks of {self._block_size} tokens with its new tokens"
+                unit = "state slots" if pool == STATES else f"blocks of {self._block_size} tokens"
                 source = "free memory allows" if demand.given is None else "the cache has"
-                raise ValueError(
-                    f"prompts[{self._longest_index}] needs {demand.needed} "
-                    f"{'state slots' if pool == STATES else blocks}, but {source} {result[pool]}"
-                )
+                needs, has = f"{demand.needed} {unit}", f"{source} {result[pool]}"
+                raise TooLongError(self._longest_index, needs, has)
         return result
 
     def _given(self) -> dict[Pool, int]:

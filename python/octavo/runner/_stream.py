@@ -15,6 +15,7 @@ class Update:
     prefilled: int  # How many tokens of the prompt are in the cache.
     tokens: tuple[int, ...]  # The new ones; none until the prefill is complete.
     finished: bool
+    logprobs: tuple[float, ...] = ()  # One for each of `tokens`, if the call asked for them.
 
 
 class Stream(Generator[Update, None, None]):

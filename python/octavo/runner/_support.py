@@ -30,6 +30,7 @@ MODEL_TYPES = (
     "qwen3_moe",
     "qwen3_next",
 )
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
 
@@ -48,8 +49,6 @@ def check_config(config: PreTrainedConfig) -> None:
         "cross-attention": getattr(config, "add_cross_attention", False),
         "bidirectional attention": not getattr(config, "is_causal", True)
         or getattr(config, "use_bidirectional_attention", False),
-        # Its frequencies switch when a sequence grows long, which invalidates the cached keys.
-        "longrope": "longrope" in str(getattr(config, "rope_parameters", None)),
     }
     for feature, used in features.items():
         if used:
@@ -65,7 +64,7 @@ def check_model(model: PreTrainedModel, role: str = "model") -> None:
         raise ValueError(f"{role} is a {name}, but must be a causal LM that takes logits_to_keep")
     if model.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{role} is on {model.device}, but must be on the CPU or CUDA")
-    if model.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if model.dtype not in DTYPES:
         raise TypeError(f"{role} is {model.dtype}, but must be float32, bfloat16 or float16")
     for path, module in model.named_modules():
         # Its weight is folded into queries and results, so an adapter round it would be skipped.

@@ -1,0 +1,171 @@
+"""Makes a model's own code invariant on the CPU: a row's bits ignore other rows and the threads.
+
+Two kinds of torch's operations are not: matrix products, which order their sums by shape, and
+activations whose vector loop and scalar tail round differently. Octavo's take their place. The rest
+of what the supported models call is invariant as it is, and the tests check that.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules import module as torch_module
+from torch.overrides import TorchFunctionMode
+from transformers import activations
+from transformers.pytorch_utils import Conv1D
+
+import octavo
+from octavo import _core
+from octavo.runner._support import MODEL_TYPES
+
+Warn = Callable[[str], None]  # Takes the reason why equal bits are not promised.
+
+_PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+
+
+def _by_rows(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Octavo's operations take ``[rows, n]`` with a last stride of 1."""
+    rows = x.reshape(-1, x.shape[-1])
+    result = operation(rows if rows.stride(1) == 1 else rows.contiguous(), *args, **kwargs)
+    return result.view(*x.shape[:-1], result.shape[1])
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _by_rows(octavo.linear, x, weight, bias)
+
+
+def _addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Any:
+    return _linear(x, weight.T, bias)
+
+
+def _bmm(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.stack([_linear(*pair) for pair in zip(x, weight.mT, strict=True)])
+
+
+def _activate(kind: str, x: Tensor, *, inplace: bool = False) -> Any:
+    result = _by_rows(_core._activate, x, kind)
+    return x.copy_(result) if inplace else result
+
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    functional.linear: _linear,
+    torch.addmm: _addmm,
+    torch.bmm: _bmm,
+    functional.silu: partial(_activate, "silu"),
+    functional.softplus: partial(_activate, "softplus"),
+    torch.sigmoid: partial(_activate, "sigmoid"),
+    Tensor.sigmoid: partial(_activate, "sigmoid"),
+}
+
+
+class InvariantFunctions(TorchFunctionMode):
+    """In this mode, torch's products and activations are Octavo's."""
+
+    def __init__(self, warn: Warn) -> None:
+        super().__init__()
+        self._warn = warn
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        own = _FUNCTIONS.get(func)
+        # A quantized or sharded tensor has its own way to run these, and is an obstacle anyway.
+        if own and all(type(x) in _PLAIN_TENSORS for x in args if isinstance(x, Tensor)):
+            try:
+                return own(*args, **kwargs)
+            except (TypeError, ValueError, IndexError) as error:
+                self._warn(f"torch computes a call of {func.__name__} that Octavo cannot ({error})")
+        return func(*args, **kwargs)
+
+
+def _experts(self: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Each expert takes its rows together. A token's results are summed in the router's order."""
+    ranked, order = chosen.flatten().sort()
+    experts, counts = (each.tolist() for each in ranked.unique_consecutive(return_counts=True))
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight = getattr(self, name).mT if self.is_transposed else getattr(self, name)
+        bias = getattr(self, f"{name}_bias") if self.has_bias else None
+        parts = [
+            functional.linear(part, weight[expert], None if bias is None else bias[expert])
+            for expert, part in zip(experts, rows.split_with_sizes(counts), strict=True)
+        ]
+        return torch.cat(parts)
+
+    gated = self._apply_gate(project(x[order // chosen.shape[1]], "gate_up_proj"))
+    results = project(gated, "down_proj")[order.argsort()].view(*chosen.shape, -1)
+    return reduce(torch.add, (results.float() * weights[..., None]).unbind(1)).to(x.dtype)
+
+
+def _rms_norm(self: Any, x: Tensor) -> Any:
+    """Llama's or Gemma's, which transformers' families copy with the name of their epsilon."""
+    unit_offset = hasattr(self, "eps")
+    eps = self.eps if unit_offset else self.variance_epsilon
+    if self.weight.dtype != x.dtype or type(self.weight) not in _PLAIN_TENSORS:
+        return type(self).forward(self, x)
+    with torch._C.DisableTorchFunction():  # The mode would slow down each look at a tensor.
+        return _by_rows(_core._rms_norm, x, self.weight, eps, unit_offset=unit_offset)
+
+
+_NORM_FAMILIES = (
+    *("Bamba", "DeepseekV3", "DeepseekV32", "Gemma2", "Gemma3", "GlmMoeDsa", "Llama", "Mistral"),
+    *("Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
+)
+_FORWARDS: dict[str, Callable[..., Tensor]] = {
+    **{f"{family}RMSNorm": _rms_norm for family in _NORM_FAMILIES},
+    "GELUActivation": lambda _, x: _activate("gelu", x),
+    "GELUTanh": lambda _, x: _activate("gelu_tanh", x),
+    "NewGELUActivation": lambda _, x: _activate("gelu_tanh", x),
+}
+
+
+def replace_forwards(twin: nn.Module) -> None:
+    """Give Octavo's forward to the modules that `InvariantFunctions` leaves variant, or slow."""
+    for module in twin.modules():
+        forward = _experts if hasattr(type(module), "_apply_gate") else None
+        forward = _FORWARDS.get(type(module).__name__, forward)
+        if forward and _is_known(module):
+            module.forward = MethodType(forward, module)
+
+
+_KNOWN_CLASSES = frozenset(
+    {
+        *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleList, Conv1D),
+        *(nn.Identity, nn.ReLU, nn.SiLU, activations.SiLUActivation),
+        *(activations.GELUActivation, activations.GELUTanh, activations.NewGELUActivation),
+    }
+)
+_KNOWN_SOURCES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES)
+_VISION_PARTS = frozenset({"vision_tower", "visual", "multi_modal_projector"})  # They never run.
+
+
+def _is_known(module: nn.Module) -> bool:
+    is_stock = type(module) in _KNOWN_CLASSES or type(module).__module__ in _KNOWN_SOURCES
+    return is_stock and "forward" not in vars(module)
+
+
+def obstacle(model: nn.Module) -> str | None:
+    """The first part of the model whose code is not known to be invariant, in words."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a hook is registered for all modules"
+    for path, module in model.named_modules():
+        if not _VISION_PARTS.isdisjoint(path.split(".")):
+            continue
+        name = path or "the model"
+        if "forward" in vars(module):
+            return f"{name} has a forward of its own"
+        if not _is_known(module):
+            return f"{name} is a {type(module).__name__}, which Octavo does not know"
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            # transformers leaves these behind once it has collected hidden states. They are idle.
+            if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+                return f"{name} has a hook"
+        for key, weight in module._parameters.items():
+            if weight is not None and type(weight) not in _PLAIN_TENSORS:
+                return f"{name}'s {key} is a {type(weight).__name__}"
+    return None

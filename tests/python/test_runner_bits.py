@@ -1,0 +1,230 @@
+"""Promise 2 in the runner: a request's logits have the same bits however it is run."""
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import octavo
+from models import check_against_eager, random_prompts, rollout, tiny_model
+from octavo.runner import Runner, _invariant
+from octavo.runner._sampling import Sampler
+from octavo.runner._support import MODEL_TYPES
+
+PROMPT, *OTHERS = random_prompts(41, 19, 3, 26)
+SAMPLING = {"temperature": 0.9, "top_p": 0.95}
+QUICK = {"llama", "gpt2", "gpt_oss", "deepseek_v32", "qwen3_next", "bamba"}
+
+
+@pytest.fixture
+def threads():
+    """Sets the count of both libraries."""
+    before = torch.get_num_threads()
+    yield lambda count: (torch.set_num_threads(count), octavo.set_num_threads(count))
+    torch.set_num_threads(before)
+
+
+def odd_model(model_type, dtype):
+    """Few sizes are whole vectors, so that a row's place in a step decides what a tail gets.
+
+    Two experts tie in every row, and a token sums three.
+    """
+    sizes = {"hidden_size": 72, "intermediate_size": 85, "moe_intermediate_size": 37}
+    sizes |= {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 21}
+    if model_type == "gpt2":
+        sizes = {"hidden_size": 96, "n_inner": 85}
+    model = tiny_model(model_type, **sizes)
+    for name, module in model.named_modules():
+        if name.endswith((".gate", ".router")):
+            for weight in module.parameters():
+                weight.data[1] = weight.data[0]
+    return model.to(dtype)
+
+
+def ways_that_differ(model, prompt, others, new, logits, threads):
+    """Run `prompt` alone and in other ways. Name those that change a bit of its logits."""
+    threads(1)
+    [sample], [logprobs] = rollout(Runner(model, False), [prompt], new, seed=[7], **SAMPLING)
+    expected, differing = logits(0, prompt, sample), []
+
+    def run(way, runner, batch=(), stat=None):
+        prompts = [*batch, prompt]
+        seeds = [*range(len(batch)), 7]
+        samples, drawn = rollout(runner, prompts, new, seed=seeds, stop_tokens=(), **SAMPLING)
+        assert stat is None or runner.stats[stat] > 0, way
+        same = (samples[-1], drawn[-1]) == (sample, logprobs)
+        if not same or not torch.equal(logits(len(batch), prompt, sample), expected):
+            differing.append(way)
+
+    threads(3)
+    runner = Runner(model, layout=octavo.CacheLayout(64, 8, 4))
+    run("batch, threads and fork", runner, [*others, prompt])
+    run("cache hit", runner, stat="cached_tokens")
+    if runner.score([others[0], prompt + sample])[1][len(prompt) - 1 :] != logprobs:
+        differing.append("score")
+    threads(2)
+    run("chunks and buckets", Runner(model, buckets=[2, 7]), others[1:2], "padded_tokens")
+    run("drafts", Runner(model, speculate=3, draft_model=model), stat="drafted")
+    # Both prompts fit at first, but not with their new tokens.
+    tight = octavo.CacheLayout(len(others[0]) + len(prompt) + 2, 1)
+    run("preemption", Runner(model, False, layout=tight), others[:1], preempts(model))
+    return differing
+
+
+def preempts(model):
+    """Layers that all have a window give pages back as fast as they take them."""
+    return None if model.config.model_type == "mistral" else "preemptions"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [
+        pytest.param(name, dtype, marks=() if name in QUICK else pytest.mark.slow)
+        for name in MODEL_TYPES
+        for dtype in (torch.float32, torch.bfloat16)
+    ],
+    ids=str,
+)
+def test_logits_have_the_same_bits_however_a_request_is_run(
+    model_type, dtype, logits, threads, caplog
+):
+    model = odd_model(model_type, dtype)
+    assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads) == []
+    assert "not promised" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_pretrained_model(pretrained, dtype, logits, threads):
+    model = AutoModelForCausalLM.from_pretrained(pretrained, dtype=dtype)
+    texts = ["The sea is wide, and the sea is deep. " * 3, "def fibonacci(n):", "Hi", "1, 2, 3,"]
+    prompt, *others = map(AutoTokenizer.from_pretrained(pretrained).encode, texts)
+    assert ways_that_differ(model, prompt, others, 6, logits, threads) == []
+
+
+@pytest.mark.parametrize(
+    ("model_type", "function"),
+    [("gpt2", torch.addmm), ("qwen3_moe", functional.linear), ("qwen3_moe", functional.silu)],
+)
+def test_with_one_of_torchs_own_operations_the_bits_differ(
+    model_type, function, logits, threads, monkeypatch
+):
+    """This shows that the comparison can fail. The stand-in errs as a scalar tail does."""
+
+    def with_a_tail(*args, **kwargs):
+        result = function(*args, **kwargs)
+        tail = result.view(-1)[result.numel() // 16 * 16 :]
+        tail.copy_(tail.nextafter(tail * 2))
+        return result
+
+    monkeypatch.setitem(_invariant._FUNCTIONS, function, with_a_tail)
+    model = odd_model(model_type, torch.float32)
+    assert "score" in ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads)
+
+
+KEPT_FROM_TORCH = {
+    "cos": lambda x: (x * 3000).float().cos(),
+    "sin": lambda x: (x * 3000).float().sin(),
+    "tanh": torch.tanh,
+    "rsqrt": lambda x: (x.float().pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(),
+    "sum": lambda x: x / x.sum(-1, keepdim=True),
+    "arithmetic": lambda x: (x * 1.702 + x / 30).clamp(-2, 2) * x + 1,
+    "layer_norm": lambda x: functional.layer_norm(x, x.shape[1:]),
+    "softmax": lambda x: x.softmax(-1),
+    "wide softmax": lambda x: x.softmax(-1, dtype=torch.float32),
+    "topk with ties": lambda x: x.round().topk(min(8, x.shape[1]))[1],
+    "unsorted topk with ties": lambda x: x.round().topk(2, sorted=False)[1],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", KEPT_FROM_TORCH)
+def test_what_is_left_to_torch_ignores_other_rows_and_threads(name, dtype, threads):
+    """The batches are large enough for torch to share them out, at offsets that suit no vector."""
+    operation, generator = KEPT_FROM_TORCH[name], torch.Generator().manual_seed(0)
+    for rows, width in [(14001, 3), (4999, 10), (1201, 37), (37, 2881), (5, 18433)]:
+        x = torch.randn(rows, width, generator=generator).to(dtype)
+        threads(3)
+        together = operation(x)
+        threads(1)
+        for row in range(0, rows, rows // 40 + 1):
+            assert torch.equal(operation(x[row : row + 1]), together[row : row + 1]), (width, row)
+
+
+def test_a_draw_ignores_other_rows_and_threads(threads):
+    logits = 4 * torch.randn(24, 40001, generator=torch.Generator().manual_seed(0)).bfloat16()
+    sampler = Sampler(24, [0, 0.7, 1.3] * 8, [1, 0.9, 0.999999, 1e-9] * 6, seed=0)
+    rows = {(request, 0): row for request, row in enumerate(logits)}
+    threads(3)
+    together = sampler.pick(rows)
+    threads(1)
+    assert together == {place: sampler.pick({place: row})[place] for place, row in rows.items()}
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Weight(torch.nn.Parameter):
+    pass
+
+
+def mlp(model):
+    return model.model.layers[0].mlp
+
+
+def strided(linear):
+    linear.weight.data = linear.weight.data.repeat_interleave(2, 1)[:, ::2]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda m: mlp(m).register_forward_hook(lambda *a: -a[2]), "0.mlp has a hook"),
+        (lambda m: m.register_forward_pre_hook(lambda *_: None), "the model has a hook"),
+        (lambda m: setattr(mlp(m), "up_proj", Doubled(64, 96)), "up_proj is a Doubled, which"),
+        (lambda m: setattr(mlp(m), "act_fn", torch.nn.Mish()), "act_fn is a Mish, which"),
+        (lambda m: setattr(m.model.norm, "forward", torch.tanh), "norm has a forward of its own"),
+        (
+            lambda m: setattr(m.lm_head, "weight", Weight(m.lm_head.weight.data)),
+            "lm_head's weight is a Weight",
+        ),
+        (lambda m: strided(mlp(m).up_proj), "torch computes a call of linear"),
+    ],
+)
+def test_what_stands_in_the_way_runs_as_it_is_and_is_named_once(change, reason, logits, caplog):
+    model = tiny_model("llama", num_hidden_layers=1)
+    runner = Runner(model)
+    change(model)
+    runner.score([PROMPT])
+    check_against_eager(model, [PROMPT], runner.generate([PROMPT], 3), logits)
+    [message] = caplog.messages
+    assert message.startswith("equal bits are not promised for LlamaForCausalLM: ")
+    assert reason in message
+
+
+def test_a_hook_for_all_modules_stands_in_the_way(caplog):
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        Runner(tiny_model("llama", num_hidden_layers=1)).generate([PROMPT], 1)
+    assert "a hook is registered for all modules" in caplog.text
+
+
+def test_transformers_own_hooks_and_those_of_a_draft_model_stand_in_no_way(caplog):
+    model, draft = (tiny_model("llama", num_hidden_layers=1) for _ in range(2))
+    model(torch.tensor([PROMPT]), output_hidden_states=True)
+    draft.register_forward_hook(lambda *_: None)
+    Runner(model, speculate=1, draft_model=draft).generate([PROMPT], 3)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_oss", "deepseek_v3"])
+def test_no_weight_is_copied(model_type):
+    """The large matrices have 2**16 bytes or more. The scratch is allocated by the first call."""
+    sizes = {"hidden_size": 512, "vocab_size": 512, "intermediate_size": 512, "kv_lora_rank": 512}
+    model = tiny_model(model_type, **sizes, moe_intermediate_size=512).bfloat16()
+    runner = Runner(model, layout=octavo.CacheLayout(1, 16))
+    runner.generate([[1]], 2)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        runner.generate([[1]], 2)
+    assert 0 < max(event.cpu_memory_usage for event in profile.function_events) < 2**15
