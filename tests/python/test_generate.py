@@ -3,14 +3,18 @@
 import io
 import json
 import logging
+import runpy
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
+import torch
 
 import octavo
 from models import tiny_model
+from octavo._cli.loading import load
 from octavo._cli.terminal import printable
 from octavo.runner import Runner, Update
 from tiny_tokenizers import byte_tokenizer
@@ -124,6 +128,10 @@ def test_a_compiler_that_fails_gives_one_line(cli, folder, monkeypatch):
         (["--buckets", f"1,{2**24 + 1}"], "--buckets is '1,16777217'"),
         (["--kv-block-size", 8], "but needs --kv-blocks too"),
         (["--file-format", "csv"], "but needs --file too"),
+        (["a", "b", "--seeds", "1"], "--seeds has 1, but must have one for each of the 2 prompts"),
+        (["a", "--seeds", "-1"], '--seeds is "-1", but must be whole numbers'),
+        (["a", "--seeds", 1, "--seed", 1], "--seed and --seeds are both given"),
+        (["--logprobs"], "--logprobs is given, but needs --json too"),
         (["--top-p", 0], "top_p is 0.0"),
         (["-f", "/no/such/file"], "No such file or directory: '/no/such/file'"),
     ],
@@ -200,6 +208,88 @@ def test_the_seed_option_serves_the_lines_without_a_seed(answer_lines):
     first, again = (json.loads(answer_lines(lines, *arguments)[1])["results"] for _ in range(2))
     assert first == again
     assert first[0]["tokens"] != first[1]["tokens"]
+
+
+def test_each_prompt_may_have_a_seed(cli, folder, model, tokenizer):
+    arguments = ["a", "a", "-m", folder, "-n", 6, "--temperature", 5, "--no-chat", "--json"]
+    results = json.loads(cli("generate", *arguments, "--seeds", "7, 3")[1])["results"]
+    expected = Runner(model).generate([tokenizer.encode("a")] * 2, 6, temperature=5, seed=[7, 3])
+    assert [result["tokens"] for result in results] == expected
+
+
+def test_logprobs_end_with_the_tokens_at_a_stop_string(answer_lines, folder):
+    arguments = ["-n", 9, "--logprobs", "--json", "--speculate", 8, "--draft-model", folder]
+    [whole] = json.loads(answer_lines(["a"], *arguments)[1])["results"]
+    stop = next(character for character in whole["text"] if character.isascii())
+    [cut] = json.loads(answer_lines([{"prompt": "a", "stop": stop}], *arguments)[1])["results"]
+    assert len(cut["tokens"]) < len(whole["tokens"]) == len(whole["logprobs"])
+    assert cut["logprobs"] == whole["logprobs"][: len(cut["tokens"])]
+
+
+@pytest.mark.parametrize(
+    ("saved", "option", "loaded"),
+    [
+        ("bfloat16", None, "bfloat16"),
+        ("bfloat16", "float32", "float32"),
+        ("float64", None, "float32"),
+    ],
+)
+def test_the_cpu_takes_a_checkpoint_in_its_own_dtype(saved, option, loaded, tokenizer, tmp_path):
+    tiny_model("llama").to(getattr(torch, saved)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert load(str(tmp_path), option)[0].dtype == getattr(torch, loaded)
+
+
+def test_score_gives_the_logprobs_of_generate(cli, answer_lines, folder, tmp_path):
+    lines = [{"id": "x", "prompt": "Why?"}, {"prompt": "No", "max_tokens": 0}]
+    out = answer_lines(lines, "-n", 5, "--temperature", 1, "--logprobs", "--json")[1]
+    (tmp_path / "out.json").write_text(out)
+    code, scored, _ = cli("score", "-m", folder, "--results", tmp_path / "out.json", "--json")
+    keys = ("id", "prompt_ids", "tokens", "logprobs")
+    expected = [{key: result[key] for key in keys} for result in json.loads(out)["results"]]
+    assert (code, json.loads(scored)["results"]) == (0, expected)
+    assert [len(result["logprobs"]) for result in expected] == [5, 0]
+
+
+def test_score_takes_texts_as_they_are_and_chats_in_their_template(
+    cli, folder, model, tokenizer, tmp_path
+):
+    chat = [{"role": "user", "content": "Hi"}]
+    (tmp_path / "p.jsonl").write_text(json.dumps({"id": 7, "messages": chat}))
+    texts = ["abc", "a", tokenizer.apply_chat_template(chat, tokenize=False)]
+    first, _, third = map(sum, Runner(model).score([tokenizer.encode(text) for text in texts]))
+    count = len(texts[2]) - 1
+    assert cli("score", *texts[:2], "-m", folder, "-f", tmp_path / "p.jsonl")[1].splitlines() == [
+        f"prompts[0]: 2 tokens, log-prob {first:.4f}, {first / 2:.4f} a token",
+        "prompts[1]: 0 tokens, log-prob 0.0000",
+        f"[7]: {count} tokens, log-prob {third:.4f}, {third / count:.4f} a token",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ([], 'r.json has no list of "results"'),
+        ({"results": [{"tokens": [1]}]}, 'r.json, result 1 must have "prompt_ids" and "tokens"'),
+        (
+            {"results": [{"prompt_ids": [1], "tokens": ["2"]}]},
+            'result 1 has "2", which is no token',
+        ),
+        ({"results": [{"prompt_ids": [1], "tokens": [256]}]}, "result 1[1] is 256, but the voc"),
+    ],
+)
+def test_bad_results_give_one_line(cli, folder, tmp_path, document, message):
+    (tmp_path / "r.json").write_text(json.dumps(document))
+    assert message in cli("score", "-m", folder, "--results", tmp_path / "r.json")[0]
+    assert "nothing to score" in cli("score")[0]
+
+
+@pytest.mark.parametrize("source", ["folder", pytest.param("pretrained", marks=pytest.mark.slow)])
+def test_the_example_scores_its_rollouts_exactly(source, request, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rollouts.py", str(request.getfixturevalue(source))])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "rollouts.py"))
+    *samples, last = capsys.readouterr().out.splitlines()
+    assert (len(set(samples)), last) == (16, "largest difference of log-probs: 0.0")
 
 
 def test_the_plain_output_has_ids_and_why_answers_ended(answer_lines, tokenizer, monkeypatch):

@@ -12,6 +12,7 @@ from octavo._cli.audit import audit
 from octavo._cli.bench import bench
 from octavo._cli.generate import generate
 from octavo._cli.info import info
+from octavo._cli.score import score
 from octavo._cli.terminal import printable
 
 _EXTRAS = {
@@ -28,6 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(epilog='Example: octavo generate "Why is the sky blue?" --temperature 0.7')(generate)
+app.command(epilog='Example: octavo score "The sky is blue." "The sky is glue."')(score)
 app.command(epilog="Example: octavo bench decode --rounds 15")(bench)
 app.add_typer(audit, name="audit")
 app.command(epilog="Example: OCTAVO_ISA=portable octavo info --json")(info)

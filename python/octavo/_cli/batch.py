@@ -1,6 +1,5 @@
 """Hands the prompts to the runner, each with its own settings, and collects the responses."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 from octavo._cli.caveats import Caveats
 from octavo._cli.decoding import TextDecoder, lead_in_tokens
 from octavo._cli.encoding import encode
-from octavo._cli.prompts import Prompt
+from octavo._cli.prompts import Prompt, naming_places
 from octavo._cli.reasoning import ReasoningSplitter, reasoning_marks
 from octavo._cli.responses import Response
 from octavo._cli.terminal import quote
@@ -50,12 +49,14 @@ class Batch:
             decoder, splitter = TextDecoder(tokenizer, lead_in), ReasoningSplitter(marks, text)
             self.responses.append(Response(prompt, ids, self._end_tokens, decoder, splitter))
 
-    def run(self, runner: Runner, defaults: Defaults, context: int) -> Iterator[int]:
+    def run(
+        self, runner: Runner, defaults: Defaults, context: int, logprobs: bool
+    ) -> Iterator[int]:
         """Warn of the caveats and generate. Yields the index of each response that has changed.
 
         `context` is the most tokens that a prompt and its response may have together.
         """
-        try:
+        with naming_places("prompts", [prompt.place for prompt in self._prompts]):
             updates = runner.stream(
                 [response.prompt_ids for response in self.responses],
                 [self._limit(response, defaults, context) for response in self.responses],
@@ -65,6 +66,7 @@ class Batch:
                 top_p=_or_default([p.top_p for p in self._prompts], defaults.top_p),
                 seed=self._seeds(defaults.seed),
                 stop_tokens=self._end_tokens,
+                logprobs=logprobs,
             )
             self._caveats.warn()
             for update in updates:
@@ -73,12 +75,6 @@ class Batch:
                 if response.finish_reason and not update.finished:
                     updates.cancel(update.index)
                 yield update.index
-        except ValueError as error:
-            # The runner knows a prompt by its index, but the user knows it by its line.
-            message = re.sub(
-                r"prompts\[(\d+)\]", lambda match: self._prompts[int(match[1])].place, str(error)
-            )
-            raise ValueError(message) from error
 
     def _limit(self, response: Response, defaults: Defaults, context: int) -> int:
         """A file that was written for a larger model may allow more than this context holds."""

@@ -14,11 +14,16 @@ from octavo._cli.terminal import quote
 _ROLES = ("system", "user", "assistant", "tool")
 
 
-def encode(tokenizer: Any, prompt: Prompt, chat: bool, caveats: Caveats) -> tuple[str, list[int]]:
-    """The text that the model reads, and its ids. `chat` allows the chat template."""
+def encode(
+    tokenizer: Any, prompt: Prompt, chat: bool, caveats: Caveats, open_answer: bool = True
+) -> tuple[str, list[int]]:
+    """The text that the model reads, and its ids. `chat` allows the chat template.
+
+    With `open_answer`, the template ends by opening the assistant's turn.
+    """
     templated = chat and not prompt.raw and tokenizer.chat_template is not None
     if templated:
-        text = _apply_template(tokenizer, prompt, caveats)
+        text = _apply_template(tokenizer, prompt, caveats, open_answer)
     elif isinstance(prompt.content, str):
         text = prompt.content
         if prompt.system:
@@ -33,7 +38,7 @@ def encode(tokenizer: Any, prompt: Prompt, chat: bool, caveats: Caveats) -> tupl
     return text, list(tokenizer.encode(text, add_special_tokens=not templated))
 
 
-def _apply_template(tokenizer: Any, prompt: Prompt, caveats: Caveats) -> str:
+def _apply_template(tokenizer: Any, prompt: Prompt, caveats: Caveats, open_answer: bool) -> str:
     if isinstance(prompt.content, str):
         messages = [{"role": "user", "content": prompt.content}]
     else:
@@ -51,7 +56,7 @@ def _apply_template(tokenizer: Any, prompt: Prompt, caveats: Caveats) -> str:
 
     _check_messages_are_used(messages, text, prompt.place, caveats)
     _check_keys_are_used(tokenizer, messages, text, prompt.place, caveats)
-    return text
+    return text if open_answer else _render(tokenizer, messages, prompt.place, open_answer)
 
 
 def _adapt(message: Message, tokenizer: Any) -> Message:
@@ -70,10 +75,12 @@ def _names_developer_role(template: str) -> bool:
     return '"developer"' in template or "'developer'" in template
 
 
-def _render(tokenizer: Any, messages: list[Message], place: str) -> str:
+def _render(tokenizer: Any, messages: list[Message], place: str, open_answer: bool = True) -> str:
     try:
         return str(
-            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            tokenizer.apply_chat_template(
+                messages, add_generation_prompt=open_answer, tokenize=False
+            )
         )
     except (jinja2.TemplateError, TypeError) as error:
         raise ValueError(f"the chat template refuses {place}: {error}") from error

@@ -1,26 +1,23 @@
 """`octavo generate`."""
 
 import logging
+import re
 import sys
 import time
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Annotated, Literal
+from dataclasses import replace
+from typing import Annotated
 
 import typer
 
 import octavo
 from octavo._cli.caveats import Caveats
 from octavo._cli.devices import Device, Threads, find_device, use_threads
-from octavo._cli.prompt_files import FileFormat, gather_prompts
-from octavo._cli.terminal import JsonFlag, print_json
+from octavo._cli.options import DType, Files, Format, KvDType, Model
+from octavo._cli.prompt_files import gather_prompts
+from octavo._cli.prompts import Prompt
+from octavo._cli.terminal import JsonFlag, print_json, quote
 from octavo._core import MAX_BLOCKS, MAX_KV_LEN, MAX_STATE_SLOTS, MAX_TOKENS
-from octavo._kv_dtypes import KV_DTYPES
-
-DType = Literal["float32", "bfloat16", "float16"]
-if TYPE_CHECKING:
-    KvDType = str
-else:
-    KvDType = Literal[KV_DTYPES]
 
 
 def _sizes(text: str) -> list[int]:
@@ -33,31 +30,28 @@ def _sizes(text: str) -> list[int]:
     )
 
 
+def _with_seeds(prompts: list[Prompt], text: str) -> list[Prompt]:
+    """An entry's own seed stands, as it does beside --seed."""
+    if not re.fullmatch(r"\s*[0-9]{1,40}\s*(,\s*[0-9]{1,40}\s*)*", text):
+        raise ValueError(f"--seeds is {quote(text)}, but must be whole numbers such as 1,2,3")
+    seeds = [int(seed) for seed in text.split(",")]
+    if len(seeds) != len(prompts):
+        raise ValueError(
+            f"--seeds has {len(seeds)}, but must have one for each of the {len(prompts)} prompts"
+        )
+    return [
+        replace(prompt, seed=seed) if prompt.seed is None else prompt
+        for prompt, seed in zip(prompts, seeds, strict=True)
+    ]
+
+
 def generate(
     prompts: Annotated[
         list[str] | None, typer.Argument(help="Prompts to run together. [default: a few built in]")
     ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            "--model",
-            "-m",
-            help="A Hugging Face name or a folder. [default: SmolLM2-135M-Instruct]",
-        ),
-    ] = None,
-    files: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--file",
-            "-f",
-            metavar="PATH",
-            help="Prompts as text, JSON Lines (an OpenAI batch too), JSON or CSV; - is stdin.",
-        ),
-    ] = None,
-    file_format: Annotated[
-        FileFormat | None,
-        typer.Option(help="How to read --file. [default: by its suffix and content]"),
-    ] = None,
+    model: Model = None,
+    files: Files = None,
+    file_format: Format = None,
     max_new_tokens: Annotated[
         int,
         typer.Option(
@@ -73,16 +67,19 @@ def generate(
         float, typer.Option(min=0, max=1, help="Sample from the likeliest tokens of this mass.")
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    seeds: Annotated[
+        str | None,
+        typer.Option(metavar="N,N,...", help="A seed for each prompt, in place of --seed."),
+    ] = None,
+    logprobs: Annotated[
+        bool, typer.Option("--logprobs", help="Add each new token's log-prob to --json.")
+    ] = False,
     chat: Annotated[
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,
     device: Device = "cpu",
-    dtype: Annotated[
-        DType | None, typer.Option(help="The weights' type. [default: float32; bfloat16 on a GPU]")
-    ] = None,
-    kv_dtype: Annotated[
-        KvDType | None, typer.Option(help="The cache's type. [default: that of the weights]")
-    ] = None,
+    dtype: DType = None,
+    kv_dtype: KvDType = None,
     speculate: Annotated[
         int,
         typer.Option(min=0, max=MAX_TOKENS - 1, help="Tokens to draft, and verify in one step."),
@@ -133,10 +130,14 @@ def generate(
     """Generate text with a transformers model, on Octavo's kernels."""
     # Check all that can be checked without the model, whose download may take long.
     octavo.cpu_isa()  # Raises if OCTAVO_ISA is invalid.
-    if file_format and not files:
-        raise ValueError(f"--file-format is {file_format}, but needs --file too")
     caveats = Caveats()
     all_prompts = gather_prompts(prompts or [], files or [], file_format, caveats)
+    if seeds is not None:
+        if seed is not None:
+            raise ValueError("--seed and --seeds are both given, but only one may be")
+        all_prompts = _with_seeds(all_prompts, seeds)
+    if logprobs and not as_json:
+        raise ValueError("--logprobs is given, but needs --json too")
     sizes = None if buckets is None else _sizes(buckets)
     if kv_block_size and not kv_blocks:
         raise ValueError(f"--kv-block-size is {kv_block_size}, but needs --kv-blocks too")
@@ -144,16 +145,14 @@ def generate(
         raise ValueError("--draft-model is given, but needs --speculate too")
     use_threads(threads)
     place = find_device(device)
-    dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
     if verbose:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("octavo").setLevel(logging.INFO)
 
     from octavo._cli.batch import Batch, Defaults
-    from octavo._cli.loading import load
+    from octavo._cli.loading import load, make_runner
     from octavo._cli.streaming import Display
     from octavo._cli.summary import print_summary, summarize
-    from octavo.runner import Runner
     from octavo.runner._rope import context_length
     from octavo.runner._settings import BLOCK_SIZE
 
@@ -163,30 +162,29 @@ def generate(
     if compile:
         print("compiling the model for each bucket", file=sys.stderr)
     drafter = load(draft_model, dtype, place)[0] if draft_model else None
-    try:
-        runner = Runner(
-            network,
-            prefix_cache=prefix_cache,
-            buckets=sizes,
-            compile=compile,
-            layout=layout,
-            state_slots=state_slots,
-            kv_dtype=kv_dtype,
-            speculate=speculate,
-            draft_model=drafter,
-            graphs=graphs,
-        )
-    except TypeError as error:  # The device does not support one of the dtypes.
-        raise ValueError(error) from error
+    runner = make_runner(
+        network,
+        prefix_cache=prefix_cache,
+        buckets=sizes,
+        compile=compile,
+        layout=layout,
+        state_slots=state_slots,
+        kv_dtype=kv_dtype,
+        speculate=speculate,
+        draft_model=drafter,
+        graphs=graphs,
+    )
 
     defaults = Defaults(max_new_tokens, temperature, top_p, seed)
     context = min(context_length(each.config) for each in (network, drafter) if each is not None)
     start = time.perf_counter()
     with closing(Display(batch.responses)) as display:
-        for index in batch.run(runner, defaults, context):
+        for index in batch.run(runner, defaults, context, logprobs):
             if not as_json:
                 display.refresh(index)
-    summary = summarize(batch.responses, time.perf_counter() - start, place) | runner.stats
+    summary = (
+        summarize(batch.responses, time.perf_counter() - start, place, logprobs) | runner.stats
+    )
     if as_json:
         print_json({"model": network.name_or_path} | summary)
     else:

@@ -1,4 +1,4 @@
-"""Loads a model and its tokenizer."""
+"""Loads a model and its tokenizer, and makes its runner."""
 
 import sys
 from pathlib import Path
@@ -9,20 +9,32 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from octavo._errors import first_line
-from octavo.runner._support import check_config
+from octavo.runner import Runner
+from octavo.runner._support import DTYPES, check_config
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FALLBACK_MODEL = "openai-community/gpt2"
 
 
 def load(
-    name: str | None, dtype: str, device: torch.device | str = "cpu"
+    name: str | None, dtype: str | None, device: torch.device | str = "cpu"
 ) -> tuple[PreTrainedModel, Any]:
-    model, tokenizer = _load_or_default(name, dtype)
+    """Without a `dtype`, the CPU takes the checkpoint's own, and a GPU bfloat16."""
+    on_cpu = torch.device(device).type == "cpu"
+    model, tokenizer = _load_or_default(name, dtype or ("auto" if on_cpu else "bfloat16"))
+    if model.dtype not in DTYPES:
+        model.float()
     try:
         return model.to(device), tokenizer
     except torch.OutOfMemoryError as error:
         raise OSError(f"model {model.name_or_path!r} does not fit in {device}'s memory") from error
+
+
+def make_runner(model: PreTrainedModel, **settings: Any) -> Runner:
+    try:
+        return Runner(model, **settings)
+    except TypeError as error:  # The device does not support one of the dtypes.
+        raise ValueError(error) from error
 
 
 def _load_or_default(name: str | None, dtype: str) -> tuple[PreTrainedModel, Any]:

@@ -41,6 +41,8 @@ def gather_prompts(
     texts: list[str], files: list[str], file_format: FileFormat | None, caveats: Caveats
 ) -> list[Prompt]:
     """The command line's prompts and then the files', or else a few built in."""
+    if file_format and not files:
+        raise ValueError(f"--file-format is {file_format}, but needs --file too")
     if not texts and not files:
         texts = _BUILT_IN_PROMPTS
         if _stdin_is_redirected():
@@ -68,9 +70,7 @@ def _stdin_is_redirected() -> bool:
 
 
 def read_prompts(file: str, file_format: FileFormat | None, caveats: Caveats) -> list[Prompt]:
-    """`file` is a path, or "-" for standard input. It is read once, so it may be a pipe."""
-    name = "standard input" if file == "-" else file
-    text = _decode(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), name)
+    name, text = _read(file)
     read = {"text": _read_text, "jsonl": _read_jsonl, "json": _read_json, "csv": _read_csv}
     chosen = file_format or _find_format(text, name, caveats)
     try:
@@ -83,6 +83,18 @@ def read_prompts(file: str, file_format: FileFormat | None, caveats: Caveats) ->
     if not prompts:
         raise ValueError(f"{name} holds no prompt")
     return prompts
+
+
+def read_json(file: str, caveats: Caveats) -> tuple[str, object]:
+    """The file's name for messages, and the one JSON value that it holds."""
+    name, text = _read(file)
+    return name, _parse_json(text, name, caveats)
+
+
+def _read(file: str) -> tuple[str, str]:
+    """`file` is a path, or "-" for standard input. It is read once, so it may be a pipe."""
+    name = "standard input" if file == "-" else file
+    return name, _decode(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), name)
 
 
 def _decode(data: bytes, name: str) -> str:

@@ -3,7 +3,8 @@
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,16 @@ class Prompt:
     top_p: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
+
+
+@contextmanager
+def naming_places(argument: str, places: list[str]) -> Iterator[None]:
+    """The runner's errors name an item of `argument` by its index, but the user knows its place."""
+    try:
+        yield
+    except ValueError as error:
+        message = re.sub(rf"{argument}\[(\d+)\]", lambda match: places[int(match[1])], str(error))
+        raise ValueError(message) from error
 
 
 def _is_number(value: Any, low: float = -sys.float_info.max, high: float = math.inf) -> bool:

@@ -22,6 +22,7 @@ class Response:
         self.prompt_ids = prompt_ids
         self.prefilled = 0
         self.tokens: list[int] = []
+        self._logprobs: list[float] = []  # They may go on past a stop string.
         self.finish_reason: Literal["stop", "length"] | None = None  # In OpenAI's words.
         self._end_tokens = end_tokens
         self._decoder = decoder
@@ -33,6 +34,7 @@ class Response:
     def add(self, update: Update) -> None:
         """A stop string sets `finish_reason` without the runner's knowing; cancel it then."""
         self.prefilled = update.prefilled
+        self._logprobs += update.logprobs
         for token in update.tokens:
             self.tokens.append(token)
             if token in self._end_tokens:
@@ -58,7 +60,8 @@ class Response:
             text, self._unshown = text[:-1], ["\r"]
         return text
 
-    def result(self) -> dict[str, Any]:
+    def result(self, logprobs: bool = False) -> dict[str, Any]:
+        scored = {"prompt_ids": self.prompt_ids, "logprobs": self._logprobs[: len(self.tokens)]}
         return {
             "id": self.prompt.id,
             "prompt": self.prompt.content,
@@ -67,4 +70,4 @@ class Response:
             "answer": self._splitter.answer,
             "finish_reason": self.finish_reason,
             "tokens": self.tokens,
-        }
+        } | (scored if logprobs else {})

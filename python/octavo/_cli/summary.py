@@ -10,11 +10,13 @@ from octavo._cli.devices import describe_device
 from octavo._cli.responses import Response
 
 
-def summarize(responses: list[Response], seconds: float, device: torch.device) -> dict[str, Any]:
+def summarize(
+    responses: list[Response], seconds: float, device: torch.device, logprobs: bool
+) -> dict[str, Any]:
     prompt_tokens = sum(len(response.prompt_ids) for response in responses)
     new_tokens = sum(len(response.tokens) for response in responses)
     return {
-        "results": [response.result() for response in responses],
+        "results": [response.result(logprobs) for response in responses],
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         "seconds": seconds,
