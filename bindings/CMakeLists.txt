@@ -21,6 +21,7 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   plan.cpp
   recurrent.cpp
   runtime.cpp
+  sampling.cpp
   spec.cpp
   torch.cpp)
 octavo_configure(_core)

@@ -138,6 +138,7 @@ void bind_block_pool(nb::module_& module) {
       .def_prop_ro("free_state_slots", &BlockPool::free_state_slots,
                    "State slots that no request holds, snapshots included.")
       .def("_grow", detail::PoolAccess::grow, "kv_blocks"_a, "state_slots"_a)
+      .def("_touched", detail::PoolAccess::touched)
       .def("_collide_hashes", detail::PoolAccess::collide_hashes);
 }
 

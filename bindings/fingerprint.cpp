@@ -48,6 +48,7 @@ std::uint64_t hash_identities(const List& containers) {
     sum += cpu::hash_at(position++, reinterpret_cast<std::uintptr_t>(a),
                         reinterpret_cast<std::uintptr_t>(b));
   };
+  for (const nb::handle container : containers) __builtin_prefetch(container.ptr());
   for (const nb::handle container : containers) {
     add(container.ptr(), nullptr);
     if (PyDict_Check(container.ptr()) != 0) {

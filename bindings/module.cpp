@@ -28,5 +28,6 @@ NB_MODULE(_core, module) {
   bind_block_pool(module);
   bind_buckets(module);
   bind_fingerprint(module);
+  bind_sampling(module);
   bind_runtime(module);
 }

@@ -25,6 +25,7 @@ void bind_cache_layout(nb::module_& module);
 void bind_block_pool(nb::module_& module);
 void bind_buckets(nb::module_& module);
 void bind_fingerprint(nb::module_& module);
+void bind_sampling(nb::module_& module);
 void bind_runtime(nb::module_& module);
 
 }  // namespace octavo::python

@@ -836,6 +836,8 @@ class BlockPool:
 
     def _grow(self, kv_blocks: int, state_slots: int) -> None: ...
 
+    def _touched(self) -> tuple[int, int]: ...
+
     def _collide_hashes(self) -> None: ...
 
 class Buckets:
@@ -925,6 +927,11 @@ class _Memory:
 def _hash_identities(containers: list[Any]) -> int:
     """
     Hash the addresses of the objects that these dicts, lists and sets hold.
+    """
+
+def _sample(logits: octavo._types.Array, draws: Sequence[tuple[int, float, float, float]]) -> list[int]:
+    """
+    Return a token for each ``(row, temperature, top_p, uniform)``, or -1 if the row's largest logit is not finite.
     """
 
 def set_num_threads(n: int) -> None:

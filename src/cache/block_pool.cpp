@@ -407,6 +407,11 @@ void detail::PoolAccess::grow(BlockPool& pool, std::int64_t kv_blocks, std::int6
   impl.store.states.grow(state_slots);
 }
 
+std::pair<std::int64_t, std::int64_t> detail::PoolAccess::touched(const BlockPool& pool) {
+  const cache::Store& store = pool.impl_->store;
+  return {store.blocks.touched() * pool.impl_->layout.split(), store.states.touched()};
+}
+
 void detail::PoolAccess::collide_hashes(BlockPool& pool) {
   pool.impl_->store.tree.collide_hashes();
 }

@@ -21,6 +21,8 @@ class IdPool {
 
   /// Ids without a holder.
   [[nodiscard]] std::int64_t available() const { return capacity_ - held_; }
+  /// No id from this one on has ever been taken.
+  [[nodiscard]] std::int64_t touched() const { return std::ssize(entries_); }
   [[nodiscard]] bool is_shared(Id id) const { return entries_[id].holders > 1; }
   [[nodiscard]] NodeId node_of(Id id) const { return entries_[id].node; }
 

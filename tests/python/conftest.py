@@ -152,9 +152,9 @@ def logits(monkeypatch):
 
     seen, pick = {}, Sampler.pick
 
-    def record(self, rows):
-        seen.update({place: row.to("cpu", copy=True) for place, row in rows.items()})
-        return pick(self, rows)
+    def record(self, logits, rows):
+        seen.update({place: logits[row].to("cpu", copy=True) for place, row in rows.items()})
+        return pick(self, logits, rows)
 
     monkeypatch.setattr(Sampler, "pick", record)
     return lambda request, prompt, new: torch.stack(

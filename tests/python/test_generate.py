@@ -173,7 +173,7 @@ def answer_lines(cli, folder, tmp_path):
 def script(monkeypatch, prompt, tokens):
     """Make the model write `tokens` after the ids of `prompt`."""
 
-    def pick(_, rows):
+    def pick(_, logits, rows):
         return {(index, position): tokens[position - len(prompt)] for index, position in rows}
 
     monkeypatch.setattr("octavo.runner._sampling.Sampler.pick", pick)

@@ -1,7 +1,6 @@
 """The runner against transformers' eager attention."""
 
 import re
-from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +16,6 @@ from models import VOCAB, check_against_eager, eager_logits, random_prompts, tin
 from octavo.runner import Runner
 from octavo.runner._drafts import PromptLookup
 from octavo.runner._invariant import InvariantFunctions, replace_forwards
-from octavo.runner._sampling import Sampler
 from octavo.runner._scheduler import Chunk, Request
 from octavo.runner._support import MODEL_TYPES
 
@@ -143,6 +141,13 @@ def test_autocast_does_not_reach_the_model(llama):
     expected = Runner(llama).generate(PROMPTS, 3)
     with torch.autocast("cpu"):
         assert Runner(llama).generate(PROMPTS, 3) == expected
+
+
+def test_a_hook_may_give_the_logits_any_dtype_and_strides():
+    model = tiny_model("llama", num_hidden_layers=1)
+    expected = Runner(model).generate(PROMPTS, 3)
+    model.lm_head.register_forward_hook(lambda _, __, out: out.double().mT.contiguous().mT)
+    assert Runner(model).generate(PROMPTS, 3) == expected
 
 
 def test_a_head_that_ignores_logits_to_keep_is_refused():
@@ -318,26 +323,6 @@ def test_a_seed_repeats_whatever_the_batching(llama):
     cramped = Runner(llama, layout=octavo.CacheLayout(6, 16), max_tokens=7)
     assert cramped.generate(PROMPTS, 10, **options) == expected
     assert cramped.generate(PROMPTS, 10, **options | {"seed": 4}) != expected
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
-    [
-        (1, 1, [0.1, 0.6, 0.3]),
-        (1, 0.7, [0, 2 / 3, 1 / 3]),
-        (0.5, 1, [1 / 46, 36 / 46, 9 / 46]),
-        (1e-300, 1, [0, 1, 0]),
-    ],
-)
-def test_sampling_follows_the_distribution(temperature, top_p, expected):
-    sampler, row = Sampler(1, temperature, top_p, seed=0), torch.tensor([0.1, 0.6, 0.3]).log()
-    counts = Counter(sampler.pick({(0, position): row for position in range(2000)}).values())
-    assert [counts[token] / 2000 for token in range(3)] == pytest.approx(expected, abs=0.03)
-
-
-def test_top_p_keeps_the_first_of_equal_logits():
-    sampler, row = Sampler(1, 1, 0.3, seed=0), torch.tensor([-40.0, 0, 0, 0, 0, 0])
-    assert set(sampler.pick({(0, position): row for position in range(50)}).values()) == {1, 2}
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.5}])

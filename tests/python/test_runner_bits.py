@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import octavo
 from models import check_against_eager, random_prompts, rollout, tiny_model
 from octavo.runner import Runner, _invariant
-from octavo.runner._sampling import Sampler
 from octavo.runner._support import MODEL_TYPES
 
 PROMPT, *OTHERS = random_prompts(41, 19, 3, 26)
@@ -149,16 +148,6 @@ def test_what_is_left_to_torch_ignores_other_rows_and_threads(name, dtype, threa
         threads(1)
         for row in range(0, rows, rows // 40 + 1):
             assert torch.equal(operation(x[row : row + 1]), together[row : row + 1]), (width, row)
-
-
-def test_a_draw_ignores_other_rows_and_threads(threads):
-    logits = 4 * torch.randn(24, 40001, generator=torch.Generator().manual_seed(0)).bfloat16()
-    sampler = Sampler(24, [0, 0.7, 1.3] * 8, [1, 0.9, 0.999999, 1e-9] * 6, seed=0)
-    rows = {(request, 0): row for request, row in enumerate(logits)}
-    threads(3)
-    together = sampler.pick(rows)
-    threads(1)
-    assert together == {place: sampler.pick({place: row})[place] for place, row in rows.items()}
 
 
 class Doubled(torch.nn.Linear):

@@ -123,12 +123,6 @@ def test_a_fork_draws_what_it_would_alone_however_little_room_there_is(model_typ
     assert [own[len(PROMPT) - 1 :] for own in scores] == together[1]
 
 
-def test_more_equal_prompts_than_the_sampler_takes_at_once(llama):
-    runner, seeds = Runner(llama), list(range(300))
-    outputs = runner.generate([[1, 2]] * 300, 2, seed=seeds, **SAMPLING)
-    assert outputs[-3:] == runner.generate([[1, 2]] * 3, 2, seed=seeds[-3:], **SAMPLING)
-
-
 @pytest.mark.parametrize("cancelled", [[0], [1], [0, 1, 2]])
 def test_equal_prompts_are_cancelled_one_by_one(llama, cancelled):
     runner = Runner(llama, max_tokens=16)

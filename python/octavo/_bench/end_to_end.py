@@ -134,7 +134,7 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
         cache.admit(0, tokens)
         # Given as drafts, all tokens get their logits.
         chunk = Chunk(Request(0, tokens[:1], 1, len(tokens)), 0, tokens[:1], drafts=tokens[1:-1])
-        yield row(f"octavo, kv_dtype {kv_dtype}", PagedModel(model, cache).forward([chunk])[0])
+        yield row(f"octavo, kv_dtype {kv_dtype}", PagedModel(model, cache).forward([chunk]))
 
 
 PARTS = {

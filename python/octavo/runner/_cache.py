@@ -1,7 +1,7 @@
 """A model's cache. Layers with the same window share a pool and a table."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -48,7 +48,7 @@ class KvCache:
         self._set_sizes(self._sizing(lengths, prompts).grown({}, self._memory))
         self._storage = [self._allocate(layer) for layer in self._layers]
         # For each pool, how many of its first pages or slots may have been written.
-        self._used = dict.fromkeys(self._sizes, 0)
+        self._used: Counter[Pool] = Counter()
         self._admitted: set[int] = set()
         self.forget_prefixes()
         self._plan(max(lengths))
@@ -188,7 +188,7 @@ class KvCache:
         while count < len(children) and self._fork_pools(parent, children[count], copies):
             count += 1
         for pool in filter(copies.get, copies):
-            [ids] = upload([np.array(copies[pool], np.int64)], self.settings)
+            [ids] = upload([np.array(copies[pool], np.int64)], self.settings.device)
             sources, destinations = ids.unbind(1)
             for layer, storage in zip(self._layers, self._storage, strict=True):
                 for tensor in storage if pool_of(layer) == pool else ():
@@ -229,27 +229,25 @@ class KvCache:
         self.intact = True
 
     def free_all(self) -> None:
+        """End a call."""
+        self.intact = False
+        for window, pool in self.pools.items():
+            self._used |= Counter(dict(zip((window, STATES), pool._touched(), strict=True)))
         for request in list(self._admitted):
             self.free(request)
+        self.intact = True
 
     def describe(
         self, requests: list[int], query_lens: list[int], kv_lens: list[int], drafts: list[int]
     ) -> list[NDArray[Any]]:
         """A step's lengths, tables and slots, for `bind` once they are on the device."""
         arrays: list[NDArray[Any]] = [np.array(x, np.int32) for x in (query_lens, kv_lens)]
-        for window, pool in self.pools.items():
-            arrays.append(table := pool.table(requests))
-            self._note_used(window, table[table != self.layouts[window].pad_block])
+        arrays += [pool.table(requests) for pool in self.pools.values()]
         if self.state_slots:
-            slots, has_state, saves = self.pools[None].state_step(requests, query_lens, drafts)
-            arrays += slots, has_state, saves
-            self._note_used(STATES, np.concatenate([slots, saves]))
+            arrays += self.pools[None].state_step(requests, query_lens, drafts)
         return arrays
 
-    def _note_used(self, pool: Pool, ids: NDArray[Any]) -> None:
-        self._used[pool] = max(self._used[pool], int(ids.max(initial=-1)) + 1)
-
-    def bind(self, step: Sequence[torch.Tensor]) -> list[BoundLayer]:
+    def bind(self, step: Sequence[Any]) -> list[BoundLayer]:
         query_lens, kv_lens, *tables = step
         if self.state_slots:
             *tables, slots, has_state, saves = tables

@@ -31,16 +31,14 @@ def free_memory(settings: Settings) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-def upload(arrays: Sequence[NDArray[Any]], settings: Settings) -> list[Tensor]:
+def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
     """Copy the arrays to the device, in one transfer."""
-    if not settings.on_gpu:
-        return list(map(torch.from_numpy, arrays))
     *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays), initial=0)
     places = [slice(start, start + x.nbytes) for start, x in zip(starts, arrays, strict=True)]
     packed = np.empty(size, np.uint8)
     for place, x in zip(places, arrays, strict=True):
         packed[place] = x.ravel().view(np.uint8)
-    copy = torch.from_numpy(packed).to(settings.device)
+    copy = torch.from_numpy(packed).to(device)
     return [
         copy[place].view(getattr(torch, x.dtype.name)).view(x.shape)
         for place, x in zip(places, arrays, strict=True)

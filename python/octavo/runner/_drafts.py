@@ -90,7 +90,7 @@ class DraftModel:
             self._commit(request)
         return start == request.prompt_length
 
-    def _forward(self, chunks: list[Chunk]) -> Sequence[torch.Tensor]:
+    def _forward(self, chunks: list[Chunk]) -> torch.Tensor:
         for chunk in chunks:
             # An id that the draft model lacks is read as 0, which can only spoil a guess.
             chunk.tokens = [t if t < self._model.vocabulary else 0 for t in chunk.tokens]
@@ -115,7 +115,7 @@ class DraftModel:
                 self._drop(request)
         if not pairs:
             return
-        logits = torch.cat([*self._forward([own for _, own in pairs])])
+        logits = self._forward([own for _, own in pairs])
         guesses = iter(logits[:, : self._vocabulary].argmax(1).tolist())
         for chunk, own in pairs:
             if own.sampled:

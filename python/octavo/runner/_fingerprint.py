@@ -27,7 +27,7 @@ _IGNORED = frozenset(vars(torch.nn.Module()).keys() - _READ | {"generation_confi
 # On a GPU, a checksum reads this many words at once, which outlasts a launch.
 _GPU_CHUNK_WORDS = 2**23
 # About this many words are read before each step of a stream, in equal shares from the tensors.
-_SAMPLED_WORDS = 2**17
+_SAMPLED_WORDS = 2**16
 
 
 class Structure:
@@ -71,11 +71,11 @@ class Structure:
 
     def _add(self, value: Any) -> None:
         facts, container = self._facts, value
-        if isinstance(value, list | tuple | set | frozenset):
-            items: Iterable[tuple[Any, Any]] = enumerate(value)
-        elif isinstance(value, dict):
-            items = value.items()
-        elif isinstance(value, torch.nn.Module | PreTrainedConfig):
+        if isinstance(value, dict):
+            items: Iterable[tuple[Any, Any]] = value.items()
+        elif isinstance(value, (list, tuple, set, frozenset)):
+            items = enumerate(value)
+        elif isinstance(value, (torch.nn.Module, PreTrainedConfig)):
             container = vars(value)
             items = [item for item in container.items() if item[0] not in _IGNORED]
         elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):

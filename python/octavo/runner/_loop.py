@@ -1,10 +1,10 @@
 """The loop that joins the scheduler, the drafter, the model and the sampler."""
 
 import operator
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 
 import torch
 
@@ -27,19 +27,18 @@ STATS = (
     "acceptance_rate",
 )
 
-# The sampler takes this many rows at a time, which bounds its memory for many equal prompts.
-_MOST_SAMPLED_ROWS = 256
 # What `Call.run` yields first. No caller sees it.
 _STARTED = Update(-1, 0, (), finished=False)
 
 
 @dataclass
 class _Picks:
-    """One step's rows of logits, and what was picked from each."""
+    """One step's logits, and for each place its row of them and what was picked there."""
 
-    logits: dict[Place, torch.Tensor]
-    tokens: dict[Place, int] = field(default_factory=dict)
-    logprobs: dict[Place, float] = field(default_factory=dict)
+    logits: torch.Tensor
+    rows: dict[Place, int]
+    tokens: dict[Place, int]
+    logprobs: dict[Place, float]
 
 
 @dataclass
@@ -104,22 +103,19 @@ class Call:
             if not again:
                 yield from updates
 
-    def _sample(self, chunks: list[Chunk], results: Sequence[torch.Tensor]) -> _Picks:
+    def _sample(self, chunks: list[Chunk], logits: torch.Tensor) -> _Picks:
         """Followers draw their first tokens from the logits of the request that they follow."""
+        sampled = [(c.request, c.end + i) for c in chunks for i in range(c.sampled)]
         rows = {
-            (request.index, position): row
-            for chunk, logits in zip(chunks, results, strict=True)
-            for position, row in enumerate(logits.unbind(), chunk.end)
-            for request in (chunk.request, *chunk.request.followers)
+            (each.index, position): row
+            for row, (request, position) in enumerate(sampled)
+            for each in (request, *request.followers)
         }
-        picks, unsampled = _Picks(rows), iter(rows.items())
-        while part := dict(islice(unsampled, _MOST_SAMPLED_ROWS)):
-            picks.tokens |= self.sampler.pick(part)
-            if self.logprobs:
-                tokens = [max(picks.tokens[place], 0) for place in part]
-                values = log_probs(torch.stack(list(part.values())), tokens)
-                picks.logprobs.update(zip(part, values, strict=True))
-        return picks
+        tokens, logprobs = self.sampler.pick(logits, rows), {}
+        if self.logprobs and rows:
+            values = log_probs(logits, list(rows.values()), list(tokens.values()))
+            logprobs = dict(zip(rows, values, strict=True))
+        return _Picks(logits, rows, tokens, logprobs)
 
     def _advance(self, chunk: Chunk, picks: _Picks, scheduler: Scheduler) -> list[Update]:
         request, stats = chunk.request, self.stats
@@ -142,7 +138,7 @@ class Call:
         for draft in [*chunk.drafts, None] if chunk.end == len(request.tokens) else ():
             places.append(place := (request.index, len(request.tokens)))
             if (token := picks.tokens[place]) == NO_TOKEN:
-                logit = float(picks.logits[place].max())
+                logit = float(picks.logits[picks.rows[place]].max())
                 raise ValueError(f"the model gave a logit of {logit} for prompts[{request.index}]")
             request.tokens.append(token)
             request.stopped = token in self.stops

@@ -21,6 +21,7 @@ from octavo.runner._mixers import FORWARDS, IMPLEMENTATION
 from octavo.runner._rope import RopePerRequest, dynamic_ropes
 from octavo.runner._scheduler import Chunk
 from octavo.runner._settings import MAX_GRAPH_TOKENS
+from octavo.runner._support import DTYPES
 
 
 def twin(model: PreTrainedModel) -> Any:
@@ -33,12 +34,15 @@ def twin(model: PreTrainedModel) -> Any:
 
     def clone(module: Any) -> Any:
         own = object.__new__(type(module))
-        vars(own).update(vars(module), training=False, _compiled_call_impl=None)
-        own._parameters, own._buffers = copy.copy(own._parameters), copy.copy(own._buffers)
-        own._non_persistent_buffers_set = set(own._non_persistent_buffers_set)
-        own._modules = {
-            name: None if child is None else clone(child) for name, child in own._modules.items()
-        }
+        vars(own).update(
+            vars(module),
+            training=False,
+            _compiled_call_impl=None,
+            _parameters=dict(module._parameters),
+            _buffers=dict(module._buffers),
+            _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+            _modules={name: None if x is None else clone(x) for name, x in module._modules.items()},
+        )
         if isinstance(vars(own).get("config"), PreTrainedConfig):
             own.config = copy.deepcopy(own.config, configs)
             # To collect these outputs, transformers would add to the hooks, which are shared.
@@ -90,8 +94,8 @@ class PagedModel:
     @torch.inference_mode()
     def forward(
         self, chunks: Sequence[Chunk], stats: dict[str, float] | None = None
-    ) -> Sequence[torch.Tensor]:
-        """Run the chunks as one flat batch, and return the logits of each one's `sampled` rows.
+    ) -> torch.Tensor:
+        """Run the chunks as one flat batch, and return the logits of all their `sampled` rows.
 
         The next step may overwrite them. Padding and replays are counted in `stats`.
         """
@@ -106,7 +110,7 @@ class PagedModel:
             positions += range(chunk.start, kv_lens[-1])
             kept += range(len(tokens) - chunk.sampled, len(tokens))
         requests, drafts = [c.request.index for c in chunks], [len(c.drafts) for c in chunks]
-        step = self.cache.describe(requests, query_lens, kv_lens, drafts)
+        step: list[Any] = self.cache.describe(requests, query_lens, kv_lens, drafts)
 
         settings = self.cache.settings
         size = settings.padded(len(tokens))
@@ -122,12 +126,15 @@ class PagedModel:
         graphs = self.cache.graphs if size <= MAX_GRAPH_TOKENS and len(kept) <= rows else None
         unused = [0] * (rows - len(kept) if graphs else 0)
         packed = np.array(tokens + padding + positions + padding + kept + unused, np.int64)
-        inputs, *metadata = upload([packed, *step], settings)
+        if settings.on_gpu:
+            inputs, *step = upload([packed, *step], settings.device)
+        else:
+            inputs = torch.from_numpy(packed)
 
         if graphs and graphs.lacks(size):
-            idle = self.cache.bind([torch.zeros_like(x) for x in metadata])
+            idle = self.cache.bind([torch.zeros_like(x) for x in step])
             graphs.capture(size, inputs, partial(self._run, size, idle))
-        layers = self.cache.bind(metadata)
+        layers = self.cache.bind(step)
         logits = graphs.replay(size, inputs) if graphs else None
         if stats is not None:
             stats["padded_tokens"] += len(padding)
@@ -137,7 +144,7 @@ class PagedModel:
         if settings.on_gpu:  # A check waits for the GPU, but so does the sampler right after it.
             for binding in {bound.layer: bound.binding for bound in layers}.values():
                 binding.check()
-        return logits[: len(kept)].split_with_sizes([chunk.sampled for chunk in chunks])
+        return logits[: len(kept)] if unused else logits
 
     def _run(self, size: int, layers: Sequence[BoundLayer], inputs: torch.Tensor) -> torch.Tensor:
         """`inputs` has `size` tokens, their positions, and then the rows to give logits for."""
@@ -166,4 +173,5 @@ class PagedModel:
             raise ValueError(f"{name} is not supported: {len(calls)} of its layers bypass Octavo")
         if len(logits) != len(kept):
             raise ValueError(f"{name} is not supported: it ignores logits_to_keep")
-        return logits
+        # A hook may have given them a dtype or strides that the sampler does not read.
+        return (logits if logits.dtype in DTYPES else logits.float()).contiguous()

@@ -104,6 +104,7 @@ class Runner:
             if speculate == 0:
                 raise ValueError("speculate is 0, but must be at least 1 with a draft_model")
             check_draft_vocabulary(model, draft_model)
+        self._settings = settings
         self._residents = [
             Resident(each, settings, role)
             for role, each in {"model": model, "draft_model": draft_model}.items()
@@ -193,7 +194,7 @@ class Runner:
     ) -> Stream:
         count = count_lists("prompts", prompts)
         limits = per_prompt("max_new_tokens", max_new_tokens, count, partial(integer, at_least=0))
-        sampler = Sampler(count, temperature, top_p, seed)
+        sampler = Sampler(count, temperature, top_p, seed, self._settings.on_gpu)
         models = [resident.model for resident in self._residents]
         requests = make_requests(prompts, limits, models)
         stops = stop_set(stop_tokens, models[0])

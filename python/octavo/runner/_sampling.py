@@ -1,9 +1,10 @@
 """Picks each request's next token, and gives its log-prob."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,14 +15,20 @@ from octavo.runner._settings import PerPrompt, integer, is_list, per_prompt
 
 Place = tuple[int, int]  # A request's index, and a position in its tokens.
 NO_TOKEN = -1
-_FLOAT32 = torch.finfo(torch.float32)
+Draw = tuple[int, float, float, float]  # A row of logits, a temperature, a top_p and a uniform.
+# A GPU takes this many draws at a time, which bounds its memory however many prompts are equal.
+_MOST_GPU_DRAWS = 256
 
 
-def log_probs(logits: Tensor, tokens: Sequence[int]) -> list[float]:
-    """Of one token for each row, in float32."""
-    every = _core._log_softmax(logits) if logits.is_cpu else logits.log_softmax(1, torch.float32)
-    columns = torch.tensor(tokens, dtype=torch.int64, device=logits.device)
-    return torch.gather(cast("Tensor", every), 1, columns[:, None])[:, 0].tolist()
+def log_probs(logits: Tensor, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
+    """Of a token in each of the rows, in float32."""
+    values: Any
+    if logits.is_cpu:
+        values = np.asarray(_core._log_softmax(logits))[rows, tokens]
+    else:
+        places = torch.tensor([rows, tokens], dtype=torch.int64, device=logits.device)
+        values = logits.log_softmax(1, torch.float32)[places[0], places[1]]
+    return list(values.tolist())
 
 
 class Sampler:
@@ -33,39 +40,24 @@ class Sampler:
         temperature: PerPrompt[float],
         top_p: PerPrompt[float],
         seed: PerPrompt[int | None],
+        on_gpu: bool = False,
     ) -> None:
+        self._on_gpu = on_gpu
         self._temperatures = per_prompt("temperature", temperature, prompts, _temperature)
         self._top_ps = per_prompt("top_p", top_p, prompts, _top_p)
         self._entropies = per_prompt("seed", seed, prompts, _entropy)
         self._own_seeds = is_list(seed)
 
-    def pick(self, rows: Mapping[Place, Tensor]) -> dict[Place, int]:
-        """A token for each row of logits, or NO_TOKEN if its largest logit is not finite.
+    def pick(self, logits: Tensor, rows: Mapping[Place, int]) -> dict[Place, int]:
+        """A token for each place from its row, or NO_TOKEN if the largest logit is not finite."""
+        draws = [self._draw(row, *place) for place, row in rows.items()]
+        tokens = _sample_on_gpu(logits, draws) if self._on_gpu else _core._sample(logits, draws)
+        return dict(zip(rows, tokens, strict=True))
 
-        They come back from a GPU in one transfer.
-        """
-        logits = torch.stack(list(rows.values())).float()
-        top, tokens = logits.max(1)
-        if any(self._temperatures[request] > 0 for request, _ in rows):
-            tokens = self._draw(logits.sub_(top[:, None]), tokens, list(rows))
-        return dict(zip(rows, tokens.where(top.isfinite(), NO_TOKEN).tolist(), strict=True))
-
-    def _draw(self, logits: Tensor, greedy: Tensor, places: list[Place]) -> Tensor:
-        """Sample each row, except that a row with temperature 0 keeps its `greedy` token."""
-        numbers = [
-            (self._temperatures[request], self._top_ps[request], self._uniform(request, position))
-            for request, position in places
-        ]
-        temperature, top_p, uniform = logits.new_tensor(numbers, dtype=torch.float64).split(1, 1)
-        scale = temperature.reciprocal().clamp(_FLOAT32.tiny, _FLOAT32.max).float()
-        weights, tokens = logits.mul_(scale).softmax(1), None
-        if any(self._top_ps[request] < 1 for request, _ in places):
-            weights, tokens = _nucleus(weights, top_p)
-        bounds = weights.cumsum(1, dtype=torch.float64)
-        drawn = torch.searchsorted(bounds, uniform * bounds[:, -1:], right=True)[:, 0]
-        if tokens is not None:
-            drawn = tokens[drawn.clamp(max=len(tokens) - 1)]  # A row of NaN finds no bound.
-        return drawn.where(temperature[:, 0] > 0, greedy)
+    def _draw(self, row: int, request: int, position: int) -> Draw:
+        temperature = self._temperatures[request]
+        uniform = self._uniform(request, position) if temperature > 0 else 0
+        return row, temperature, self._top_ps[request], uniform
 
     def _uniform(self, request: int, position: int) -> float:
         # Prompts that share the call's seed differ by their index. A prompt with its own seed
@@ -75,34 +67,46 @@ class Sampler:
         return np.random.default_rng(seed).random()
 
 
-def _nucleus(weights: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Zero all but the likeliest weights of mass `top_p`.
+def _sample_on_gpu(logits: Tensor, draws: list[Draw]) -> list[int]:
+    """As `_core._sample`. Each part's tokens come back in one transfer."""
+    tokens: list[int] = []
+    for start in range(0, len(draws), _MOST_GPU_DRAWS):
+        part = draws[start : start + _MOST_GPU_DRAWS]
+        rows = [draw[0] for draw in part]
+        own = logits
+        if rows != list(range(len(logits))):
+            own = logits[logits.new_tensor(rows, dtype=torch.int64)]
+        top, picked = own.max(1)
+        if any(temperature > 0 for _, temperature, _, _ in part):
+            picked = _draw_on_gpu(own.double() - top[:, None], picked, part)
+        tokens += picked.where(top.isfinite(), NO_TOKEN).tolist()
+    return tokens
 
-    Sorting a vocabulary takes a CPU milliseconds, so there the columns that no row needs are left
-    out first. The second result then has the token of each column that is left.
-    """
-    # Together, the weights below this have under half of the mass that is cut.
-    weights.masked_fill_(weights < ((1 - top_p) / (2 * weights.shape[1])).float(), 0)
-    tokens = weights.any(0).nonzero()[:, 0] if weights.is_cpu else None
-    if tokens is not None:
-        weights = weights[:, tokens]
-    ranked, order = weights.sort(descending=True, stable=True)
-    # A rounded sum can reach 1 early, which must not cut a row whose top_p is 1.
-    cut = (ranked.cumsum(1, dtype=torch.float64)[:, :-1] >= top_p) & (top_p < 1)
-    ranked[:, 1:].masked_fill_(cut, 0)
-    return weights.scatter_(1, order, ranked), tokens
+
+def _draw_on_gpu(logits: Tensor, greedy: Tensor, draws: list[Draw]) -> Tensor:
+    """Sample each row, except that a row with temperature 0 keeps its `greedy` token."""
+    _, temperature, top_p, uniform = logits.new_tensor(draws).split(1, dim=1)
+    weights = (logits / temperature.where(temperature > 0, 1)).softmax(1)
+    if any(share < 1 for _, _, share, _ in draws):
+        ranked, order = weights.sort(descending=True, stable=True)
+        # A rounded sum can reach 1 early, which must not cut a row whose top_p is 1.
+        ranked[:, 1:].masked_fill_((ranked.cumsum(1)[:, :-1] >= top_p) & (top_p < 1), 0)
+        weights.scatter_(1, order, ranked)
+    bounds = weights.cumsum(1)
+    drawn = torch.searchsorted(bounds / bounds[:, -1:], uniform.contiguous(), right=True)
+    return drawn[:, 0].where(temperature[:, 0] > 0, greedy)
 
 
 def _temperature(name: str, value: float) -> float:
     if not 0 <= _number(name, value) < math.inf:
         raise ValueError(f"{name} is {value}, but must be finite and at least 0")
-    return value
+    return float(min(value, sys.float_info.max))
 
 
 def _top_p(name: str, value: float) -> float:
     if not 0 < _number(name, value) <= 1:
         raise ValueError(f"{name} is {value}, but must be above 0 and at most 1")
-    return value
+    return max(float(value), sys.float_info.min)
 
 
 def _number(name: str, value: float) -> float:

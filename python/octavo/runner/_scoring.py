@@ -2,8 +2,6 @@
 
 from itertools import islice
 
-import torch
-
 from octavo.runner._resident import Resident
 from octavo.runner._sampling import log_probs
 from octavo.runner._scheduler import Request, Scheduler
@@ -53,7 +51,8 @@ def _run(
                 for chunk in chunks
                 for position in range(chunk.end - chunk.sampled, chunk.end)
             ]
-            values = iter(log_probs(torch.cat([*loan.model.forward(chunks, stats)]), following))
+            logits = loan.model.forward(chunks, stats)
+            values = iter(log_probs(logits, range(len(logits)), following))
             for chunk in chunks:
                 request = chunk.request
                 results[request.index] += islice(values, chunk.sampled)

@@ -36,6 +36,11 @@ std::uint64_t hash_lines(const Lines& lines) {
   const std::int64_t whole = std::ssize(lines.bytes) / kLineBytes;
   std::byte rest[kLineBytes] = {};
   std::ranges::copy(lines.bytes.subspan(whole * kLineBytes), rest);
+  if (lines.step > 1) {  // The processor's own prefetchers do not follow such long steps.
+    for (std::int64_t line = 0; line < whole; line += lines.step) {
+      __builtin_prefetch(&lines.bytes[line * kLineBytes]);
+    }
+  }
   std::uint64_t sum = hash_line(rest, lines.first + whole);
   for (std::int64_t line = 0; line < whole; line += lines.step) {
     sum += hash_line(&lines.bytes[line * kLineBytes], lines.first + line);

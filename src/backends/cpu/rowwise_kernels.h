@@ -19,6 +19,10 @@ struct RowKernels {
   void (*rotate)(std::byte* x, const std::byte* cos, const std::byte* sin, int count);
   void (*add)(const std::byte* from, std::byte* to, int count);
   void (*log_softmax)(const std::byte* x, float* out, int count);
+  /// The first of the largest elements, or -1 if that is not finite or any element is NaN.
+  int (*argmax)(const std::byte* x, int count);
+  /// `out = exp((x - x[top]) * scale)`, where `top` is the argmax.
+  void (*weights)(const std::byte* x, int top, float scale, float* out, int count);
 };
 
 struct RowwiseKernels {

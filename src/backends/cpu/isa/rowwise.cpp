@@ -114,21 +114,62 @@ template <class T>
   });
 }
 
+/// As `load_at`, with -infinity past the row's end.
+template <class T>
+Vec load_logits(const std::byte* row, int i, int left) {
+  Vec v = load_at<T>(row, i, left);
+  for (int lane = left; lane < kLanes; ++lane) v[lane] = -__builtin_inff();
+  return v;
+}
+
+inline float largest_lane(Vec v) {
+  float top = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) top = v[lane] > top ? v[lane] : top;
+  return top;
+}
+
 template <class T>
 [[gnu::flatten]] void log_softmax(const std::byte* x, float* out, int count) {
-  const auto logits = [&](int i, int left) {
-    Vec v = load_at<T>(x, i, left);
-    for (int lane = left; lane < kLanes; ++lane) v[lane] = -__builtin_inff();
-    return v;
-  };
+  const auto logits = [&](int i, int left) { return load_logits<T>(x, i, left); };
   Vec tops = splat(-__builtin_inff());
   for_each_vector(count, [&](int i, int left) { tops = max(tops, logits(i, left)); });
-  float top = tops[0];
-  for (int lane = 1; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
+  const float top = largest_lane(tops);
   const float log_sum = __builtin_logf(
       sum_over(count, [&](int i, int left) { return exp(logits(i, left) - splat(top)); }));
   for_each_vector(count, [&](int i, int left) {
     store_up_to((load_at<T>(x, i, left) - splat(top)) - splat(log_sum), out + i, left);
+  });
+}
+
+/// Finds the first block that holds the largest element, and then the element.
+template <class T>
+[[gnu::flatten]] int argmax(const std::byte* x, int count) {
+  constexpr int kBlock = 32 * kLanes;
+  float top = -__builtin_inff();
+  int found = -1;
+  Vec zeros = splat(0);  // An element that is NaN or +infinity makes its lane NaN.
+  for (int first = 0; first < count; first += kBlock) {
+    Vec tops = splat(top);
+    for_each_vector(count - first < kBlock ? count - first : kBlock, [&](int i, int left) {
+      const Vec v = load_logits<T>(x, first + i, left);
+      tops = max(tops, v);
+      zeros = fma(max(splat(0), v), splat(0), zeros);
+    });
+    if (const float largest = largest_lane(tops); largest > top) {
+      top = largest;
+      found = first;
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) found = zeros[lane] == 0 ? found : -1;
+  while (found >= 0 && load_at<T>(x, found, 1)[0] != top) ++found;
+  return found;
+}
+
+template <class T>
+[[gnu::flatten]] void weights(const std::byte* x, int top, float scale, float* out, int count) {
+  const Vec largest = splat(load_at<T>(x, top, 1)[0]);
+  for_each_vector(count, [&](int i, int left) {
+    store_up_to(exp((load_logits<T>(x, i, left) - largest) * splat(scale)), out + i, left);
   });
 }
 
@@ -139,6 +180,8 @@ constexpr RowKernels kRowKernels = {
     .rotate = rotate<T>,
     .add = add<T>,
     .log_softmax = log_softmax<T>,
+    .argmax = argmax<T>,
+    .weights = weights<T>,
 };
 
 }  // namespace
