@@ -81,6 +81,7 @@ TEST_P(Dense, LinearIsNearFloat64AndARowsBitsAreItsOwn) {
       {"float32 rows", 5, 41, 19, true, true},
       {"inputs in several passes", 7, 1700, 5},
       {"several tasks", 3, 130, 401},
+      {"more workers than ranges of outputs", 23, 600, 9},
       {"several blocks of rows, and of outputs", 387, 3, 150},
   };
   for (const auto& [name, rows, inputs, outputs, float_x, float_out] : cases) {

@@ -24,8 +24,8 @@ inline constexpr int kTileOutputs = kRegisters == 16 && kRows > 2 ? 2 : kStreams
 /// A panel's outputs in each stream: a whole number of vectors of results.
 inline constexpr int kPanelOutputs = kLanes < 8 ? 8 : kLanes;
 
-/// A tile's rows take so many lanes at a time, which stay in L1 while the panel passes: 18 KiB.
-inline constexpr int kResidentLanes = 4608;
+/// A tile's rows take so many lanes at a time, which stay in L1 while the panel passes: 24 KiB.
+inline constexpr int kResidentLanes = 6144;
 
 /// How far the prefetches lead in a stream that is read once, in address order.
 inline constexpr int kLeadBytes = 8 * kCacheLine;
@@ -48,23 +48,25 @@ class Panel {
   /// Multiplies the first `bytes` of each output's weights.
   [[gnu::always_inline]] Panel(const Product& product, const Pass& pass, std::ptrdiff_t bytes)
       : product_(product), pass_(pass) {
-    const int in_lines = static_cast<int>(bytes / kCacheLine * kLine);
+    const int lines = static_cast<int>(bytes / kCacheLine);
     // One or two rows use each vector of x for four outputs, so L2 is near enough for them.
-    const int depth = kRows <= 2 ? in_lines + 1 : kResidentLanes / kRows / kLine * kLine;
+    const int blocks = kRows <= 2 ? 1 : (lines * kLine / (kResidentLanes / kRows + 1)) + 1;
     const std::ptrdiff_t panel_bytes = kPanelOutputs * product.weight_stride;
-    Ahead ahead{.at = reinterpret_cast<std::uintptr_t>(weights_of(0, 0)),
+    const std::ptrdiff_t lead = pass.count == 1 && blocks == 1
+                                    ? kLeadBytes
+                                    : panel_bytes + (panel_bytes / pass.count * pass.number);
+    Ahead ahead{.at = reinterpret_cast<std::uintptr_t>(weights_of(0, 0)) + lead,
                 .apart = pass.length * product.weight_stride,
-                .pace = ((kOutputs * kCacheLine / kStreams) + pass.count - 1) / pass.count};
-    ahead.at += pass.count == 1 && in_lines <= depth
-                    ? kLeadBytes
-                    : panel_bytes + (panel_bytes / pass.count * pass.number);
-    for (int first = 0; first == 0 || first < in_lines; first += depth) {
-      for (int output = 0; output < pass.outputs; ++output) {
+                .pace = (kCacheLine + pass.count - 1) / pass.count};
+    for (int left = blocks, first = 0; left > 0; --left) {
+      const int count = (lines - first) / left;
+      for (int output = 0; output < pass.outputs; ++output, ahead.at += count * ahead.pace) {
         for (int stream = 0; stream < kStreams; stream += kOutputs)
-          add_tile(stream, output, first, at_most(first + depth, in_lines), ahead);
+          add_tile(stream, output, first * kLine, (first + count) * kLine, ahead);
       }
+      first += count;
     }
-    if (bytes % kCacheLine != 0) add_rest(in_lines, bytes % kCacheLine);
+    if (bytes % kCacheLine != 0) add_rest(lines * kLine, bytes % kCacheLine);
     for (int output = pass.outputs; output % kLanes != 0; ++output) {
       for (int i = 0; i < kRows * kStreams; ++i)
         sums_[i / kStreams][i % kStreams][output] = splat(0);
@@ -80,10 +82,11 @@ class Panel {
   static constexpr int kOutputs = kTileOutputs<kRows>;
   static constexpr int kLine = kCacheLine / sizeof(T);
 
+  /// What a tile prefetches, in each stream that it reads.
   struct Ahead {
     std::uintptr_t at;  ///< In the first stream.
     std::ptrdiff_t apart;
-    std::ptrdiff_t pace;
+    std::ptrdiff_t pace;  ///< In bytes for each line that it loads.
   };
 
   [[nodiscard]] const float* x_of(int row) const {
@@ -97,7 +100,7 @@ class Panel {
   }
 
   /// Adds the lanes from `first` to `end` of one output in each of kOutputs streams.
-  [[gnu::always_inline]] void add_tile(int stream, int output, int first, int end, Ahead& ahead) {
+  [[gnu::always_inline]] void add_tile(int stream, int output, int first, int end, Ahead ahead) {
     constexpr int kVectors = kLine / kLanes;
     const float* x[kRows];
     const T* weights[kOutputs];
@@ -112,10 +115,11 @@ class Panel {
     } else {
       unroll<kRows * kOutputs>([&](int i) { sums[i] = kept(i); });
     }
+    ahead.at += stream * ahead.apart;
     for (std::ptrdiff_t line = first; line < end; line += kLine, ahead.at += ahead.pace) {
       unroll<kVectors>([&](int v) {
-        unroll<kStreams>([&](int s) {
-          if (s * kVectors / kStreams == v) Prefetcher::prefetch(ahead.at + (s * ahead.apart));
+        unroll<kOutputs>([&](int j) {
+          if (j * kVectors / kOutputs == v) Prefetcher::prefetch(ahead.at + (j * ahead.apart));
         });
         const std::ptrdiff_t lane = line + (v * kLanes);
         Vec weight[kOutputs];
