@@ -201,6 +201,11 @@ def test_bench_of_a_model(cli, folder):
     assert [row["context"] for row in report["sdpa"]] == [32] * 4 + [128] * 4
     for row in report["sdpa"]:
         assert row["octavo, ms"] * row["octavo's lead"] == pytest.approx(row["sdpa, ms"])
+    assert [(row["step"], row["context"]) for row in report["steps"]] == [
+        *((step, context) for context in (64, 95) for step in ("prefill", "decode b1")),
+        ("decode b8", 95),
+    ]
+    assert [round(row["ms"] * row["tokens/s"] / 1e3) for row in report["steps"]] == [64, 1, 95, 1, 8]
     own, *stock = report["throughput"]
     assert [row["tokens/s"] * row["octavo's lead"] for row in stock] == pytest.approx(
         [own["tokens/s"]] * 2

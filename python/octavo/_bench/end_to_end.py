@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from octavo._bench.implementations import Row, against_sdpa
+from octavo._bench.steps import steps
 from octavo._kv_dtypes import KV_FORMATS
 from octavo.runner import Runner
 from octavo.runner._cache import KvCache
@@ -141,5 +142,6 @@ PARTS = {
     "quality": quality,
     "sdpa": against_sdpa,
     "speculation": speculation,
+    "steps": steps,
     "throughput": throughput,
 }

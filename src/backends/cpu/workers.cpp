@@ -2,6 +2,9 @@
 
 #include <omp.h>
 #include <pthread.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -28,16 +31,26 @@ std::atomic<int> chosen_threads{0};
 // on which thread takes a task.
 class DefaultFloatMode {
  public:
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+
+#ifdef __x86_64__
+  // fesetenv would also load the x87 unit's state, which is slow and which no kernel uses.
+  DefaultFloatMode() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#else
   DefaultFloatMode() {
     std::fegetenv(&saved_);
     std::fesetenv(FE_DFL_ENV);
   }
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
   ~DefaultFloatMode() { std::fesetenv(&saved_); }
 
  private:
   std::fenv_t saved_{};
+#endif
 };
 
 }  // namespace
