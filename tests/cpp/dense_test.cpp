@@ -79,7 +79,7 @@ TEST_P(Dense, LinearIsNearFloat64AndARowsBitsAreItsOwn) {
       {"whole lines and tiles", 6, 64, 96},
       {"ragged everywhere", 11, 77, 53, false, true},
       {"float32 rows", 5, 41, 19, true, true},
-      {"inputs in several passes", 7, 1700, 5},
+      {"inputs in several passes", 7, 2100, 5},
       {"several tasks", 3, 130, 401},
       {"more workers than ranges of outputs", 23, 600, 9},
       {"several blocks of rows, and of outputs", 387, 3, 150},

@@ -205,7 +205,13 @@ def test_bench_of_a_model(cli, folder):
         *((step, context) for context in (64, 95) for step in ("prefill", "decode b1")),
         ("decode b8", 95),
     ]
-    assert [round(row["ms"] * row["tokens/s"] / 1e3) for row in report["steps"]] == [64, 1, 95, 1, 8]
+    assert [round(row["ms"] * row["tokens/s"] / 1e3) for row in report["steps"]] == [
+        64,
+        1,
+        95,
+        1,
+        8,
+    ]
     own, *stock = report["throughput"]
     assert [row["tokens/s"] * row["octavo's lead"] for row in stock] == pytest.approx(
         [own["tokens/s"]] * 2

@@ -11,7 +11,8 @@
 
 namespace octavo::cpu::OCTAVO_TARGET::input_major {
 
-// A tile is some rows by a strip of outputs, in the same registers as output_major's.
+// A tile is some rows by a strip of outputs. 6 by 2 vectors, with 2 weights, a factor and the
+// constant that widens, are all of 16 registers. Without an FMA, each product needs one too.
 inline constexpr int kTileRows = kFused ? 6 : 4;
 inline constexpr int kTileVectors = 2;
 inline constexpr int kStrip = kTileVectors * kLanes;

@@ -21,13 +21,22 @@ inline __m128i load_bits(const void* from) {
 inline Vec load(const float* from) { return _mm256_loadu_ps(from); }
 inline Vec load(const Float16* from) { return _mm256_cvtph_ps(load_bits(from)); }
 
+using Bytes [[gnu::vector_size(sizeof(Vec))]] = std::int8_t;
+inline constexpr Bytes kToHighHalves = {-1, -1, 0,  1,  -1, -1, 2,  3,  -1, -1, 4,
+                                        5,  -1, -1, 6,  7,  -1, -1, 8,  9,  -1, -1,
+                                        10, 11, -1, -1, 12, 13, -1, -1, 14, 15};
+
 // The broadcast is free in the load, which leaves one shuffle where a widen and a shift take two.
 inline Vec load(const BFloat16* from) {
-  const __m256i to_high_halves =
-      _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
-                       -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
-  return _mm256_castsi256_ps(
-      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bits(from)), to_high_halves));
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bits(from)),
+                                                 reinterpret_cast<__m256i>(kToHighHalves)));
+}
+
+// Left to itself, a compiler keeps the pattern in a register, and spills one of the kernel's sums.
+inline Vec load_in_one_register(const BFloat16* from) {
+  __m256i bits = _mm256_broadcastsi128_si256(load_bits(from));
+  asm("vpshufb %1, %0, %0" : "+x"(bits) : "m"(kToHighHalves));
+  return _mm256_castsi256_ps(bits);
 }
 
 // FP8 to the bits of a half: the sign extends and all moves up by 7. That leaves a copy of the sign

@@ -37,6 +37,12 @@
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
+/// As load, for a kernel that has no register to spare for a constant.
+template <class T>
+Vec load_in_one_register(const T* from) {
+  return load(from);
+}
+
 /// Loads two vectors, with the channels in whichever fixed order widens fastest.
 template <class T>
 void load_two(const T* from, Vec* to) {
