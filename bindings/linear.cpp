@@ -10,16 +10,12 @@
 namespace octavo::python {
 namespace {
 
-std::optional<View> input_if_given(Call& call, Name name, const OptionalArray& array) {
-  return array ? std::optional(call.input(name, *array)) : std::nullopt;
-}
-
 ArrayObject linear(const ArrayObject& x, const ArrayObject& weight, const OptionalArray& bias,
                    OptionalArray out) {
   Call call("linear");
   const View rows = call.input("x", x);
   const View weights = call.input("weight", weight);
-  const std::optional<View> biases = input_if_given(call, "bias", bias);
+  const auto biases = bias ? std::optional(call.input("bias", *bias)) : std::nullopt;
   const MutableView result = call.result("out", out, std::nullopt, [&] {
     call.check.shape("x", rows, {at_most("rows", kMaxTokens), {"in"}});
     call.check.shape("weight", weights, {at_most("out", kMaxFeatures), {"in", rows.shape[1]}});
@@ -50,11 +46,10 @@ ArrayObject rms_norm(const ArrayObject& x, const ArrayObject& weight, float eps,
   });
 }
 
-ArrayObject activate(const ArrayObject& x, const std::string& kind, const OptionalArray& times) {
+ArrayObject activate(const ArrayObject& x, const std::string& kind) {
   Call call("activate");
-  const std::optional<View> factors = input_if_given(call, "times", times);
   return rowwise(call, x, std::nullopt, [&](const View& rows, const MutableView& out) {
-    detail::activate(rows, kind, factors, out);
+    detail::activate(rows, kind, out);
   });
 }
 
@@ -78,8 +73,8 @@ is ``[out]`` in the weight's dtype. The result has x's dtype; ``out`` may also b
   def(module, "_rms_norm", rms_norm, "x"_a, "weight"_a, "eps"_a, nb::kw_only(),
       "unit_offset"_a = false,
       "RMSNorm of each row, rounded as Llama's, or with ``unit_offset`` as Gemma's.");
-  def(module, "_activate", activate, "x"_a, "kind"_a, nb::kw_only(), "times"_a = nb::none(),
-      "``kind(x) * times`` for ``[rows, channels]``. An element's bits ignore its place.");
+  def(module, "_activate", activate, "x"_a, "kind"_a,
+      "The activation ``kind`` of ``[rows, channels]``. An element's bits ignore its place.");
   module.def("_log_softmax", log_softmax, "x"_a, "The log-softmax of each row, in float32.");
 }
 

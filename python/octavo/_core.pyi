@@ -664,9 +664,9 @@ def _rms_norm(x: octavo._types.Array, weight: octavo._types.Array, eps: float, *
     RMSNorm of each row, rounded as Llama's, or with ``unit_offset`` as Gemma's.
     """
 
-def _activate(x: octavo._types.Array, kind: str, *, times: octavo._types.Array | None = None) -> octavo._types.Array:
+def _activate(x: octavo._types.Array, kind: str) -> octavo._types.Array:
     """
-    ``kind(x) * times`` for ``[rows, channels]``. An element's bits ignore its place.
+    The activation ``kind`` of ``[rows, channels]``. An element's bits ignore its place.
     """
 
 def _log_softmax(x: octavo._types.Array) -> octavo._types.Array:

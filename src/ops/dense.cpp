@@ -13,13 +13,9 @@ namespace octavo {
 namespace {
 
 constexpr std::pair<std::string_view, Nonlinearity> kNonlinearities[] = {
-    {"silu", Nonlinearity::kSilu},
-    {"gelu", Nonlinearity::kGelu},
-    {"gelu_tanh", Nonlinearity::kGeluTanh},
-    {"sigmoid", Nonlinearity::kSigmoid},
-    {"softplus", Nonlinearity::kSoftplus},
-    {"tanh", Nonlinearity::kTanh},
-    {"exp", Nonlinearity::kExp}};
+    {"silu", Nonlinearity::kSilu},          {"gelu", Nonlinearity::kGelu},
+    {"gelu_tanh", Nonlinearity::kGeluTanh}, {"sigmoid", Nonlinearity::kSigmoid},
+    {"softplus", Nonlinearity::kSoftplus},  {"tanh", Nonlinearity::kTanh}};
 
 // Checks x, and an `out` of its shape and of `dtype`.
 void validate_rowwise(const Check& check, const View& x, const View& out, DType dtype) {
@@ -77,14 +73,10 @@ void detail::rms_norm(const View& x, const View& weight, float eps, NormWeight k
                         RmsNorm{with_head_axis(x), weight, eps, kind, with_head_axis(out)});
 }
 
-void detail::activate(const View& x, std::string_view kind, const std::optional<View>& times,
-                      const MutableView& out) {
+void detail::activate(const View& x, std::string_view kind, const MutableView& out) {
   const Check check("activate", x.device);
   validate_rowwise(check, x, out, x.dtype);
-  if (times)
-    check.rows("times", *times, {x.dtype}, {{"rows", x.shape[0]}, {"channels", x.shape[1]}});
-  check.output("out", out, {{"times", times}});
-  backend_of(check).run(Context(check), Activate{x, nonlinearity_named(check, kind), times, out});
+  backend_of(check).run(Context(check), Activate{x, nonlinearity_named(check, kind), {}, out});
 }
 
 void detail::log_softmax(const View& x, const MutableView& out) {

@@ -18,8 +18,7 @@ Nonlinearity nonlinearity_named(const Check& check, std::string_view name);
 
 void rms_norm(const View& x, const View& weight, float eps, NormWeight kind,
               const MutableView& out);
-void activate(const View& x, std::string_view kind, const std::optional<View>& times,
-              const MutableView& out);
+void activate(const View& x, std::string_view kind, const MutableView& out);
 /// `out` is float32.
 void log_softmax(const View& x, const MutableView& out);
 

@@ -5,15 +5,7 @@
 
 namespace octavo {
 
-enum class Nonlinearity : std::int32_t {
-  kSilu,
-  kGelu,
-  kGeluTanh,
-  kSigmoid,
-  kSoftplus,
-  kTanh,
-  kExp
-};
+enum class Nonlinearity : std::int32_t { kSilu, kGelu, kGeluTanh, kSigmoid, kSoftplus, kTanh };
 
 /// How an RMSNorm applies its weight. Each rounds where transformers does.
 enum class NormWeight : std::int32_t {

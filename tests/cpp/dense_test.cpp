@@ -12,6 +12,7 @@
 #include "arrays.h"
 #include "base/access.h"
 #include "numbers.h"
+#include "schedule/backend.h"
 
 namespace octavo::test {
 namespace {
@@ -60,6 +61,12 @@ View transposed(View view) {
 
 double at(const Guarded& array, std::int64_t row, std::int64_t column) {
   return get(address(array.view, row), array.view.dtype, column);
+}
+
+/// For the operations that only the decoder calls.
+void run(const Operation& operation) {
+  const Check check("test");
+  backend_of(check).run(Context(check), operation);
 }
 
 /// The most that rounding to the dtype changes a value, relative to it.
@@ -140,7 +147,6 @@ TEST_P(Dense, ActivationsAreNearFloat64WhereverAnElementLies) {
       {"sigmoid", sigmoid},
       {"softplus", [](double x) { return std::log1p(std::exp(x)); }},
       {"tanh", [](double x) { return std::tanh(x); }},
-      {"exp", [](double x) { return std::exp(x); }},
   };
   const DType dtype = GetParam();
   constexpr int kCount = 203;
@@ -151,15 +157,15 @@ TEST_P(Dense, ActivationsAreNearFloat64WhereverAnElementLies) {
   for (const auto& [name, function] : functions) {
     SCOPED_TRACE(name);
     const Guarded out(dtype, {1, kCount}), gated(dtype, {1, kCount}), alone(dtype, {1, 1});
-    detail::activate(x.view, name, {}, out.view);
-    detail::activate(x.view, name, times.view, gated.view);
+    detail::activate(x.view, name, out.view);
+    run(Activate{x.view, detail::nonlinearity_named(Check("test"), name), times.view, gated.view});
     for (int i = 0; i < kCount; ++i) {
       const double expected = function(x.at(0, i));
       ASSERT_NEAR(at(out, 0, i), expected,
                   ((5e-7 + half_ulp(dtype)) * std::abs(expected)) + 0x1p-24)
           << x.at(0, i);
       ASSERT_EQ(at(gated, 0, i), round_to(dtype, at(out, 0, i) * times.at(0, i)));
-      detail::activate({address(x.view, 0, i), dtype, {1, 1}}, name, {}, alone.view);
+      detail::activate({address(x.view, 0, i), dtype, {1, 1}}, name, alone.view);
       ASSERT_EQ(at(alone, 0, 0), at(out, 0, i));
     }
   }
@@ -185,6 +191,23 @@ TEST_P(Dense, RmsNormIsNearFloat64) {
         ASSERT_NEAR(at(plain, row, i), expected, bound);
         ASSERT_EQ(at(llama, row, i), round_to(dtype, at(plain, row, i) * weight.at(0, i)));
         ASSERT_NEAR(at(gemma, row, i), expected * (1 + weight.at(0, i)), 2 * bound);
+      }
+    }
+  }
+}
+
+TEST_P(Dense, RotationAndAdditionRoundEachProductAndSum) {
+  const DType dtype = GetParam();
+  for (const std::int64_t channels : {2, 24, 64, 70}) {
+    const Matrix x(dtype, 3, channels, 4), cos(dtype, 3, channels), sin(dtype, 3, channels, 0.5);
+    run(Rotate{with_head_axis(x.view), cos.view, sin.view});
+    run(AddRows{cos.view, x.view});
+    for (int row = 0; row < 3; ++row) {
+      for (std::int64_t i = 0, half = channels / 2; i < channels; ++i) {
+        const double other = i < half ? -x.at(row, i + half) : x.at(row, i - half);
+        const double rotated = round_to(dtype, round_to(dtype, x.at(row, i) * cos.at(row, i)) +
+                                                   round_to(dtype, other * sin.at(row, i)));
+        ASSERT_EQ(get(address(x.view, row), dtype, i), round_to(dtype, rotated + cos.at(row, i)));
       }
     }
   }

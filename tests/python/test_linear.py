@@ -89,7 +89,6 @@ def test_bad_input_is_named_and_nothing_is_written(change, error, message):
         ("sigmoid", torch.sigmoid),
         ("softplus", torch.nn.functional.softplus),
         ("tanh", torch.tanh),
-        ("exp", torch.exp),
     ],
 )
 def test_an_activation_on_every_bfloat16(kind, function):

@@ -7,12 +7,11 @@ cold. Python would take as long again to call its modules one by one.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from octavo import _core
-from octavo._kv_dtypes import PLAIN_KV_DTYPES
-from octavo.runner._layers import BoundLayer
+from octavo.runner._families import list_layers
+from octavo.runner._layers import BoundLayer, Layer
 from octavo.runner._settings import Settings
 
 _LLAMAS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -33,7 +32,7 @@ class _NotFusable(Exception):
 class FusedModel:
     """Borrows a twin's weights. Its embedding and its rotary module still run as they are."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, settings: Settings) -> None:
         self._family = type(model).__name__.removesuffix("ForCausalLM")
         self._is_gemma = type(model).__name__ in _GEMMAS
         self._dtype, self._base = model.dtype, model.model
@@ -43,8 +42,9 @@ class FusedModel:
             self._norm(self._base.norm), self._projection(model.lm_head), self._is_gemma
         )
         count = model.config.num_hidden_layers
-        for layer in self._base.layers[:count]:
-            self._add(layer)
+        for module, layer in zip(self._base.layers, list_layers(model, settings), strict=False):
+            self._check_attention(module.self_attn, layer)
+            self._add(module)
         # For each layer, the last arguments of the rotary module. Gemma 3 has two rotations.
         self._rotations: list[tuple[str, ...]] = [()] * count
         if self._family == "Gemma3":
@@ -66,6 +66,14 @@ class FusedModel:
         if self._softcap is not None:
             logits = _core._activate(logits / self._softcap, "tanh") * self._softcap
         return logits
+
+    def _check_attention(self, attention: Any, layer: Layer) -> None:
+        """The cache's layer follows the configuration, which a module may contradict."""
+        window = layer.window if self._family == "Mistral" else None
+        _require(getattr(attention, "sliding_window", window) == layer.window)
+        if self._family == "Gemma2":
+            _require((attention.attn_logit_softcapping is None) == (layer.spec.softcap is None))
+        _require(layer.dtype == self._dtype)
 
     def _add(self, layer: Any) -> None:
         attention, mlp, norm, projection = layer.self_attn, layer.mlp, self._norm, self._projection
@@ -115,12 +123,9 @@ def _require(condition: bool) -> None:
 
 def fuse(model: Any, settings: Settings) -> FusedModel | None:
     """For a twin on the CPU that has no `obstacle`. None if its own modules must run."""
-    same_dtype = (
-        settings.kv_dtype not in PLAIN_KV_DTYPES or getattr(torch, settings.kv_dtype) == model.dtype
-    )
-    if type(model).__name__ not in _LLAMAS + _GEMMAS or not same_dtype:
+    if type(model).__name__ not in _LLAMAS + _GEMMAS:
         return None
     try:
-        return FusedModel(model)
+        return FusedModel(model, settings)
     except _NotFusable:
         return None

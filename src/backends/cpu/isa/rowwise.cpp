@@ -86,8 +86,6 @@ void activate(const std::byte* x, Nonlinearity function, const std::byte* times,
       return activate<T, softplus>(x, times, out, count);
     case Nonlinearity::kTanh:
       return activate<T, tanh>(x, times, out, count);
-    case Nonlinearity::kExp:
-      return activate<T, any_exp>(x, times, out, count);
   }
 }
 

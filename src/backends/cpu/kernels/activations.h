@@ -55,15 +55,4 @@ inline Vec softplus(Vec x) {
   return fma(s, polynomial(s * s, kSeries), max(splat(0), x));
 }
 
-/// For x of either sign. Squaring doubles the range of exp, to that of a float.
-inline Vec any_exp(Vec x) {
-  const Vec root = exp(magnitude(x) * splat(-0.5F));
-  const Vec signed_root = x < splat(0) ? root : splat(1) / root;
-  // With an FMA, exp takes log2(e) as one float, which falls short by this share.
-  constexpr auto kShort =
-      static_cast<float>(1 - (std::numbers::log2e_v<float> / std::numbers::log2e));
-  const Vec power = signed_root * signed_root;
-  return kFused ? power * fma(max(x, splat(-128)), splat(kShort), splat(1)) : power;
-}
-
 }  // namespace octavo::cpu::OCTAVO_TARGET
