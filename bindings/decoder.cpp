@@ -76,7 +76,7 @@ class OwnedDecoder {
     call.check.shape("kept", rows, {kResultRows});
     OptionalArray logits;
     const MutableView out = call.result("logits", logits, std::nullopt, [&] {
-      return empty_like(x, {rows.shape[0], decoder_.head.weight.shape[0]});
+      return empty_like(x, {rows.shape[0], decoder_.head.outputs()});
     });
     call.run([&] { detail::run_decoder(decoder_, steps, embeddings, rows, out); });
     return returned(logits);

@@ -28,13 +28,11 @@ class Validator {
     if (norm) validate_norm(check_, {name, norm->weight}, norm->eps, x_.dtype, channels);
   }
 
-  /// Returns its number of outputs.
-  std::int64_t projection(Name name, const Projection& projection, std::int64_t inputs,
-                          Dim outputs = at_most("out", kMaxFeatures)) const {
+  void projection(Name name, const Projection& projection, std::int64_t inputs,
+                  Dim outputs = at_most("out", kMaxFeatures)) const {
     check_.rows(name, projection.weight, {x_.dtype}, {outputs, {"in", inputs}});
-    const std::int64_t found = projection.weight.shape[0];
-    if (projection.bias) check_.rows(name, *projection.bias, {x_.dtype}, {{"out", found}});
-    return found;
+    if (projection.bias)
+      check_.rows(name, *projection.bias, {x_.dtype}, {{"out", projection.outputs()}});
   }
 
   /// Widens `widths` to hold the layer.
@@ -47,8 +45,10 @@ class Validator {
     check_.rows({"sin", i}, step.sin, {x_.dtype}, {tokens, {"head_dim", head_dim}});
 
     norm({"attention_in", i}, layer.attention_in, hidden.size);
-    const std::int64_t queries = projection({"q", i}, layer.q, hidden.size);
-    const std::int64_t keys = projection({"k", i}, layer.k, hidden.size);
+    projection({"q", i}, layer.q, hidden.size);
+    const std::int64_t queries = layer.q.outputs();
+    projection({"k", i}, layer.k, hidden.size);
+    const std::int64_t keys = layer.k.outputs();
     projection({"v", i}, layer.v, hidden.size, {"out", keys});
     if (head_dim == 0 || head_dim % 2 != 0 || queries % head_dim != 0 || keys % head_dim != 0) {
       check_.fail(Name("cos", i), " has ", head_dim, " channels, but must have an even number that",
@@ -60,7 +60,8 @@ class Validator {
     norm({"attention_out", i}, layer.attention_out, hidden.size);
 
     norm({"mlp_in", i}, layer.mlp_in, hidden.size);
-    const std::int64_t mlp = projection({"gate", i}, layer.gate, hidden.size);
+    projection({"gate", i}, layer.gate, hidden.size);
+    const std::int64_t mlp = layer.gate.outputs();
     projection({"up", i}, layer.up, hidden.size, {"out", mlp});
     projection({"down", i}, layer.down, mlp, hidden);
     norm({"mlp_out", i}, layer.mlp_out, hidden.size);
@@ -89,8 +90,9 @@ Widths validate(const Check& check, const Decoder& decoder, std::span<const Laye
   for (std::int64_t i = 0; i < std::ssize(steps); ++i)
     validator.layer(i, decoder.layers[i], steps[i], widths);
   validator.norm("norm", decoder.norm, widths.hidden);
-  const std::int64_t vocabulary = validator.projection("head", decoder.head, widths.hidden);
-  check.rows("logits", logits, {x.dtype}, {{"rows", kept.shape[0]}, {"vocabulary", vocabulary}});
+  validator.projection("head", decoder.head, widths.hidden);
+  check.rows("logits", logits, {x.dtype},
+             {{"rows", kept.shape[0]}, {"vocabulary", decoder.head.outputs()}});
   check.output("logits", logits, {{"x", x}, {"kept", kept}});
   return widths;
 }
@@ -126,8 +128,8 @@ class Forward {
       if (is_last && kept.shape[0] == 0) return;
       attend(layer, steps[i]);
       // Once the last keys are stored and read, only the kept rows matter.
-      if (is_last) keep(kept, layer.q.weight.shape[0]);
-      add_branch(layer.o, rows(attended_or_up_, layer.q.weight.shape[0]), layer.attention_out);
+      if (is_last) keep(kept, layer.q.outputs());
+      add_branch(layer.o, rows(attended_or_up_, layer.q.outputs()), layer.attention_out);
       feed_forward(layer);
     }
     project(normalized(decoder_.norm), {part(decoder_.head, logits)});
@@ -142,14 +144,14 @@ class Forward {
   [[nodiscard]] MutableView heads(std::byte* memory, const Projection& from,
                                   const LayerStep& step) const {
     const std::int64_t head_dim = step.cos.shape[1];
-    return {memory, dtype_, {rows_, from.weight.shape[0] / head_dim, head_dim}};
+    return {memory, dtype_, {rows_, from.outputs() / head_dim, head_dim}};
   }
 
   static Linear::Part part(const Projection& projection, const MutableView& out) {
     return {projection.weight, projection.bias, out};
   }
   [[nodiscard]] Linear::Part part(const Projection& projection, std::byte* memory) const {
-    return part(projection, rows(memory, projection.weight.shape[0]));
+    return part(projection, rows(memory, projection.outputs()));
   }
   void project(const View& x, std::initializer_list<Linear::Part> parts) const {
     run(Linear{x, parts});

@@ -14,6 +14,8 @@
 namespace octavo::detail {
 
 struct Projection {
+  [[nodiscard]] std::int64_t outputs() const { return weight.shape[0]; }
+
   View weight;  ///< [out, in], with the last stride 1.
   std::optional<View> bias;
 };

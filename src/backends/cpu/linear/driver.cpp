@@ -82,10 +82,12 @@ class PackedRows {
   void multiply(std::int64_t row, std::int64_t rows, const Linear::Part& part, std::int64_t first,
                 std::int64_t end) const {
     const auto& [weight, bias, out] = part;
+    const std::int64_t stride = stride_bytes(weight, is_output_major(weight) ? 0 : 1);
+    // Without inputs the weight is empty, and its address may be null.
     kernel_.multiply({.x = at(row),
                       .x_stride = stride_,
-                      .weights = address(weight, first),
-                      .weight_stride = stride_bytes(weight, is_output_major(weight) ? 0 : 1),
+                      .weights = address(weight, bytes_ > 0 ? first : 0),
+                      .weight_stride = bytes_ > 0 ? stride : 0,
                       .bias = bias ? address(*bias, first) : nullptr,
                       .out = address(out, row, first),
                       .out_stride = stride_bytes(out, 0),
@@ -120,7 +122,7 @@ void run(const Context& context, const Linear& linear) {
   if (steps == 0) return;
   const Workers workers(context);
   PackedRows x(linear.x, kernel_of(linear.x, linear.parts[0].weight));
-  const std::int64_t blocks = ceil_div<std::int64_t>(linear.x.shape[0], kProductRows);
+  const std::int64_t blocks = ceil_div(linear.x.shape[0], kProductRows);
   for (std::int64_t block = 0; block < blocks; ++block) {
     const Share rows(linear.x.shape[0], block, blocks);
     x.pack(workers, rows);
