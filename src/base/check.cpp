@@ -94,9 +94,10 @@ void Check::array(Name name, const View& view, std::initializer_list<DType> allo
          tuple(view.strides, view.rank), ", which no address space holds");
   }
   if (empty) return;
-  if (view.data == nullptr || reinterpret_cast<std::uintptr_t>(view.data) % size != 0) {
+  const int alignment = unaligned_ ? 1 : size;
+  if (view.data == nullptr || reinterpret_cast<std::uintptr_t>(view.data) % alignment != 0) {
     fail(name, " starts at address ", view.data, ", but must start at a nonzero multiple of ",
-         size);
+         alignment);
   }
 }
 

@@ -65,6 +65,13 @@ class Check {
   /// Where the call runs.
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Check on(Device device) const { return Check(call_, device); }
+  /// For a model's weights, which kernels read with unaligned loads alone: mapped from an older
+  /// safetensors file, such as GPT-2's, they start at any address.
+  [[nodiscard]] Check unaligned() const {
+    Check check = *this;
+    check.unaligned_ = true;
+    return check;
+  }
 
   template <class Error = std::invalid_argument, class... Parts>
   [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) const {
@@ -100,6 +107,7 @@ class Check {
  private:
   std::string_view call_;
   Device device_;
+  bool unaligned_ = false;
 };
 
 inline constexpr std::initializer_list<DType> kFloatDTypes = {DType::kFloat32, DType::kBFloat16,

@@ -30,9 +30,10 @@ class Validator {
 
   void projection(Name name, const Projection& projection, std::int64_t inputs,
                   Dim outputs = at_most("out", kMaxFeatures)) const {
-    check_.rows(name, projection.weight, {x_.dtype}, {outputs, {"in", inputs}});
+    const Check check = check_.unaligned();
+    check.rows(name, projection.weight, {x_.dtype}, {outputs, {"in", inputs}});
     if (projection.bias)
-      check_.rows(name, *projection.bias, {x_.dtype}, {{"out", projection.outputs()}});
+      check.rows(name, *projection.bias, {x_.dtype}, {{"out", projection.outputs()}});
   }
 
   /// Widens `widths` to hold the layer.

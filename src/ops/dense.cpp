@@ -32,13 +32,13 @@ void linear(const View& x, const View& weight, const std::optional<View>& bias,
   const Check check("linear", x.device);
   check.rows("x", x, kFloatDTypes, {at_most("rows", kMaxTokens), at_most("in", kMaxFeatures)});
   const std::initializer_list<DType> own = {x.dtype};
-  check.array("weight", weight, x.dtype == DType::kFloat32 ? kFloatDTypes : own,
-              {at_most("out", kMaxFeatures), {"in", x.shape[1]}});
+  check.unaligned().array("weight", weight, x.dtype == DType::kFloat32 ? kFloatDTypes : own,
+                          {at_most("out", kMaxFeatures), {"in", x.shape[1]}});
   if (!is_output_major(weight) && weight.strides[0] != 1 && weight.shape[0] > 1) {
     check.fail("weight has strides [", weight.strides[0], ", ", weight.strides[1],
                "], but one of them must be 1");
   }
-  if (bias) check.rows("bias", *bias, {weight.dtype}, {{"out", weight.shape[0]}});
+  if (bias) check.unaligned().rows("bias", *bias, {weight.dtype}, {{"out", weight.shape[0]}});
   check.rows("out", out, {x.dtype, DType::kFloat32},
              {{"rows", x.shape[0]}, {"out", weight.shape[0]}});
   check.output("out", out, {{"x", x}, {"weight", weight}, {"bias", bias}});
@@ -48,7 +48,7 @@ void linear(const View& x, const View& weight, const std::optional<View>& bias,
 
 void detail::validate_norm(const Check& check, const NamedView& weight, float eps, DType dtype,
                            std::int64_t channels) {
-  check.rows(weight.name, weight.view, {dtype}, {{"channels", channels}});
+  check.unaligned().rows(weight.name, weight.view, {dtype}, {{"channels", channels}});
   if (!(std::isfinite(eps) && eps >= 0))
     check.fail("the eps of ", weight.name, " is ", eps, ", but must be finite and at least 0");
 }

@@ -1,5 +1,7 @@
 """Promise 2 in the runner: a request's logits have the same bits however it is run."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
@@ -40,10 +42,11 @@ def odd_model(model_type, dtype):
     return model.to(dtype)
 
 
-def ways_that_differ(model, prompt, others, new, logits, threads):
+def ways_that_differ(model, prompt, others, new, logits, threads, kv_dtype=None):
     """Run `prompt` alone and in other ways. Name those that change a bit of its logits."""
+    make = partial(Runner, model, kv_dtype=kv_dtype)
     threads(1)
-    [sample], [logprobs] = rollout(Runner(model, False), [prompt], new, seed=[7], **SAMPLING)
+    [sample], [logprobs] = rollout(make(False), [prompt], new, seed=[7], **SAMPLING)
     expected, differing = logits(0, prompt, sample), []
 
     def run(way, runner, batch=(), stat=None):
@@ -56,17 +59,17 @@ def ways_that_differ(model, prompt, others, new, logits, threads):
             differing.append(way)
 
     threads(3)
-    runner = Runner(model, layout=octavo.CacheLayout(64, 8, 4))
+    runner = make(layout=octavo.CacheLayout(64, 8, 4))
     run("batch, threads and fork", runner, [*others, prompt])
     run("cache hit", runner, stat="cached_tokens")
     if runner.score([others[0], prompt + sample])[1][len(prompt) - 1 :] != logprobs:
         differing.append("score")
     threads(2)
-    run("chunks and buckets", Runner(model, buckets=[2, 7]), others[1:2], "padded_tokens")
-    run("drafts", Runner(model, speculate=3, draft_model=model), stat="drafted")
+    run("chunks and buckets", make(buckets=[2, 7]), others[1:2], "padded_tokens")
+    run("drafts", make(speculate=3, draft_model=model), stat="drafted")
     # Both prompts fit at first, but not with their new tokens.
     tight = octavo.CacheLayout(len(others[0]) + len(prompt) + 2, 1)
-    run("preemption", Runner(model, False, layout=tight), others[:1], preempts(model))
+    run("preemption", make(False, layout=tight), others[:1], preempts(model))
     return differing
 
 
@@ -90,6 +93,20 @@ def test_logits_have_the_same_bits_however_a_request_is_run(
     model = odd_model(model_type, dtype)
     assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads) == []
     assert "not promised" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "kv_dtype"),
+    [
+        ("qwen3", torch.float16, "nvfp4"),
+        ("gemma2", torch.float32, "bfloat16"),
+        ("deepseek_v3", torch.bfloat16, "fp8"),
+    ],
+    ids=str,
+)
+def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, threads):
+    model = tiny_model(model_type, **{"head_dim": 32} if kv_dtype == "nvfp4" else {}).to(dtype)
+    assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads, kv_dtype) == []
 
 
 @pytest.mark.slow
@@ -204,6 +221,20 @@ def test_transformers_own_hooks_and_those_of_a_draft_model_stand_in_no_way(caplo
     model(torch.tensor([PROMPT]), output_hidden_states=True)
     draft.register_forward_hook(lambda *_: None)
     Runner(model, speculate=1, draft_model=draft).generate([PROMPT], 3)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "qwen3_moe"])
+def test_weights_may_start_at_odd_addresses(model_type, dtype, caplog):
+    """So they do when they are mapped from an older safetensors file, such as GPT-2's."""
+    model = odd_model(model_type, dtype)
+    expected = Runner(model).score([PROMPT, PROMPT[-2:]])
+    for weight in model.parameters():
+        moved = torch.frombuffer(bytearray(1 + weight.nbytes), dtype=dtype, offset=1)
+        weight.data = moved.view(weight.shape).copy_(weight.data)
+    assert Runner(model).score([PROMPT, PROMPT[-2:]]) == expected
+    assert len(list(Runner(model).stream([PROMPT], 2))) == 2
     assert caplog.messages == []
 
 

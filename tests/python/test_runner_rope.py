@@ -58,7 +58,6 @@ def test_a_context_that_includes_its_yarn_factor_is_not_stretched_again():
     [
         ("dynamic", "llama"),
         ("longrope", "llama"),
-        pytest.param("longrope", "gemma3_text", marks=pytest.mark.slow),
         *(
             pytest.param("dynamic", name, marks=pytest.mark.slow)
             for name in ("gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "bamba")

@@ -7,7 +7,7 @@ import torch
 
 import octavo
 from octavo import _core
-from octavo.runner._sampling import NO_TOKEN, Sampler
+from octavo.runner._sampling import NO_TOKEN, Sampler, log_probs
 
 both = pytest.mark.parametrize("on_gpu", [False, True])
 INF, NAN = float("inf"), float("nan")
@@ -69,6 +69,15 @@ def test_the_cpu_draws_the_tokens_of_float64_whatever_the_other_rows_and_threads
     octavo.set_num_threads(1)
     for place, row in rows.items():
         assert sampler.pick(logits[row][None], {place: 0}) == {place: together[place]}
+
+
+@both
+def test_log_probs_are_float32_and_need_no_row(on_gpu, monkeypatch):
+    logits = (4 * torch.randn(3, 1001, generator=torch.Generator().manual_seed(0))).bfloat16()
+    expected = logits.double().log_softmax(1)[[2, 2, 0], [1000, 0, 5]].tolist()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", not on_gpu, raising=False)
+    assert log_probs(logits, [2, 2, 0], [1000, 0, 5]) == pytest.approx(expected, abs=1e-5)
+    assert log_probs(logits[:0], range(0), []) == []
 
 
 def test_the_ends_of_the_random_range_give_tokens_that_have_a_weight():

@@ -203,6 +203,7 @@ class BoundLayer(NamedTuple):
     storage: Storage
 
     def __call__(self, *inputs: Any) -> Tensor:
-        out = self.layer.new_out(*inputs)
-        self.layer.run(self.binding, self.storage, out, *inputs)
+        with torch._C.DisableTorchFunction():  # A mode would slow down each look at a tensor.
+            out = self.layer.new_out(*inputs)
+            self.layer.run(self.binding, self.storage, out, *inputs)
         return out

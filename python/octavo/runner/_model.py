@@ -97,7 +97,7 @@ class PagedModel:
     ) -> torch.Tensor:
         """Run the chunks as one flat batch, and return the logits of all their `sampled` rows.
 
-        The next step may overwrite them. Padding and replays are counted in `stats`.
+        The next step may overwrite them. The step, its padding and a replay count in `stats`.
         """
         tokens: list[int] = []
         positions: list[int] = []
@@ -137,6 +137,7 @@ class PagedModel:
         layers = self.cache.bind(step)
         logits = graphs.replay(size, inputs) if graphs else None
         if stats is not None:
+            stats["steps"] += 1
             stats["padded_tokens"] += len(padding)
             stats["replayed_steps"] += logits is not None
         if logits is None:

@@ -107,7 +107,6 @@ class Scheduler:
             else:
                 self._preempt()
                 admitting = False
-        self._stats["steps"] += bool(chunks)
         return chunks
 
     def commit(self, request: Request, end: int) -> None:
