@@ -40,27 +40,58 @@ class Memory {
   std::vector<cpu::Bytes> bytes_;
 };
 
-// A dict's items are not even dereferenced: after a step, each would be a miss in the caches.
+class Hasher {
+ public:
+  void add(std::uint64_t a, std::uint64_t b) { sum_ += cpu::hash_at(position_++, a, b); }
+  void add(const void* a, const void* b) {
+    add(reinterpret_cast<std::uintptr_t>(a), reinterpret_cast<std::uintptr_t>(b));
+  }
+  [[nodiscard]] std::uint64_t sum() const { return sum_; }
+
+ private:
+  std::uint64_t sum_ = 0;
+  std::uint64_t position_ = 0;
+};
+
+// After a step, every object is a miss in the caches. These misses then overlap.
+void prefetch(const List& objects) {
+  for (const nb::handle object : objects) __builtin_prefetch(object.ptr());
+}
+
 std::uint64_t hash_identities(const List& containers) {
-  std::uint64_t sum = 0;
-  std::uint64_t position = 0;
-  const auto add = [&](const PyObject* a, const PyObject* b) {
-    sum += cpu::hash_at(position++, reinterpret_cast<std::uintptr_t>(a),
-                        reinterpret_cast<std::uintptr_t>(b));
-  };
-  for (const nb::handle container : containers) __builtin_prefetch(container.ptr());
+  prefetch(containers);
+  Hasher hasher;
   for (const nb::handle container : containers) {
-    add(container.ptr(), nullptr);
-    if (PyDict_Check(container.ptr()) != 0) {
-      PyObject* key = nullptr;
-      PyObject* value = nullptr;
-      for (Py_ssize_t at = 0; PyDict_Next(container.ptr(), &at, &key, &value) != 0;)
-        add(key, value);
-    } else {
-      for (const nb::handle item : container) add(nullptr, item.ptr());
+    hasher.add(container.ptr(), nullptr);
+    if (PyDict_Check(container.ptr()) == 0) {
+      for (const nb::handle item : container) hasher.add(nullptr, item.ptr());
+      continue;
+    }
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    Py_ssize_t at = 0;
+    for (Py_ssize_t left = PyDict_Size(container.ptr()); left > 0; --left) {
+      PyDict_Next(container.ptr(), &at, &key, &value);
+      hasher.add(key, value);
     }
   }
-  return sum;
+  return hasher.sum();
+}
+
+std::uint64_t hash_layouts(const List& tensors) {
+  prefetch(tensors);
+  Hasher hasher;
+  for (const nb::handle tensor : tensors) {
+    if (const auto layout = torch_of(tensor).is_valid() ? describe_quickly(tensor) : std::nullopt) {
+      hasher.add(reinterpret_cast<std::uintptr_t>(layout->data), layout->byte_offset);
+      for (int axis = 0; axis < layout->ndim; ++axis) {
+        hasher.add(layout->shape[axis], layout->strides == nullptr ? 0 : layout->strides[axis]);
+      }
+    } else {
+      hasher.add(nb::hash(tensor.attr("data_ptr")()), nb::hash(tensor.attr("stride")()));
+    }
+  }
+  return hasher.sum();
 }
 
 }  // namespace
@@ -72,6 +103,8 @@ void bind_fingerprint(nb::module_& module) {
            "Hash the arrays, or an evenly spread sample of ``most_bytes`` from each.");
   module.def("_hash_identities", hash_identities, "containers"_a,
              "Hash the addresses of the objects that these dicts, lists and sets hold.");
+  module.def("_hash_layouts", hash_layouts, "tensors"_a,
+             "Hash the addresses and the strides of torch's tensors.");
 }
 
 }  // namespace octavo::python

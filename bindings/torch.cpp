@@ -65,18 +65,24 @@ void refuse_derivatives(const Check& check, Name name, nb::handle tensor) {
     check.fail(name, " has a tangent, but Octavo has no forward-mode derivative; detach it");
 }
 
+std::optional<nb::dlpack::dltensor> describe_quickly(nb::handle tensor) {
+  nb::dlpack::dltensor described;
+  if (torch->exchange != nullptr && torch->exchange->describe(tensor.ptr(), &described) == 0)
+    return described;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
 nb::dlpack::dltensor describe_tensor(const Check& check, Name name, nb::handle tensor,
                                      nb::object& exported) {
   refuse_derivatives(check, name, tensor);
   if (nb::cast<bool>(tensor.attr(torch->is_neg)()))
     check.fail(name, " has its negative bit set, but its memory must hold its values; pass ", name,
                ".resolve_neg()");
-  nb::dlpack::dltensor described;
-  if (torch->exchange != nullptr && torch->exchange->describe(tensor.ptr(), &described) == 0 &&
-      (described.device.device_type == nb::device::cpu::value ||
-       described.device.device_type == nb::device::cuda::value))
-    return described;
-  PyErr_Clear();
+  if (const auto described = describe_quickly(tensor);
+      described && (described->device.device_type == nb::device::cpu::value ||
+                    described->device.device_type == nb::device::cuda::value))
+    return *described;
   if (!nb::cast<bool>(tensor.attr("is_cpu")) && !nb::cast<bool>(tensor.attr("is_cuda"))) {
     // nb::str converts a handle, but would take the result of attr() for a string as it is.
     const nb::object device = tensor.attr("device");

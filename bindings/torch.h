@@ -3,6 +3,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <optional>
+
 #include "base/check.h"
 #include "module.h"
 
@@ -24,5 +26,8 @@ nb::dlpack::dltensor describe_tensor(const Check& check, Name name, nb::handle t
 
 /// Tells autograd that these tensors were written, so that it refuses a backward pass through them.
 void increment_versions(const nb::list& tensors);
+
+/// A tensor's address, shape and strides, unchecked. Empty if this torch has no quick way to them.
+std::optional<nb::dlpack::dltensor> describe_quickly(nb::handle tensor);
 
 }  // namespace octavo::python

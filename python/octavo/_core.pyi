@@ -929,6 +929,9 @@ def _hash_identities(containers: list[Any]) -> int:
     Hash the addresses of the objects that these dicts, lists and sets hold.
     """
 
+def _hash_layouts(tensors: list[Any]) -> int:
+    """Hash the addresses and the strides of torch's tensors."""
+
 def _sample(logits: octavo._types.Array, draws: Sequence[tuple[int, float, float, float]]) -> list[int]:
     """
     Return a token for each ``(row, temperature, top_p, uniform)``, or -1 if the row's largest logit is not finite.

@@ -77,6 +77,7 @@ WRITES = {
 REBUILDS = {
     "assigned weights": partial(load, assign=True),
     "new data": lambda m: setattr(weight(m), "data", -weight(m).data),
+    "new strides": lambda m: setattr(weight(m), "data", weight(m).data.view(64, 48).T),
     "hook": lambda m: attention(m).k_proj.register_forward_hook(lambda _, __, out: -out),
     "pre-hook": lambda m: attention(m).k_proj.register_forward_pre_hook(lambda _, x: -x[0]),
     "module": lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),

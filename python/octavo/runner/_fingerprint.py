@@ -179,12 +179,8 @@ class Watch:
         self._items = [list(x.values() if isinstance(x, dict) else x) for x in self._containers]
         return structure
 
-    def _tensor_states(self) -> list[Any]:
-        return [
-            *map(Tensor.data_ptr, self._tensors),
-            *map(Tensor.stride, self._tensors),
-            *map(attrgetter("_version"), self._counted),
-        ]
+    def _tensor_states(self) -> list[int]:
+        return [_core._hash_layouts(self._tensors), *map(attrgetter("_version"), self._counted)]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Makes a model's own code invariant on the CPU: a row's bits ignore other rows and the threads.
 
 Two kinds of torch's operations are not: matrix products, which order their sums by shape, and
-activations whose vector loop and scalar tail round differently. Octavo's take their place. The rest
-of what the supported models call is invariant as it is, and the tests check that.
+activations, whose vector loop and scalar tail round differently in versions such as 2.11. Octavo's
+take their place. The rest of what the supported models call is invariant as it is, which the tests
+check.
 """
 
 from collections.abc import Callable

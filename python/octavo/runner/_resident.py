@@ -1,6 +1,7 @@
 """What a runner keeps of a model from one call to the next: its cache and its compiled code."""
 
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -79,7 +80,9 @@ class Resident:
                 self._warn(f"its RoPE depends on a prompt's length past {cache.rope_limit} tokens")
             yield Loan(PagedModel(self.model, cache, decoder, self._warn), watch)
         finally:
-            if cache.intact and (self._settings.prefix_cache or self._settings.captures):
+            is_wanted = self._settings.prefix_cache or self._settings.captures
+            # A stream may be dropped as Python exits, when torch can no longer make a view.
+            if cache.intact and is_wanted and not sys.is_finalizing():
                 cache.free_all()
                 # The watch reads only a sample, so steps may have run on other weights.
                 if watched and self._checksum(structure) != contents:
