@@ -108,6 +108,15 @@ def test_samples_decode_over_their_prompts_pages(llama, monkeypatch):
     assert (runner.stats["steps"], runner.stats["kv_blocks"]) == (2, 6)
 
 
+def test_samples_that_read_a_long_prompt_together_score_exactly(llama):
+    """Two of its segments of 512 keys are shared."""
+    runner, [prompt] = Runner(llama), random_prompts(1100)
+    samples, logprobs = rollout(runner, [prompt] * 8, 4, seed=0, **SAMPLING)
+    scores = Runner(llama).score([prompt + sample for sample in samples])
+    assert [own[-4:] for own in scores] == logprobs
+    assert len(set(map(tuple, samples))) > 1
+
+
 @pytest.mark.parametrize("model_type", ["gemma2", "bamba"])
 @pytest.mark.parametrize(("blocks", "slots"), [(99, 99), (8, 99), (99, 4)])
 def test_a_fork_draws_what_it_would_alone_however_little_room_there_is(model_type, blocks, slots):
