@@ -23,7 +23,30 @@ using OptionalNorm = std::optional<NormObject>;
 using StepObject =
     std::tuple<const OwnedBinding<Plan>*, ArrayObject, ArrayObject, ArrayObject, ArrayObject>;
 
-/// A decoder that keeps its weights alive.
+// Most layers have the binding and the angles of an earlier one, so each of those is read once.
+std::vector<detail::LayerStep> steps_of(Call& call, const std::vector<StepObject>& layers) {
+  std::vector<detail::LayerStep> steps(layers.size());
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const auto& [binding, k_cache, v_cache, cos, sin] = layers[i];
+    if (binding == nullptr) call.check.fail<TypeError>("a binding is None");
+    std::size_t first = 0;
+    while (get<0>(layers[first]) != binding || !get<3>(layers[first]).is(cos) ||
+           !get<4>(layers[first]).is(sin))
+      ++first;
+    steps[i] =
+        first < i
+            ? steps[first]
+            : detail::LayerStep{
+                  &binding->used_in(call), {}, {}, call.input("cos", cos), call.input("sin", sin)};
+    const DType stored = binding->plan.spec().cache_dtype();
+    steps[i].k_cache = call.output("k_cache", k_cache, stored);
+    steps[i].v_cache = call.output("v_cache", v_cache, stored);
+  }
+  return steps;
+}
+
+/// A decoder that keeps its weights alive. Their memory must not be resized meanwhile, which the
+/// runner checks wherever its caller could have done so.
 class OwnedDecoder {
  public:
   OwnedDecoder(const NormObject& norm, const ProjectionObject& head, bool unit_offset)
@@ -61,16 +84,7 @@ class OwnedDecoder {
   [[nodiscard]] ArrayObject run(const ArrayObject& x, const ArrayObject& kept,
                                 const std::vector<StepObject>& layers) const {
     Call call("decoder");
-    for (const Array& weight : weights_) weight.check_unmoved(call.check);
-    std::vector<detail::LayerStep> steps;
-    steps.reserve(layers.size());
-    for (const auto& [binding, k_cache, v_cache, cos, sin] : layers) {
-      if (binding == nullptr) call.check.fail<TypeError>("a binding is None");
-      const DType stored = binding->plan.spec().cache_dtype();
-      steps.push_back({&binding->used_in(call), call.output("k_cache", k_cache, stored),
-                       call.output("v_cache", v_cache, stored), call.input("cos", cos),
-                       call.input("sin", sin)});
-    }
+    const std::vector<detail::LayerStep> steps = steps_of(call, layers);
     const View embeddings = call.input("x", x);
     const View rows = call.input("kept", kept);
     call.check.shape("kept", rows, {kResultRows});

@@ -119,11 +119,18 @@ def test_bad_weights_are_named_before_a_cache_is_written(changes, message):
     assert not cache.any()
 
 
-def test_weights_are_read_in_place_until_they_move():
+def test_weights_are_read_in_place():
     call, weight, _ = step_of_ones()
     torch.testing.assert_close(call(), torch.full((1, 8), 8.0))
     weight.zero_()
     assert not call().any()
-    weight.resize_(1000, 1000)
-    with pytest.raises(ValueError, match="has been resized or moved"):
-        call()
+
+
+def test_a_weight_whose_memory_moves_during_a_stream_is_read_anew():
+    model = tiny_model("llama")
+    [expected] = Runner(model).generate(PROMPTS[:1], 6)
+    storage, tokens = model.lm_head.weight.untyped_storage(), []
+    for update in Runner(model).stream(PROMPTS[:1], 6):
+        tokens += update.tokens
+        storage.resize_(2 * storage.nbytes())
+    assert tokens == expected
