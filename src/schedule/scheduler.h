@@ -91,6 +91,7 @@ class Cutter {
     float all;
     float typical;  // Of a task with a whole tile and a whole run.
     float longest;
+    float last_run;  // Of a task of the last run, if that alone is short, and else 0.
   };
 
   // The size of equal groups of `count` items, each group holding at most `most`.
@@ -114,22 +115,33 @@ class Cutter {
                           std::min(seen, real(cohort.runs.length) * real(cohort.grid.length)),
                           is_split(cohort));
     };
+    const std::int64_t run_keys = std::int64_t{cohort.runs.length} * cohort.grid.length;
+    const std::int64_t rest = cohort.mean_keys - ((cuts.runs - 1) * run_keys);
     return {.all = real(cuts.tasks()) * policy_.cost(spec_, rows / real(cuts.tiles),
                                                      real(spec_.kv_heads) / real(cuts.head_groups),
                                                      keys / real(cuts.runs), is_split(cohort)),
             .typical = of_whole_tile(keys),
             // Under a causal mask, the last row sees up to twice the mean.
-            .longest = of_whole_tile(std::min(real(cohort.keys.size()), 2 * keys))};
+            .longest = of_whole_tile(std::min(real(cohort.keys.size()), 2 * keys)),
+            .last_run = cuts.runs > 1 && rest > 0 ? of_whole_tile(real(rest)) : 0};
   }
 
   // Tasks go in rounds. Workers differ in speed, so the last one ends a part of a task late.
   [[nodiscard]] OCTAVO_PORTABLE float duration(const Cohort& cohort, float workers) const {
-    const auto [all, typical, longest] = costs(cohort);
-    const float even = all / workers;
+    const Costs cost = costs(cohort);
     // Rounded up, but not for the last key of a run that is nearly empty.
-    const auto rounds = static_cast<float>(static_cast<std::int64_t>((even / typical) + 0.995F));
-    const float in_rounds = std::max(even, rounds * typical);
-    return std::max(longest, in_rounds) + (longest / 6);
+    const auto in_rounds = [&](float work, float task) {
+      return task * static_cast<float>(static_cast<std::int64_t>((work / workers / task) + 0.995F));
+    };
+    float rounds = in_rounds(cost.all, cost.typical);
+    if (cost.last_run > 0) {  // Its tasks are short, and so are rounds of them alone.
+      const std::int64_t tasks = Cuts(spec_, cohort).tasks() / cohort.run_count;
+      const float last = cost.last_run * static_cast<float>(tasks);
+      rounds = std::min(rounds,
+                        in_rounds(cost.all - last, cost.typical) + in_rounds(last, cost.last_run));
+    }
+    rounds = std::max(rounds, cost.all / workers);
+    return std::max(cost.longest, rounds) + (cost.longest / 6);
   }
 
   const AttentionLayer& spec_;
@@ -164,10 +176,11 @@ OCTAVO_PORTABLE Totals cut_into_tasks(const AttentionLayer& spec, const Step& st
     float longest = cutter(i).longest_task();
     if (workers > 1 && longest > policy.least_cost &&
         longest * policy.tasks_per_worker > even_share) {
-      // Each cohort gets its share of the workers, and of the scratch if that is short.
+      // Each cohort gets its share of the workers, and of the scratch if that is short. One with
+      // nearly all of the work counts on all workers, as the others' tasks follow its own.
       const double share = cutter(i).leave_whole() / total;
       cutter(i).cut(
-          workers * static_cast<float>(share),
+          share > 0.9 ? workers : workers * static_cast<float>(share),
           all_fit ? most_partials(i) : partials(i) + static_cast<std::int64_t>(spare * share));
       longest = cutter(i).longest_task();
     }
