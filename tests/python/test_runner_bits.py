@@ -1,11 +1,12 @@
 """Promise 2 in the runner: a request's logits have the same bits however it is run."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama import modeling_llama
 
 import octavo
 from models import check_against_eager, random_prompts, rollout, tiny_model
@@ -110,6 +111,25 @@ def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, thre
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        ("gemma2", {"hidden_size": 2304, "head_dim": 256}),
+        ("gpt2", {"hidden_size": 1024, "n_inner": 333}),
+        ("gpt_oss", {"hidden_size": 2880, "num_local_experts": 32, "intermediate_size": 21}),
+        ("qwen3_next", {"hidden_size": 2052, "num_experts": 128, "moe_intermediate_size": 5}),
+        ("deepseek_v3", {"hidden_size": 1028, "kv_lora_rank": 512, "n_routed_experts": 64}),
+        ("bamba", {"hidden_size": 1024, "mamba_n_groups": 1}),
+    ],
+)
+def test_real_widths_keep_the_bits(model_type, sizes, dtype, logits, threads):
+    """At these, torch picks other kernels and shares a step among its threads."""
+    model = tiny_model(model_type, initializer_range=0.03, **sizes).to(dtype)
+    assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads) == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_pretrained_model(pretrained, dtype, logits, threads):
     model = AutoModelForCausalLM.from_pretrained(pretrained, dtype=dtype)
@@ -210,6 +230,33 @@ def test_what_stands_in_the_way_runs_as_it_is_and_is_named_once(change, reason, 
     assert reason in message
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "reason"),
+    [
+        (modeling_llama.LlamaMLP, "forward", "LlamaMLP.forward is patched"),
+        (modeling_llama.LlamaRMSNorm, "forward", "LlamaRMSNorm.forward is patched"),
+        (modeling_llama, "rotate_half", "rotate_half is patched"),
+    ],
+)
+def test_patched_code_runs_and_is_named(owner, name, reason, logits, caplog, monkeypatch):
+    model, stock = tiny_model("llama", num_hidden_layers=1), getattr(owner, name)
+    monkeypatch.setattr(owner, name, wraps(stock)(lambda *args: stock(*args) / 2))
+    check_against_eager(model, [PROMPT], Runner(model).generate([PROMPT], 3), logits)
+    [message] = caplog.messages
+    assert message.endswith(reason)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.parametrize(
+    ("model_type", "size"),
+    [("deepseek_v3", "n_shared_experts"), ("qwen3_next", "shared_expert_intermediate_size")],
+)
+def test_the_shared_expert_may_be_empty(model_type, size, logits, caplog):
+    model = tiny_model(model_type, **{size: 0})
+    check_against_eager(model, [PROMPT], Runner(model).generate([PROMPT], 2), logits)
+    assert "not promised" not in caplog.text
+
+
 def test_a_hook_for_all_modules_stands_in_the_way(caplog):
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
         Runner(tiny_model("llama", num_hidden_layers=1)).generate([PROMPT], 1)
@@ -219,6 +266,7 @@ def test_a_hook_for_all_modules_stands_in_the_way(caplog):
 def test_transformers_own_hooks_and_those_of_a_draft_model_stand_in_no_way(caplog):
     model, draft = (tiny_model("llama", num_hidden_layers=1) for _ in range(2))
     model(torch.tensor([PROMPT]), output_hidden_states=True)
+    model.enable_input_require_grads()  # As activation checkpointing does in training.
     draft.register_forward_hook(lambda *_: None)
     Runner(model, speculate=1, draft_model=draft).generate([PROMPT], 3)
     assert caplog.messages == []

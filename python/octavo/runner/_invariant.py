@@ -6,6 +6,7 @@ take their place. The rest of what the supported models call is invariant as it 
 check.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from types import MethodType
@@ -30,7 +31,7 @@ _PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 
 def _by_rows(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Octavo's operations take ``[rows, n]`` with a last stride of 1."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     result = operation(rows if rows.stride(1) == 1 else rows.contiguous(), *args, **kwargs)
     return result.view(*x.shape[:-1], result.shape[1])
 
@@ -130,7 +131,7 @@ def replace_forwards(twin: nn.Module) -> None:
     for module in twin.modules():
         forward = _experts if hasattr(type(module), "_apply_gate") else None
         forward = _FORWARDS.get(type(module).__name__, forward)
-        if forward and _is_known(module):
+        if forward and not _why_unknown(module):
             module.forward = MethodType(forward, module)
 
 
@@ -143,28 +144,41 @@ _KNOWN_CLASSES = frozenset(
 )
 _KNOWN_SOURCES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES)
 _VISION_PARTS = frozenset({"vision_tower", "visual", "multi_modal_projector"})  # They never run.
+# transformers adds these hooks to collect hidden states, and for training. They change no value.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
 
 
-def _is_known(module: nn.Module) -> bool:
-    is_stock = type(module) in _KNOWN_CLASSES or type(module).__module__ in _KNOWN_SOURCES
-    return is_stock and "forward" not in vars(module)
+def _is_patched(function: object) -> bool:
+    """By where its code was written, which `wraps` does not hide. `kernels` wraps stock code."""
+    source = getattr(function, "__globals__", {}).get("__name__")
+    return source is not None and not source.startswith(("torch.", "transformers.", "kernels."))
+
+
+def _why_unknown(module: nn.Module, name: str = "") -> str | None:
+    """None if the module runs the code that its family was released with."""
+    kind = type(module)
+    if "forward" in vars(module):
+        return f"{name} has a forward of its own"
+    if kind not in _KNOWN_CLASSES and kind.__module__ not in _KNOWN_SOURCES:
+        return f"{name} is a {kind.__name__}, which Octavo does not know"
+    return f"{kind.__name__}.forward is patched" if _is_patched(kind.forward) else None
 
 
 def obstacle(model: nn.Module) -> str | None:
     """The first part of the model whose code is not known to be invariant, in words."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a hook is registered for all modules"
+    for function in ("apply_rotary_pos_emb", "rotate_half"):  # The fused step would skip them.
+        if _is_patched(getattr(sys.modules.get(type(model).__module__), function, None)):
+            return f"{function} is patched"
     for path, module in model.named_modules():
         if not _VISION_PARTS.isdisjoint(path.split(".")):
             continue
         name = path or "the model"
-        if "forward" in vars(module):
-            return f"{name} has a forward of its own"
-        if not _is_known(module):
-            return f"{name} is a {type(module).__name__}, which Octavo does not know"
+        if reason := _why_unknown(module, name):
+            return reason
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            # transformers leaves these behind once it has collected hidden states. They are idle.
-            if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+            if getattr(hook, "__module__", None) not in _IDLE_HOOKS:
                 return f"{name} has a hook"
         for key, weight in module._parameters.items():
             if weight is not None and type(weight) not in _PLAIN_TENSORS:
