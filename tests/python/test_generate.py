@@ -244,11 +244,16 @@ def test_score_gives_the_logprobs_of_generate(cli, answer_lines, folder, tmp_pat
     lines = [{"id": "x", "prompt": "Why?"}, {"prompt": "No", "max_tokens": 0}]
     out = answer_lines(lines, "-n", 5, "--temperature", 1, "--logprobs", "--json")[1]
     (tmp_path / "out.json").write_text(out)
-    code, scored, _ = cli("score", "-m", folder, "--results", tmp_path / "out.json", "--json")
+    code, scored, err = cli("score", "-m", folder, "--results", tmp_path / "out.json", "--json")
     keys = ("id", "prompt_ids", "tokens", "logprobs")
     expected = [{key: result[key] for key in keys} for result in json.loads(out)["results"]]
     assert (code, json.loads(scored)["results"]) == (0, expected)
     assert [len(result["logprobs"]) for result in expected] == [5, 0]
+    assert "warning" not in err
+
+    (tmp_path / "out.json").write_text(json.dumps(json.loads(out) | {"model": "other"}))
+    err = cli("score", "-m", folder, "--results", tmp_path / "out.json")[2]
+    assert f'"model" is "other", but {folder} scores ({tmp_path}/out.json, result 1, and 1' in err
 
 
 def test_score_takes_texts_as_they_are_and_chats_in_their_template(

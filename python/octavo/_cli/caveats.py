@@ -1,4 +1,4 @@
-"""Collects what `octavo generate` does not use of its input, to say it in one warning."""
+"""Collects what a command does not use of its input, to say it in one warning."""
 
 import sys
 from collections import Counter

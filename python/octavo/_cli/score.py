@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,7 @@ class _Sequence:
     id: object
     prompt_ids: list[int]  # These only give the context.
     tokens: list[int]
+    model: object = None  # That which the input names.
 
 
 def score(
@@ -43,13 +45,13 @@ def score(
 ) -> None:
     """Give the log-prob of each token of texts, or of generated responses."""
     octavo.cpu_isa()  # Raises if OCTAVO_ISA is invalid.
-    if not (texts or files or results):
+    if not (texts or files) and results is None:
         raise ValueError("there is nothing to score: give a text, --file or --results")
     caveats = Caveats()
     prompts = []
     if texts or files or file_format:
         prompts = gather_prompts(texts or [], files or [], file_format, caveats)
-    responses = _read_results(results, caveats) if results else []
+    responses = [] if results is None else _read_results(results, caveats)
     use_threads(threads)
     place = find_device(device)
 
@@ -57,6 +59,10 @@ def score(
 
     network, tokenizer = load(model, dtype, place)
     sequences = [_encode(tokenizer, prompt, caveats) for prompt in prompts] + responses
+    name = str(network.name_or_path)
+    for each in sequences:
+        if each.model not in (None, name, Path(name).name):
+            caveats.add(each.place, f'"model" is {quote(each.model)}, but {name} scores')
     runner = make_runner(network, kv_dtype=kv_dtype)
     caveats.warn()
     with naming_places("sequences", [sequence.place for sequence in sequences]):
@@ -78,13 +84,14 @@ def _encode(tokenizer: Any, prompt: Prompt, caveats: Caveats) -> _Sequence:
 
     is_chat = not isinstance(prompt.content, str)
     ids = encode(tokenizer, prompt, is_chat, caveats, open_answer=False)[1]
-    return _Sequence(prompt.place, prompt.id, ids[:1], ids[1:])
+    return _Sequence(prompt.place, prompt.id, ids[:1], ids[1:], prompt.model)
 
 
 def _read_results(file: str, caveats: Caveats) -> list[_Sequence]:
     remedy = "what octavo generate --logprobs --json prints"
     name, document = read_json(file, caveats)
-    results = document.get("results") if isinstance(document, dict) else None
+    fields = document if isinstance(document, dict) else {}
+    results, model = fields.get("results"), fields.get("model")
     if not isinstance(results, list) or not results:
         raise ValueError(f'{name} has no list of "results", but must be {remedy}')
     sequences = []
@@ -95,7 +102,7 @@ def _read_results(file: str, caveats: Caveats) -> list[_Sequence]:
                 for token in (*prompt_ids, *tokens):
                     if type(token) is not int:
                         raise ValueError(f"{place} has {quote(token)}, which is no token id")
-                sequences.append(_Sequence(place, result.get("id"), prompt_ids, tokens))
+                sequences.append(_Sequence(place, result.get("id"), prompt_ids, tokens, model))
             case _:
                 raise ValueError(f'{place} must have "prompt_ids" and "tokens", as in {remedy}')
     return sequences
