@@ -67,6 +67,8 @@ def test_score_holds_the_logits_of_few_rows_and_computes_each_once():
     [
         (iter([]), TypeError, "sequences is a list_iterator, but must be a list of sequences"),
         ([1, 2], TypeError, "sequences[0] is a int, but must be a list of token ids"),
+        (torch.tensor([1, 2]), TypeError, "sequences[0] is a scalar, but must be a list of token"),
+        (torch.tensor(1), TypeError, "sequences is a scalar, but must be a list of sequences"),
         ([[1], []], ValueError, "sequences[1] is empty"),
         ([[1, 97]], ValueError, "sequences[0][1] is 97, but the vocabulary has ids 0 to 96"),
         ([[1] * 2049], ValueError, "sequences[0] has 2049 tokens, but the model's context holds"),

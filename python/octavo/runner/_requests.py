@@ -17,58 +17,49 @@ def make_requests(
     prompts: Iterable[Iterable[int]], max_new_tokens: list[int], models: Sequence[PreTrainedModel]
 ) -> list[Request]:
     """`models` has the model, and then the draft model if there is one."""
+    lists = read_tokens("prompts", prompts, models, max_new_tokens)
+    return [Request(i, x, len(x), len(x) + max_new_tokens[i]) for i, x in enumerate(lists)]
+
+
+def read_tokens(
+    argument: str,
+    lists: Iterable[Iterable[int]],
+    models: Sequence[PreTrainedModel],
+    max_new_tokens: Sequence[int] = (),
+) -> list[list[int]]:
+    """Of each list, it reads at most one token more than the context holds."""
     contexts = [context_length(model.config) for model in models]
-    context = min(contexts)
-    requests = []
-    for index, (prompt, new) in enumerate(zip(prompts, max_new_tokens, strict=True)):
-        name = f"prompts[{index}]"
-        tokens = _token_ids(name, prompt, context, models[0])
+    context, last_id, result = min(contexts), _vocabulary(models[0]) - 1, []
+    for index, given in enumerate(lists):
+        name, new = f"{argument}[{index}]", max_new_tokens[index] if max_new_tokens else 0
+        _check_list(name, given, Iterable, "token ids")
+        if not (tokens := list(islice(given, context + 1))):
+            raise ValueError(f"{name} is empty, but must have at least one token")
+        if set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) > last_id:
+            rule = "the vocabulary has ids 0 to"
+            tokens = [integer(f"{name}[{i}]", x, 0, last_id, rule) for i, x in enumerate(tokens)]
         if len(tokens) + new > context:
+            length = len(given) if isinstance(given, Sized) else f"at least {len(tokens)}"
+            more = f" and max_new_tokens is {new}" if max_new_tokens else ""
             limiter = "model" if context == contexts[0] else "draft model"
             raise ValueError(
-                f"{name} has {_length(prompt, tokens)} tokens and max_new_tokens is {new}, "
+                f"{name} has {length} tokens{more}, "
                 f"but the {limiter}'s context holds {context} in all"
             )
-        requests.append(Request(index, tokens, len(tokens), len(tokens) + new))
-    return requests
-
-
-def read_sequences(sequences: Iterable[Iterable[int]], model: PreTrainedModel) -> list[list[int]]:
-    context, result = context_length(model.config), []
-    for index, sequence in enumerate(sequences):
-        name = f"sequences[{index}]"
-        result.append(tokens := _token_ids(name, sequence, context, model))
-        if len(tokens) > context:
-            raise ValueError(
-                f"{name} has {_length(sequence, tokens)} tokens, "
-                f"but the model's context holds {context}"
-            )
+        result.append(tokens)
     return result
 
 
-def count_lists(name: str, lists: object) -> int:
-    if not isinstance(lists, Collection):
-        raise TypeError(f"{name} is a {type(lists).__name__}, but must be a list of {name}")
+def count_lists(name: str, lists: Sized) -> int:
+    _check_list(name, lists, Collection, name)
     return integer(f"the number of {name}", len(lists), at_least=0, at_most=MAX_TOKENS)
 
 
-def _token_ids(name: str, given: Iterable[int], context: int, model: PreTrainedModel) -> list[int]:
-    """It reads at most one token more than the context holds."""
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise TypeError(f"{name} is a {type(given).__name__}, but must be a list of token ids")
-    tokens, last_id = list(islice(given, context + 1)), _vocabulary(model) - 1
-    if not tokens:
-        raise ValueError(f"{name} is empty, but must have at least one token")
-    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= last_id:
-        return tokens
-    return [
-        integer(f"{name}[{i}]", token, 0, last_id, "the vocabulary has ids 0 to")
-        for i, token in enumerate(tokens)
-    ]
-
-
-def _length(given: Iterable[int], read: list[int]) -> str:
-    return str(len(given)) if isinstance(given, Sized) else f"at least {len(read)}"
+def _check_list(name: str, value: object, kind: type, items: str) -> None:
+    is_scalar = getattr(value, "ndim", 1) == 0  # An array of no axes only claims to be iterable.
+    if is_scalar or isinstance(value, str) or not isinstance(value, kind):
+        found = "scalar" if is_scalar else type(value).__name__
+        raise TypeError(f"{name} is a {found}, but must be a list of {items}")
 
 
 def _vocabulary(model: PreTrainedModel) -> int:

@@ -10,7 +10,7 @@ import octavo
 from octavo._core import MAX_SEQS, MAX_STATE_SLOTS, MAX_TOKENS
 from octavo._kv_dtypes import KV_DTYPES
 from octavo.runner._loop import STATS, Call
-from octavo.runner._requests import count_lists, make_requests, read_sequences, stop_set
+from octavo.runner._requests import count_lists, make_requests, read_tokens, stop_set
 from octavo.runner._resident import Resident
 from octavo.runner._sampling import Sampler
 from octavo.runner._scoring import score
@@ -174,7 +174,7 @@ class Runner:
         On the CPU, they are exactly those that ``stream`` reports for the same tokens.
         """
         count_lists("sequences", sequences)
-        checked = read_sequences(sequences, self._residents[0].model)
+        checked = read_tokens("sequences", sequences, [self._residents[0].model])
         self.stats = dict.fromkeys(STATS, 0)
         try:
             return score(checked, self._residents[0], self.stats)
