@@ -185,8 +185,17 @@ class KvCache:
         self.intact = False
         copies: dict[Pool, list[tuple[int, int]]] = defaultdict(list)
         count = 0
-        while count < len(children) and self._fork_pools(parent, children[count], copies):
+        for child in children:
+            forks = {w: own for w, pool in self.pools.items() if (own := pool.fork(parent, child))}
+            if len(forks) < len(self.pools):
+                for window in forks:
+                    self.pools[window].free(child)
+                break
             count += 1
+            self._admitted.add(child)
+            for window, (pages, states) in forks.items():
+                copies[window] += pages
+                copies[STATES] += states
         for pool in filter(copies.get, copies):
             [ids] = upload([np.array(copies[pool], np.int64)], self.settings.device)
             sources, destinations = ids.unbind(1)
@@ -195,21 +204,6 @@ class KvCache:
                     tensor[destinations] = tensor[sources]
         self.intact = True
         return count
-
-    def _fork_pools(
-        self, parent: int, child: int, copies: dict[Pool, list[tuple[int, int]]]
-    ) -> bool:
-        """Fork in all pools and add to their `copies`, or fork in none."""
-        forks = {w: own for w, pool in self.pools.items() if (own := pool.fork(parent, child))}
-        if len(forks) < len(self.pools):
-            for window in forks:
-                self.pools[window].free(child)
-            return False
-        self._admitted.add(child)
-        for window, (pages, states) in forks.items():
-            copies[window] += pages
-            copies[STATES] += states
-        return True
 
     def reserve(self, request: int, count: int) -> bool:
         return all(pool.reserve(request, count) for pool in self.pools.values())

@@ -1,19 +1,16 @@
-"""Guesses at each request's next tokens. A wrong guess costs time, and changes no result."""
+"""Guesses at each request's next tokens. A wrong guess costs time, and changes no result.
+
+A drafter's `propose` fills in each chunk's drafts, up to its room.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Protocol
 
 import torch
 
 from octavo.runner._model import PagedModel
 from octavo.runner._scheduler import Chunk, Request
-
-
-class Drafter(Protocol):
-    def propose(self, chunks: Sequence[Chunk], running: Sequence[Request]) -> None:
-        """Fill in each chunk's drafts, up to its room."""
 
 
 class PromptLookup:

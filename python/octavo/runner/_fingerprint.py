@@ -63,10 +63,12 @@ class Structure:
         for tensor in self.tensors():
             if not tensor.numel() or tensor.is_meta:
                 continue
+            memory = _bytes(tensor)
             if tensor.is_cpu:
-                on_cpu.append(_bytes(tensor))
+                on_cpu.append(memory)
             else:
-                by_gpu[tensor.device].append(_words(tensor))
+                aligned = len(memory) % 4 == 0 and memory.storage_offset() % 4 == 0
+                by_gpu[tensor.device].append(memory.view(torch.int32) if aligned else memory)
         return _core._Memory(on_cpu), list(by_gpu.values())
 
     def _add(self, value: Any) -> None:
@@ -187,10 +189,3 @@ def _bytes(tensor: Tensor) -> Tensor:
     """The memory from a tensor's first element to its last."""
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided([span], [1]).view(torch.uint8)
-
-
-def _words(tensor: Tensor) -> Tensor:
-    """The same as int32, if it is aligned."""
-    memory = _bytes(tensor)
-    aligned = len(memory) % 4 == 0 and memory.storage_offset() % 4 == 0
-    return memory.view(torch.int32) if aligned else memory

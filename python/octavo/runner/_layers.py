@@ -16,6 +16,7 @@ import octavo
 from octavo.runner._settings import Settings
 
 Storage = Sequence[Tensor]
+Unit = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of one block or slot.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +50,13 @@ class Layer(ABC):
             **own,
         )
 
-    @abstractmethod
     def allocate(self, count: int, device: torch.device) -> Storage:
         """`count` blocks or slots, along each tensor's first axis. None is read unwritten."""
+        shape, dtype = self._unit()
+        return [torch.empty((count, *shape), dtype=dtype, device=device)]
+
+    @abstractmethod
+    def _unit(self) -> Unit: ...
 
     @abstractmethod
     def new_out(self, *inputs: Any) -> Tensor: ...
@@ -71,12 +76,12 @@ class Layer(ABC):
 class Attention(Layer):
     spec: octavo.AttentionSpec
 
+    def _unit(self) -> Unit:  # Head-major is faster.
+        return (self.spec.kv_heads, self.spec.block_size, self.spec.row_size), self._stored_dtype()
+
     def allocate(self, count: int, device: torch.device) -> Storage:
-        spec = self.spec
-        shape = (2, count, spec.kv_heads, spec.block_size, spec.row_size)  # Head-major is faster.
-        return (
-            torch.empty(shape, dtype=self._stored_dtype(), device=device).transpose(2, 3).unbind()
-        )
+        [both] = super().allocate(2 * count, device)
+        return both.transpose(1, 2).tensor_split(2)
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         return self._new_rows(q, self.spec.head_dim)
@@ -96,9 +101,8 @@ class Attention(Layer):
 class Latent(Layer):
     spec: octavo.MlaSpec
 
-    def allocate(self, count: int, device: torch.device) -> Storage:
-        shape = (count, self.spec.block_size, self.spec.row_size)
-        return [torch.empty(shape, dtype=self._stored_dtype(), device=device)]
+    def _unit(self) -> Unit:
+        return (self.spec.block_size, self.spec.row_size), self._stored_dtype()
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         return self._new_rows(q, self.spec.v_dim)
@@ -112,12 +116,8 @@ class Latent(Layer):
 class Indexer(Layer):
     spec: octavo.IndexerSpec
 
-    def allocate(self, count: int, device: torch.device) -> Storage:
-        return [
-            torch.empty(
-                (count, self.spec.block_size, self.spec.head_dim), dtype=self.dtype, device=device
-            )
-        ]
+    def _unit(self) -> Unit:
+        return (self.spec.block_size, self.spec.head_dim), self.dtype
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         return q.new_empty((len(q), self.spec.topk), dtype=torch.int32)
@@ -132,12 +132,8 @@ class Convolution(Layer):
     spec: octavo.Conv1dSpec
     recurrent = True
 
-    def allocate(self, count: int, device: torch.device) -> Storage:
-        return [
-            torch.empty(
-                (count, self.spec.width - 1, self.spec.channels), dtype=self.dtype, device=device
-            )
-        ]
+    def _unit(self) -> Unit:
+        return (self.spec.width - 1, self.spec.channels), self.dtype
 
     def new_out(self, x: Tensor, *_: Any) -> Tensor:
         return x.new_empty(x.shape)
@@ -153,13 +149,8 @@ class GatedDelta(Layer):
     spec: octavo.GatedDeltaSpec
     recurrent = True
 
-    def allocate(self, count: int, device: torch.device) -> Storage:
-        spec = self.spec
-        return [
-            torch.empty(
-                (count, spec.v_heads, spec.k_dim, spec.v_dim), dtype=torch.float32, device=device
-            )
-        ]
+    def _unit(self) -> Unit:
+        return (self.spec.v_heads, self.spec.k_dim, self.spec.v_dim), torch.float32
 
     def new_out(self, qkv: Tensor, *_: Any) -> Tensor:
         return qkv.new_empty((len(qkv), self.spec.v_heads, self.spec.v_dim))
@@ -176,9 +167,8 @@ class Mamba2(Layer):
     spec: octavo.Mamba2Spec
     recurrent = True
 
-    def allocate(self, count: int, device: torch.device) -> Storage:
-        shape = (count, self.spec.heads, self.spec.head_dim, self.spec.state_dim)
-        return [torch.empty(shape, dtype=torch.float32, device=device)]
+    def _unit(self) -> Unit:
+        return (self.spec.heads, self.spec.head_dim, self.spec.state_dim), torch.float32
 
     def new_out(self, xbc: Tensor, *_: Any) -> Tensor:
         return xbc.new_empty((len(xbc), self.spec.heads, self.spec.head_dim), dtype=torch.float32)

@@ -8,7 +8,7 @@ from itertools import count
 
 import torch
 
-from octavo.runner._drafts import Drafter, DraftModel, PromptLookup
+from octavo.runner._drafts import DraftModel, PromptLookup
 from octavo.runner._resident import Loan, Resident
 from octavo.runner._sampling import NO_TOKEN, Place, Sampler, log_probs
 from octavo.runner._scheduler import Chunk, Request, Scheduler, group_equal
@@ -85,14 +85,11 @@ class Call:
     def _until_changed(
         self, requests: list[Request], loans: list[Loan], again: bool
     ) -> Iterator[Update]:
-        model = loans[0].model
-        drafter: Drafter = PromptLookup()
-        if loans[1:]:
-            drafter = DraftModel(loans[1].model, model.vocabulary)
+        model, *others = (model for model, _ in loans)
+        drafter = DraftModel(others[0], model.vocabulary) if others else PromptLookup()
         scheduler = Scheduler(group_equal(requests), model.cache, self.stats, self.cancelled)
-        watches = [loan.watch for loan in loans if loan.watch]
         while chunks := scheduler.next_step():
-            if not again and any(watch.sees_change() for watch in watches):
+            if not again and any(watch.sees_change() for _, watch in loans if watch):
                 return
             drafter.propose(chunks, scheduler.running)
             picks = self._sample(chunks, model.forward(chunks, self.stats))

@@ -28,12 +28,8 @@ class _Kept:
     checksum: list[int]
 
 
-@dataclass(frozen=True)
-class Loan:
-    """A model and its cache, for one call."""
-
-    model: PagedModel
-    watch: Watch | None  # None if the caller gets no chance to change the model meanwhile.
+# A model on its cache, for one call. It has no watch if the caller cannot change it meanwhile.
+Loan = tuple[PagedModel, Watch | None]
 
 
 class Resident:
@@ -78,7 +74,7 @@ class Resident:
             cache.make_room(lengths, prompts)
             if cache.rope_limit is not None and max(lengths) > cache.rope_limit:
                 self._warn(f"its RoPE depends on a prompt's length past {cache.rope_limit} tokens")
-            yield Loan(PagedModel(self.model, cache, decoder, self._warn), watch)
+            yield PagedModel(self.model, cache, decoder, self._warn), watch
         finally:
             is_wanted = self._settings.prefix_cache or self._settings.captures
             # A stream may be dropped as Python exits, when torch can no longer make a view.
@@ -118,15 +114,13 @@ class Resident:
         """The compiled decoder, if one is wanted. A new structure is compiled anew."""
         if not self._settings.compile:
             return None
-        if self._compiled is None or not self._compiled[1].matches(self._decoder_structure()):
+        base = self.model.base_model
+        if self._compiled is None or not self._compiled[1].matches(Structure(base)):
             from octavo.runner._compile import CompiledDecoder  # Inductor is slow to import.
 
             check_compilable(self.model)
             layers = list_layers(self.model, self._settings)
             decoder = CompiledDecoder(twin(self.model), layers, self._settings.buckets or ())
-            self._compiled = decoder, self._decoder_structure()
+            self._compiled = decoder, Structure(base)
             self._warn("compiled code orders its sums by the bucket")
         return self._compiled[0]
-
-    def _decoder_structure(self) -> Structure:
-        return Structure(self.model.base_model)

@@ -48,10 +48,7 @@ class _Demand:
 
 
 class TooLongError(ValueError):
-    """A request does not fit the cache alone."""
-
-    def __init__(self, index: int, needs: str, has: str) -> None:
-        super().__init__(index, needs, has)
+    """A request does not fit alone. `args` are its index, what it needs, and what there is."""
 
     def __str__(self) -> str:
         return "prompts[{}] needs {} with its new tokens, but {}".format(*self.args)
