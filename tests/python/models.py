@@ -1,12 +1,16 @@
 """Tiny random transformers models, and their own eager attention as the reference."""
 
 import random
+import sys
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import octavo
+
+# Where fla is installed, transformers would call its GPU kernels for the reference on the CPU.
+sys.modules.setdefault("fla", None)
 
 needs_gpu = pytest.mark.skipif(
     not (octavo._core._cuda()[1] and torch.cuda.is_available()), reason="there is no GPU"
