@@ -257,6 +257,13 @@ def test_the_shared_expert_may_be_empty(model_type, size, logits, caplog):
     assert "not promised" not in caplog.text
 
 
+def test_a_norms_kind_follows_from_its_class(logits):
+    """Gemma's norms call their epsilon `eps`, but a tool may give that name to any norm."""
+    model = tiny_model("qwen3_moe", num_hidden_layers=1)
+    model.model.norm.eps = model.model.norm.variance_epsilon
+    check_against_eager(model, [PROMPT], Runner(model).generate([PROMPT], 2), logits)
+
+
 def test_a_hook_for_all_modules_stands_in_the_way(caplog):
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
         Runner(tiny_model("llama", num_hidden_layers=1)).generate([PROMPT], 1)

@@ -104,9 +104,8 @@ def _experts(self: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     return reduce(torch.add, (results.float() * weights[..., None]).unbind(1)).to(x.dtype)
 
 
-def _rms_norm(self: Any, x: Tensor) -> Any:
-    """Llama's or Gemma's, which transformers' families copy with the name of their epsilon."""
-    unit_offset = hasattr(self, "eps")
+def _rms_norm(self: Any, x: Tensor, unit_offset: bool) -> Any:
+    """Llama's, or Gemma's, which multiplies by 1 + weight. The other families copy one of them."""
     eps = self.eps if unit_offset else self.variance_epsilon
     if self.weight.dtype != x.dtype or type(self.weight) not in _PLAIN_TENSORS:
         return type(self).forward(self, x)
@@ -114,12 +113,11 @@ def _rms_norm(self: Any, x: Tensor) -> Any:
         return _by_rows(_core._rms_norm, x, self.weight, eps, unit_offset=unit_offset)
 
 
-_NORM_FAMILIES = (
-    *("Bamba", "DeepseekV3", "DeepseekV32", "Gemma2", "Gemma3", "GlmMoeDsa", "Llama", "Mistral"),
-    *("Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
-)
+_LLAMA_NORMS = "Bamba DeepseekV3 DeepseekV32 GlmMoeDsa Llama Mistral Qwen2 Qwen3 Qwen3Moe"
+_GEMMA_NORMS = "Gemma2 Gemma3 Qwen3Next Qwen3_5 Qwen3_5Moe"
 _FORWARDS: dict[str, Callable[..., Tensor]] = {
-    **{f"{family}RMSNorm": _rms_norm for family in _NORM_FAMILIES},
+    **{f"{name}RMSNorm": partial(_rms_norm, unit_offset=False) for name in _LLAMA_NORMS.split()},
+    **{f"{name}RMSNorm": partial(_rms_norm, unit_offset=True) for name in _GEMMA_NORMS.split()},
     "GELUActivation": lambda _, x: _activate("gelu", x),
     "GELUTanh": lambda _, x: _activate("gelu_tanh", x),
     "NewGELUActivation": lambda _, x: _activate("gelu_tanh", x),
