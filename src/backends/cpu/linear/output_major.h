@@ -21,8 +21,8 @@ namespace octavo::cpu::OCTAVO_TARGET::output_major {
 inline constexpr int kTileOutputs = kRegisters == 16 ? 3 : 4;
 inline constexpr int kTileRows = kRegisters == 32 ? 6 : kFused ? 4 : 3;
 
-/// A panel's outputs in each stream: a whole number of vectors of results.
-inline constexpr int kPanelOutputs = kLanes < 8 ? 8 : kLanes;
+/// The most outputs of a panel in each stream: a whole number of vectors of results.
+inline constexpr int kPanelOutputs = 16;
 
 /// A tile's rows take so many lanes at a time, which stay in L1 while the panel passes: 24 KiB, or
 /// 16 where the weights' lanes are as wide as theirs.
@@ -53,7 +53,7 @@ class Panel {
     const int lines = static_cast<int>(bytes / kCacheLine);
     // One or two rows wait for memory, so L2 is near enough for them.
     const int blocks = kRows <= 2 ? 1 : (lines * kLine / ((kResidentLanes<T> / kRows) + 1)) + 1;
-    const std::ptrdiff_t panel_bytes = kPanelOutputs * product.weight_stride;
+    const std::ptrdiff_t panel_bytes = pass.outputs * product.weight_stride;
     const std::ptrdiff_t lead = pass.count == 1 && blocks == 1
                                     ? kLeadBytes
                                     : panel_bytes + (panel_bytes / pass.count * pass.number);
@@ -169,8 +169,11 @@ void multiply(const Product& product) {
   Pass pass{};
   pass.length = (product.outputs + kTileOutputs - 1) / kTileOutputs;
   pass.count = (product.rows + kTileRows - 1) / kTileRows;
-  for (; pass.output < pass.length; pass.output += kPanelOutputs) {
-    pass.outputs = at_most(pass.length - pass.output, kPanelOutputs);
+  // Each panel reads all of x again, so many rows want a wide one, if L2 holds it and the next.
+  const bool wide =
+      kLanes == kPanelOutputs || (pass.count > 8 && product.inputs * sizeof(T) <= 4096);
+  for (; pass.output < pass.length; pass.output += pass.outputs) {
+    pass.outputs = at_most(pass.length - pass.output, wide ? kPanelOutputs : kPanelOutputs / 2);
     pass.row = 0;
     for (pass.number = 0; pass.number < pass.count; ++pass.number) {
       // The passes share the rows evenly, as a tile of one row would leave the FMAs waiting.
