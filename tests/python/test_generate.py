@@ -256,6 +256,12 @@ def test_score_gives_the_logprobs_of_generate(cli, answer_lines, folder, tmp_pat
     assert f'"model" is "other", but {folder} scores ({tmp_path}/out.json, result 1, and 1' in err
 
 
+def test_score_writes_valid_json_for_any_logprob(cli, folder, monkeypatch):
+    monkeypatch.setattr(Runner, "score", lambda *_: [[-1.5, float("nan"), float("-inf")]])
+    [result] = json.loads(cli("score", "abcd", "-m", folder, "--json")[1])["results"]
+    assert result["logprobs"] == [-1.5, None, None]
+
+
 def test_score_takes_texts_as_they_are_and_chats_in_their_template(
     cli, folder, model, tokenizer, tmp_path
 ):

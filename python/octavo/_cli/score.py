@@ -69,9 +69,10 @@ def score(
         scores = runner.score([sequence.prompt_ids + sequence.tokens for sequence in sequences])
     scores = [own[len(s.prompt_ids) - 1 :] for s, own in zip(sequences, scores, strict=True)]
     if as_json:
+        finite = ([x if math.isfinite(x) else None for x in own] for own in scores)
         rows = [
             {"id": s.id, "prompt_ids": s.prompt_ids, "tokens": s.tokens, "logprobs": own}
-            for s, own in zip(sequences, scores, strict=True)
+            for s, own in zip(sequences, finite, strict=True)
         ]
         print_json({"model": network.name_or_path, "results": rows} | runner.stats)
     else:
