@@ -78,18 +78,23 @@ std::uint64_t hash_identities(const List& containers) {
   return hasher.sum();
 }
 
+// Returns false for a tensor that only Python can describe.
+bool add_layout(Hasher& hasher, nb::handle tensor) {
+  if (!torch_of(tensor).is_valid()) return false;
+  const auto layout = describe_quickly(tensor);
+  if (!layout) return false;
+  hasher.add(reinterpret_cast<std::uintptr_t>(layout->data), layout->byte_offset);
+  for (int axis = 0; axis < layout->ndim; ++axis)
+    hasher.add(layout->shape[axis], layout->strides == nullptr ? 0 : layout->strides[axis]);
+  return true;
+}
+
 std::uint64_t hash_layouts(const List& tensors) {
   prefetch(tensors);
   Hasher hasher;
   for (const nb::handle tensor : tensors) {
-    if (const auto layout = torch_of(tensor).is_valid() ? describe_quickly(tensor) : std::nullopt) {
-      hasher.add(reinterpret_cast<std::uintptr_t>(layout->data), layout->byte_offset);
-      for (int axis = 0; axis < layout->ndim; ++axis) {
-        hasher.add(layout->shape[axis], layout->strides == nullptr ? 0 : layout->strides[axis]);
-      }
-    } else {
+    if (!add_layout(hasher, tensor))
       hasher.add(nb::hash(tensor.attr("data_ptr")()), nb::hash(tensor.attr("stride")()));
-    }
   }
   return hasher.sum();
 }
