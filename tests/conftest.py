@@ -10,6 +10,11 @@ def pytest_addoption(parser):
         choices=["host", "device"],
         help="where lengths and tables lie with --device; by default, each for half of the tests",
     )
+    parser.addoption(
+        "--kernel",
+        choices=["portable", "hopper"],
+        help="the attention kernel, where there are two; by default, each for half of the tests",
+    )
 
 
 def pytest_configure(config):

@@ -16,7 +16,8 @@ CANDIDATES = {
     "sparse_segment": (128, 256, 512),
     "worker_percent": (50, 100, 200),
     "tasks_per_worker": (2, 4, 8, 16),
-    "rows_per_load": (32, 64, 128),
+    "rows_per_load": (32, 64, 128, 256, 512),
+    "hopper": (0, 1),
 }
 # The table's row against itself, which shows the noise. So does each value that the row has.
 CONTROL = "unchanged"

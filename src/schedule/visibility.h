@@ -149,7 +149,12 @@ struct Visibility {
   /// Which of up to 64 keys a query sees.
   [[nodiscard]] OCTAVO_PORTABLE constexpr KeyMask seen(std::int32_t query, KeyRange keys) const {
     const KeyMask reached = mask_of(reach(query), keys);
-    if (lengths.branches == 0) return reached;
+    return lengths.branches == 0 ? reached : reached & on_branch(query, keys);
+  }
+
+  /// Which of up to 64 keys lie on no other branch of a tree than the query's.
+  [[nodiscard]] OCTAVO_PORTABLE constexpr KeyMask on_branch(std::int32_t query,
+                                                            KeyRange keys) const {
     // A tree hides only its own keys. With q_starts, a range may reach keys that come after them.
     const std::int32_t end = lengths.context() + lengths.query_len;
     KeyMask lineage = ~mask_of(local_keys(shard, lengths.context(), end), keys);
@@ -160,15 +165,16 @@ struct Visibility {
       if (group.begin >= keys.end) continue;
       KeyMask own = marks[node].lineage;
       if (shard.world > 1) {
+        KeyMask rest = own;
         own = 0;
-        for (std::int32_t i = 0, key = 0; i < Mark::kGroup; ++i) {
-          if (shard.owns(first + i)) own |= KeyMask{(marks[node].lineage >> i) & 1} << key++;
+        for (std::int32_t position = first, key = 0; rest != 0; ++position, rest >>= 1) {
+          if (shard.owns(position)) own |= (rest & 1) << key++;
         }
       }
       const std::int32_t shift = group.begin - keys.begin;
       lineage |= shift < 0 ? own >> -shift : own << shift;
     }
-    return reached & lineage;
+    return lineage;
   }
 
   [[nodiscard]] OCTAVO_PORTABLE constexpr Sight sight(std::int32_t first, std::int32_t last) const {

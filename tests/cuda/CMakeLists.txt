@@ -1,8 +1,8 @@
 # The CUDA back end on an emulator. Its own ptx.h and cuda_runtime_api.h hide the real ones.
 
 add_library(octavo_emulator STATIC
-  emulator/block.cpp emulator/fiber.cpp emulator/instructions.cpp emulator/memory.cpp
-  emulator/stream.cpp)
+  emulator/block.cpp emulator/fiber.cpp emulator/hopper.cpp emulator/instructions.cpp
+  emulator/memory.cpp emulator/stream.cpp)
 target_include_directories(octavo_emulator PUBLIC .)
 octavo_configure(octavo_emulator)
 # A fortified longjmp refuses to go to another stack.
@@ -14,6 +14,7 @@ function(octavo_emulate target)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
   target_include_directories(${target} PRIVATE .)
   octavo_configure(${target})
+  target_compile_definitions(${target} PRIVATE OCTAVO_HOPPER=1)
   target_compile_options(${target} PRIVATE -O2 -fno-strict-aliasing)
   target_link_libraries(${target} PUBLIC octavo octavo_emulator)
 endfunction()

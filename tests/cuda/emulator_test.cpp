@@ -156,11 +156,11 @@ TEST(Emulator, LargeSharedMemoryNeedsTheAttribute) {
   Memory<Large> arguments{};
   void* list[] = {&arguments};
   const Kernel kernel = kernel_for(arguments);
-  EXPECT_EQ(
-      cudaLaunchKernel(kernel.entry, dim3(1), dim3(kThreads), list, kernel.shared_bytes, nullptr),
-      cudaErrorInvalidValue);
+  const cudaLaunchConfig_t config{dim3(1), dim3(kThreads), Large::kSharedBytes,
+                                  nullptr, nullptr,        0};
+  EXPECT_EQ(cudaLaunchKernelExC(&config, kernel.entry, list), cudaErrorInvalidValue);
   EXPECT_EQ(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 kMaxSharedBytes + 1),
+                                 kHopperSharedBytes + 1),
             cudaErrorInvalidValue);
   EXPECT_NO_THROW(launch<Large>());
 }

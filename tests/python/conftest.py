@@ -18,6 +18,7 @@ MARKS = {
     "large": "left out on the emulator, unless -m asks for it",
     "host_metadata": "with --device, its lengths and tables stay on the host",
 }
+KERNELS = ("portable", "hopper")
 REFUSAL = "CUDA does not support"
 # A back end that refused everything must not pass.
 MOST_REFUSED = 0.05
@@ -99,8 +100,17 @@ def _same_start(request):
         place = request.config.getoption("metadata") or ("host", "device")[seed >> 16 & 1]
         must_stay = request.node.get_closest_marker("host_metadata")
         shim.metadata_on_device = place == "device" and not must_stay
+        devices.choose_kernel(request.config.getoption("kernel") or KERNELS[seed >> 17 & 1])
         if devices.current.name == "emulated":
             devices.current.controls.reset(seed)
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request, _same_start):
+    """Runs a test with each of CUDA's attention kernels."""
+    if not devices.choose_kernel(request.param):
+        pytest.skip(f"this device has no {request.param} kernel")
+    return request.param
 
 
 @pytest.fixture(scope="session")

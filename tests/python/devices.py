@@ -13,6 +13,17 @@ import torch
 
 #: None on the CPU.
 current = None
+#: Whether the running test has the Hopper kernel, and not the portable one.
+hopper = False
+
+
+def choose_kernel(name):
+    """Returns whether the device has it."""
+    from octavo import _core
+
+    global hopper
+    hopper = bool(_core._override_tuning({"hopper": int(name == "hopper")})["hopper"])
+    return hopper == (name == "hopper")
 
 
 def sticky_error():

@@ -13,8 +13,10 @@ import formats
 import octavo
 
 
-def pick(cpu, device):
-    """For what differs between the back ends."""
+def pick(cpu, device, hopper=None):
+    """For what differs between the back ends, or between CUDA's attention kernels."""
+    if devices.hopper and hopper is not None:
+        return hopper
     return device if devices.current else cpu
 
 

@@ -157,7 +157,7 @@ def test_describe_shows_segments_tiles_and_padded_heads():
     assert (description["tokens"], description["threads"]) == (302, 2)
     assert description["tasks"] == decode["tasks"] + prefill["tasks"] + short["tasks"]
 
-    assert (decode["index"], decode["split"], decode["padded_heads"]) == (1, True, pick(1, 13))
+    assert (decode["index"], decode["split"], decode["padded_heads"]) == (1, True, pick(1, 13, 61))
     begins, ends = zip(*decode["segments"], strict=True)
     assert len(begins) > 16
     assert (0, *ends) == (*begins, 127000)

@@ -113,7 +113,7 @@ def test_info_tells_of_cuda(cli, monkeypatch, status, lines):
     monkeypatch.setattr(octavo._core, "_cuda", lambda: status)
     *_, built, gpus, note = cli("info")[1].splitlines()
     assert [line.split(maxsplit=1)[1] for line in (built, gpus)] == lines
-    assert "For other GPUs it is compiled and emulated" in note
+    assert "is compiled and emulated" in note
     cuda = json.loads(cli("info", "--json")[1])["cuda"]
     assert (cuda["gpus"], cuda["problem"], cuda["note"]) == (status[1], status[2] or None, note)
 

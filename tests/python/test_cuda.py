@@ -372,7 +372,7 @@ LONG = {
 
 
 @pytest.mark.parametrize("layer", LONG)
-def test_bits_do_not_depend_on_the_blocks_or_on_who_folds(layer):
+def test_bits_do_not_depend_on_the_blocks_or_on_who_folds(layer, kernel):
     bits, split = set(), set()
     for blocks in (1, 2, 7, 300):
         step = LONG[layer]()
@@ -399,21 +399,24 @@ def test_past_the_budget_for_partials_a_block_folds():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256, 576])
-def test_every_tile_of_every_kernel(dim, fp8, dtype):
+def test_every_tile_of_every_kernel(dim, fp8, dtype, kernel):
     seqs = [(1, 150), (8, 70), (9, 70), (16, 70), (75, 100)]
     if dim == 576:
         step = MlaStep(seqs, heads=2, dtype=dtype, kv_format="fp8_ds_mla" if fp8 else None)
     else:
         scales = (0.02, 0.1) if fp8 else None
         step = Step(seqs, heads=(2, 1), dims=(dim, dim), dtype=dtype, kv_scales=scales)
-    binding = step.bind()
+    binding = step.bind(step.plan(max_threads=1))  # Among more blocks, a tile may be halved.
     rows = [sequence["tile_rows"] for sequence in binding.describe()["sequences"]]
-    assert rows == [16, 16, 32, 32, {64: 128, 128: 128, 256: 64, 576: 32}[dim]]
+    if kernel == "hopper":
+        assert rows == [64, 64, 64, 64, 64 if dim == 576 else 128]
+    else:
+        assert rows == [16, 16, 32, 32, {64: 128, 128: 128, 256: 64, 576: 32}[dim]]
     step.run(binding).check()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_fp8_code_is_read_and_written_exactly(dtype):
+def test_every_fp8_code_is_read_and_written_exactly(dtype, kernel):
     values = torch.arange(256, dtype=torch.uint8).view(FP8).view(1, 1, 256)
     caches = torch.zeros(2, 1, 1, 1, 256, dtype=FP8)
     octavo.append_kv(torch.zeros_like(values, dtype=dtype), values.to(dtype), *caches, [0])
@@ -423,7 +426,7 @@ def test_every_fp8_code_is_read_and_written_exactly(dtype):
 
 
 @only_on("emulated")
-def test_the_emulator_shows_each_barrier_and_wait_that_attention_loses():
+def test_the_emulator_shows_each_barrier_and_wait_that_attention_loses(kernel):
     controls, met, shown = devices.current.controls, set(), set()
     for step in (Step([(1, 300), (140, 0), (9, 70)]), LAYERS["fp8"](), LAYERS["mla"]()):
         resident = Resident(step, max_threads=1).bind()
@@ -439,8 +442,13 @@ def test_the_emulator_shows_each_barrier_and_wait_that_attention_loses():
             except RuntimeError:
                 shown.add(site)
             controls.drop("")
-    assert {site.split()[0] for site in met} >= {"sync_block", "wait_copies"}
-    assert shown == met
+    waits = {"sync_block", "wait_copies"}
+    if kernel == "hopper":
+        waits |= {"sync_threads", "wait_for_phase", "wait_products"}
+    assert {site.split()[0] for site in met} >= waits
+    # The lanes of a consumer also meet in a shuffle next to each sync_warp. Only on a GPU does a
+    # shuffle leave their reads and writes unordered.
+    assert shown >= {site for site in met if not site.startswith("sync_warp at consumer.h")}
 
 
 @only_on("emulated")

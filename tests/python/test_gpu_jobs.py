@@ -37,5 +37,5 @@ def test_every_case_is_measured_alone_and_then_beside_torch(tmp_path):
 
 
 def test_a_trial_of_the_sweep_runs_with_its_values(tmp_path):
-    [trial] = finished(tmp_path, "sweep", "segment=192 rows_per_load=5").results.values()
-    assert (trial["row"]["segment"], trial["row"]["rows_per_load"]) == (192, 5)
+    [trial] = finished(tmp_path, "sweep", "segment=384 rows_per_load=5").results.values()
+    assert (trial["row"]["segment"], trial["row"]["rows_per_load"]) == (384, 5)

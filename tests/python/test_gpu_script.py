@@ -378,7 +378,9 @@ def test_the_sweep_takes_gains_above_the_noise_that_cost_no_case_much():
         "tasks_per_worker=2": trial(0.985, tasks_per_worker=2),
     }
     assert sorted(sweep.combination(trials).split()) == ["rows_per_load=32", "segment=128"]
-    assert re.search(r"{90, {.*\.segment = 128, .*\.rows_per_load = 1}},", sweep.best_row(trials))
+    assert re.search(
+        r"{90, {.*\.segment = 128, .*\.rows_per_load = 1, \.hopper = 1}},", sweep.best_row(trials)
+    )
     assert ".segment = 1," in sweep.best_row({"unchanged": trials["unchanged"]})
 
 

@@ -195,7 +195,9 @@ def test_describe_shows_the_padding_of_the_tile():
             .describe()["sequences"][0]
         )
 
-    assert [first(heads)["padded_heads"] for heads in (3, 4, 127)] == pick([1, 0, 1], [13, 12, 1])
+    assert [first(heads)["padded_heads"] for heads in (3, 4, 127)] == pick(
+        [1, 0, 1], [13, 12, 1], [61, 60, 1]
+    )
     sparse = first(4, lists=random_lists([(1, 2000)], 1024))
     size = pick(512, 256)
     assert sparse["segments"] == [(at, at + size) for at in range(0, 1024, size)]

@@ -33,12 +33,12 @@ def arrays(queries):
 @pytest.mark.parametrize(
     ("queries", "fields", "counted", "count"),
     [
-        (3, {"narrow_limit": 16}, "tile_rows", 32),
-        (3, {"narrow_limit": 32}, "tile_rows", 16),
-        (5, {"narrow_limit": 16, "medium_percent": 25}, "tile_rows", 128),
-        (9, {"narrow_limit": 16, "medium_percent": 100}, "tile_rows", 32),
-        (1, {"segment": 64}, "segments", 16),
-        (1, {"segment": 576}, "segments", 2),
+        (3, {"hopper": 0, "narrow_limit": 16}, "tile_rows", 32),
+        (3, {"hopper": 0, "narrow_limit": 32}, "tile_rows", 16),
+        (5, {"hopper": 0, "narrow_limit": 16, "medium_percent": 25}, "tile_rows", 128),
+        (9, {"hopper": 0, "narrow_limit": 16, "medium_percent": 100}, "tile_rows", 32),
+        (1, {"segment": 128}, "segments", 8),
+        (1, {"segment": 640}, "segments", 2),
         (1, {"segment": 1024}, "segments", 1),
     ],
 )
@@ -63,7 +63,7 @@ def test_the_workers_follow_their_percentage():
 
 def test_an_override_replaces_the_one_before():
     table = _core._override_tuning({})
-    assert _core._override_tuning({"segment": 192}) == table | {"segment": 192}
+    assert _core._override_tuning({"segment": 384}) == table | {"segment": 384}
     assert _core._override_tuning({"rows_per_load": 5}) == table | {"rows_per_load": 5}
     assert _core._override_tuning({}) == table
 
@@ -77,7 +77,7 @@ def test_a_step_that_was_bound_with_other_counts_is_not_run():
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"segment": 96}, "segment is 96"), ({"tiles": 1}, "there is no field 'tiles'")],
+    [({"segment": 192}, "segment is 192"), ({"tiles": 1}, "there is no field 'tiles'")],
 )
 def test_a_bad_field_is_refused(fields, cause):
     with pytest.raises(ValueError, match=cause):

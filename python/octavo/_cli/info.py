@@ -8,7 +8,7 @@ import octavo
 from octavo import _core
 from octavo._cli.terminal import JsonFlag, print_json
 
-_CUDA_NOTE = "The CUDA back end has run on an H100. For other GPUs it is compiled and emulated."
+_CUDA_NOTE = "The CUDA back end is compiled and emulated. An earlier commit of it ran on an H100."
 
 
 def _version(package: str) -> str | None:

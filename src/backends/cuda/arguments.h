@@ -90,6 +90,10 @@ struct AttendArguments {
 
 /// Folds the partials of split sequences, and clears the rows of padding.
 struct FinishArguments {
+  /// A warp folds this many channels of one row.
+  static constexpr int kWarpChannels = 128;
+  static constexpr int kWarps = 4;
+
   AttentionStep step;
   Output output;
 };
@@ -147,8 +151,12 @@ Kernel kernel_for(const MergeArguments&);
 /// Each size of key has a file of its own, so that they compile side by side.
 template <int kKeyChannels>
 Kernel attend_kernel(const AttentionLayer& spec);
+template <int kKeyChannels>
+Kernel hopper_kernel(const AttentionLayer& spec);
 
-Kernel attend_kernel(const AttentionLayer& spec);
-inline Kernel kernel_for(const AttendArguments& call) { return attend_kernel(call.step.spec); }
+Kernel attend_kernel(const AttentionLayer& spec, const Tuning& tuning);
+inline Kernel kernel_for(const AttendArguments& call) {
+  return attend_kernel(call.step.spec, call.step.tuning);
+}
 
 }  // namespace octavo::cuda

@@ -33,18 +33,35 @@ const std::int64_t* keep_slots(Queue& queue, View slots, std::int64_t end) {
   return call.kept;
 }
 
+template <int kKeyChannels>
+Kernel kernel_of_size(const AttentionLayer& spec, const Tuning& tuning) {
+  if constexpr (OCTAVO_HOPPER != 0) {
+    if (tuning.hopper != 0) return hopper_kernel<kKeyChannels>(spec);
+  }
+  return attend_kernel<kKeyChannels>(spec);
+}
+
+// A warp for each piece of a row that may be split, or a block for each token to clear; but no more
+// than the GPU holds at once.
+std::int64_t finishing_blocks(const AttentionStep& step, const MutableView& out) {
+  const std::int64_t pieces = ceil_div(out.shape[2], FinishArguments::kWarpChannels);
+  const std::int64_t blocks =
+      out.shape[0] * ceil_div(out.shape[1] * pieces, FinishArguments::kWarps);
+  return std::clamp<std::int64_t>(blocks, 1, step.workers * (step.tuning.hopper != 0 ? 4 : 2));
+}
+
 }  // namespace
 
-Kernel attend_kernel(const AttentionLayer& spec) {
+Kernel attend_kernel(const AttentionLayer& spec, const Tuning& tuning) {
   switch (head_size(spec).key) {
     case 64:
-      return attend_kernel<64>(spec);
+      return kernel_of_size<64>(spec, tuning);
     case 128:
-      return attend_kernel<128>(spec);
+      return kernel_of_size<128>(spec, tuning);
     case kLargestHead:
-      return attend_kernel<kLargestHead>(spec);
+      return kernel_of_size<kLargestHead>(spec, tuning);
     default:
-      return attend_kernel<kLatent + kRope>(spec);
+      return kernel_of_size<kLatent + kRope>(spec, tuning);
   }
 }
 
@@ -75,9 +92,10 @@ void run(Queue& queue, const Attend& problem) {
                  .rows = rows}};
   queue.upload(std::array{&lists.indices, &call.k_scale.array, &call.alibi_slopes,
                           &call.output.sinks.array, &call.output.v_scale.array});
-  if (problem.indices) queue.launch(std::min(step.max_tokens, step.workers), lists);
-  queue.launch(step.workers, call);
-  queue.launch(2 * step.workers, FinishArguments{step, call.output});
+  const Start start = step.tuning.hopper != 0 ? Start::kEarly : Start::kInOrder;
+  if (problem.indices) queue.launch(std::min(step.max_tokens, step.workers), lists, start);
+  queue.launch(step.workers, call, start);
+  queue.launch(finishing_blocks(step, problem.out), FinishArguments{step, call.output}, start);
 }
 
 void run(Queue& queue, const Append& append) {

@@ -36,9 +36,9 @@ class Cuda final : public Backend {
     const Queue queue(context);
     validate_layer(context.check, plan);
     if (const auto* layer = std::get_if<AttentionLayer>(&plan.layer)) {
-      const std::int64_t resident = queue.resident_blocks(attend_kernel(*layer));
-      return std::min(ceil_div(resident * tuning_of(plan.limits.device).worker_percent, 100),
-                      kMaxThreads);
+      const Tuning tuning = tuning_of(plan.limits.device);
+      const std::int64_t resident = queue.resident_blocks(attend_kernel(*layer, tuning));
+      return std::min(ceil_div(resident * tuning.worker_percent, 100), kMaxThreads);
     }
     if (const auto* layer = std::get_if<ScanLayer>(&plan.layer))
       return queue.resident_blocks(scan_kernel(layer->key_dim, layer->delta));
@@ -121,7 +121,7 @@ class Cuda final : public Backend {
                    on_host(step.schedule.members, header.sequences),
                    on_host(step.schedule.cohorts, header.cohorts));
     step.header = &header;
-    return octavo::describe(step.spec, step, step.schedule, head_size(step.spec).tile_keys());
+    return octavo::describe(step.spec, step, step.schedule, tile_keys(step.spec, step.tuning));
   }
 };
 

@@ -46,9 +46,9 @@ OCTAVO_DEVICE int thread_index() {
 OCTAVO_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 OCTAVO_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
-/// The block's shared memory, on a multiple of 128 bytes. It starts with any content.
+/// The block's shared memory, on a multiple of 1024 bytes. It starts with any content.
 OCTAVO_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(128) std::byte memory[];
+  extern __shared__ __align__(1024) std::byte memory[];
   return memory;
 }
 
@@ -56,6 +56,8 @@ OCTAVO_DEVICE std::byte* shared_memory() {
 
 OCTAVO_DEVICE void sync_block() { __syncthreads(); }
 OCTAVO_DEVICE void sync_warp() { __syncwarp(); }
+/// Only keeps the compiler from moving loads across it.
+OCTAVO_DEVICE void keep_order() { __syncwarp(); }
 OCTAVO_DEVICE std::uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 template <class T>
@@ -66,6 +68,22 @@ OCTAVO_DEVICE T shuffle(T value, int lane) {
 template <class T>
 OCTAVO_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
+}
+
+// For kernels that are launched with Start::kEarly, and those before them. Older GPUs do nothing.
+
+/// Until they have ended, and all that they wrote can be read.
+OCTAVO_DEVICE void wait_for_earlier_kernels() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The next kernel starts once every block has called this or has ended.
+OCTAVO_DEVICE void let_next_kernel_start() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // Each returns the old value.
@@ -195,6 +213,13 @@ OCTAVO_DEVICE std::uint32_t e4m3_to_halves(std::uint32_t codes) {
 OCTAVO_DEVICE float exp2(float x) {
   float y = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Within 1 unit in the last place, and 0 in place of a subnormal.
+OCTAVO_DEVICE float reciprocal(float x) {
+  float y = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

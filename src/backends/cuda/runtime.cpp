@@ -95,6 +95,8 @@ int architecture(Device device) {
   return (10 * read(cudaDevAttrComputeCapabilityMajor)) + read(cudaDevAttrComputeCapabilityMinor);
 }
 
+bool runs_hopper_kernels(Device device) { return OCTAVO_HOPPER != 0 && architecture(device) == 90; }
+
 Queue::Queue(const Context& context)
     : check_(context.check), stream_(context.stream), lend_(context.allocate) {
   const Check& check = check_;
@@ -109,12 +111,20 @@ Queue::~Queue() {
   if (check_.device().cuda_index != outer_device_) cudaSetDevice(outer_device_);
 }
 
-void Queue::launch(const Kernel& kernel, std::int64_t blocks, const void* arguments) const {
+void Queue::launch(const Kernel& kernel, std::int64_t blocks, const void* arguments,
+                   Start start) const {
   allow_shared_bytes(check_, kernel);
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t launch{.gridDim = dim3(static_cast<unsigned>(blocks)),
+                                  .blockDim = dim3(kernel.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(kernel.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(stream_),
+                                  .attrs = &early,
+                                  .numAttrs = start == Start::kEarly ? 1U : 0U};
   void* list[] = {const_cast<void*>(arguments)};
-  require(check_,
-          cudaLaunchKernel(kernel.entry, dim3(static_cast<unsigned>(blocks)), dim3(kernel.threads),
-                           list, kernel.shared_bytes, static_cast<cudaStream_t>(stream_)));
+  require(check_, cudaLaunchKernelExC(&launch, kernel.entry, list));
 }
 
 int Queue::resident_blocks(const Kernel& kernel) const {

@@ -20,9 +20,24 @@ struct Kernel {
 
 /// What every supported GPU lets a block have: sm_86, sm_89 and sm_120 stop here.
 inline constexpr int kMaxSharedBytes = 99 << 10;
+inline constexpr int kHopperSharedBytes = 227 << 10;
+
+/// A warpgroup is four neighbouring warps.
+inline constexpr int kGroupThreads = 128;
+
+/// When a kernel's blocks may start.
+enum class Start : std::uint8_t {
+  kInOrder,
+  /// While the kernel before it runs, which hides the launch. The kernel must call
+  /// ptx::wait_for_earlier_kernels(), and only code that was built for sm_90 has that.
+  kEarly,
+};
 
 /// A GPU's compute capability, such as 90.
 int architecture(Device device);
+
+/// Whether the GPU is an sm_90, and the kernels were built for it.
+bool runs_hopper_kernels(Device device);
 
 /// The caller's stream on the call's GPU, for the length of one call.
 /// A failure of the driver throws std::runtime_error.
@@ -37,9 +52,10 @@ class Queue {
 
   /// With no blocks, it does nothing.
   template <class Arguments>
-  void launch(std::int64_t blocks, const Arguments& arguments) const {
+  void launch(std::int64_t blocks, const Arguments& arguments,
+              Start start = Start::kInOrder) const {
     static_assert(std::is_trivially_copyable_v<Arguments> && sizeof arguments <= 4096);
-    if (blocks > 0) launch(kernel_for(arguments), blocks, &arguments);
+    if (blocks > 0) launch(kernel_for(arguments), blocks, &arguments, start);
   }
 
   /// How many blocks of a kernel the whole GPU holds at once, up to kMaxThreads.
@@ -57,7 +73,7 @@ class Queue {
   void download(void* to, const void* from, std::size_t bytes) const;
 
  private:
-  void launch(const Kernel& kernel, std::int64_t blocks, const void* arguments) const;
+  void launch(const Kernel& kernel, std::int64_t blocks, const void* arguments, Start start) const;
 
   Check check_;
   void* stream_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/recurrent.h"
+#include "backends/cuda/task.h"
 #include "backends/cuda/tiling.h"
 
 namespace octavo::cuda {
@@ -24,13 +25,15 @@ AttentionStep::AttentionStep(const BoundStep& step)
       spec(step.layer<AttentionLayer>()),
       policy(policy_of(spec, step.plan.limits, tuning)),
       schedule(carver, step.plan.limits.max_seqs, step.plan.limits.max_seqs),
+      first_tasks(carver.take<Task>(workers)),
       lists(carver.take<std::int32_t>(max_tokens * spec.topk)),
       list_lengths(carver.take<std::int32_t>(spec.sparse() ? max_tokens : 0)),
       partial_normalizers(carver.take<Normalizer>(policy.max_partials)),
       partial_values(carver.take<float>(policy.max_partials * spec.v_dim())),
       depth(FoldTree::most_waiting(most_segments(spec, step.plan.limits, tuning))),
-      state_floats(thread_state_floats(head_size(spec), tile_shape(spec, tuning, max_tokens).rows)),
-      workspaces(carver.take<float>(std::size_t{kAttendThreads} * workers * depth * state_floats)) {
+      state_floats(state_floats_of(spec, tuning, max_tokens)),
+      workspaces(carver.take<float>(std::int64_t{summing_threads(tuning)} * workers * depth *
+                                    state_floats)) {
   if (!step.plan.split) policy.max_partials = 0;
 }
 

@@ -31,13 +31,16 @@ struct DeviceStep : Step {
   Claims claims;         ///< For bind alone.
 };
 
+struct Task;
+
 struct AttentionStep : DeviceStep {
   explicit AttentionStep(const BoundStep& step);
 
   AttentionLayer spec;
   Policy policy;
-  /// Sequence i is member i and cohort i. The parts after this do not outlast a call.
-  Schedule schedule;
+  Schedule schedule;  ///< Sequence i is member i and cohort i.
+  /// One for each worker. The parts after this do not outlast a call.
+  Task* first_tasks;
   std::int32_t* lists;  ///< [max_tokens, topk]: the slots of the keys that a token sees.
   std::int32_t* list_lengths;
   Normalizer* partial_normalizers;  ///< Row by row, and then by run.

@@ -1,14 +1,22 @@
-// The shapes of the attention kernel's tiles, which the host, bind and the kernel all go by.
+// The shapes of the attention kernels' tiles, which the host, bind and the kernels all go by.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
+#include "backends/cuda/runtime.h"
 #include "backends/cuda/tuning.h"
 #include "formats/fp8_ds_mla.h"
 #include "schedule/scheduler.h"
 
 namespace octavo::cuda {
+
+/// The rows that a warpgroup of the Hopper kernel multiplies at once, and how many such groups a
+/// block has.
+inline constexpr int kGroupRows = 64;
+inline constexpr int kConsumers = 2;
+
+inline constexpr int kMostTileKeys = 128;
 
 /// The channels of a compiled kernel. A smaller head is padded with zeros inside the tile.
 struct HeadSize {
@@ -24,6 +32,14 @@ struct HeadSize {
   [[nodiscard]] OCTAVO_PORTABLE constexpr int wide_rows() const {
     return std::min(16384 / value, 128);
   }
+
+  // The Hopper kernel has one tile. A latent's sums need the registers of both consumers.
+  [[nodiscard]] OCTAVO_PORTABLE constexpr int hopper_keys() const {
+    return key <= 128 ? kMostTileKeys : 64;
+  }
+  [[nodiscard]] OCTAVO_PORTABLE constexpr int hopper_rows() const {
+    return latent() ? kGroupRows : kConsumers * kGroupRows;
+  }
 };
 
 inline constexpr int kLargestHead = 256;
@@ -32,13 +48,17 @@ inline constexpr int kRope = 64;
 /// In bytes, from the start of a record of fp8_ds_mla.
 inline constexpr int kRopeOffset = format_of(KvFormat::kFp8DsMla).row_size(kLatent, kLatent);
 
-inline constexpr int kAttendThreads = 128;
 inline constexpr int kNarrowRows = 16;
 inline constexpr int kMediumRows = 32;
 
 /// A thread's sums, and a maximum and a sum for each of its rows, which are four at most.
-OCTAVO_PORTABLE constexpr int thread_state_floats(HeadSize head, int tile_rows) {
-  return (tile_rows * head.value / kAttendThreads) + 8;
+OCTAVO_PORTABLE constexpr int thread_state_floats(HeadSize head, int tile_rows, int threads) {
+  return (tile_rows * head.value / threads) + 8;
+}
+
+/// The threads of a worker that hold sums.
+inline int summing_threads(const Tuning& tuning) {
+  return (tuning.hopper != 0 ? kConsumers : 1) * kGroupThreads;
 }
 
 /// The most runs into which a sequence is split.
@@ -60,11 +80,26 @@ OCTAVO_PORTABLE constexpr TileShape tile_shape(const AttentionLayer& spec, const
   if (rows <= std::max(head.wide_rows() * tuning.medium_percent / 100, +kMediumRows))
     tile_rows = kMediumRows;
   if (rows <= tuning.narrow_limit) tile_rows = kNarrowRows;
+  if (tuning.hopper != 0) tile_rows = rows <= kGroupRows ? kGroupRows : head.hopper_rows();
   return {.rows = tile_rows,
           .panel_rows = tile_rows,
-          .row_step = tile_rows,
+          .row_step = tuning.hopper != 0 ? kGroupRows : tile_rows,
           .padded_rows = static_cast<std::int32_t>(round_up(rows, tile_rows) - rows),
           .max_heads = 1};
+}
+
+inline int tile_keys(const AttentionLayer& spec, const Tuning& tuning) {
+  const HeadSize head = head_size(spec);
+  return tuning.hopper != 0 ? head.hopper_keys() : head.tile_keys();
+}
+
+/// For a thread of a worker, on each level of its stack.
+inline int state_floats_of(const AttentionLayer& spec, const Tuning& tuning,
+                           std::int64_t max_tokens) {
+  const HeadSize head = head_size(spec);
+  const int rows =
+      tuning.hopper != 0 ? head.hopper_rows() : tile_shape(spec, tuning, max_tokens).rows;
+  return thread_state_floats(head, rows, summing_threads(tuning));
 }
 
 OCTAVO_PORTABLE constexpr std::int32_t segment_keys(const AttentionLayer& spec,

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/runtime.h"
+#include "backends/cuda/tiling.h"
 #include "base/check.h"
 
 namespace octavo::cuda {
@@ -18,16 +19,15 @@ struct Field {
   std::int32_t step = 1;
 };
 
-constexpr std::int32_t kSegmentStep = 64;  // The most keys in a tile.
-
 constexpr Field kFields[] = {
     {"narrow_limit", &Tuning::narrow_limit, 0, 128},
     {"medium_percent", &Tuning::medium_percent, 0, 400},
-    {"segment", &Tuning::segment, kSegmentStep, 1 << 16, kSegmentStep},
-    {"sparse_segment", &Tuning::sparse_segment, kSegmentStep, 1 << 16, kSegmentStep},
+    {"segment", &Tuning::segment, kMostTileKeys, 1 << 16, kMostTileKeys},
+    {"sparse_segment", &Tuning::sparse_segment, kMostTileKeys, 1 << 16, kMostTileKeys},
     {"worker_percent", &Tuning::worker_percent, 1, 400},
     {"tasks_per_worker", &Tuning::tasks_per_worker, 1, 64},
     {"rows_per_load", &Tuning::rows_per_load, 1, 1024},
+    {"hopper", &Tuning::hopper, 0, 1},
 };
 
 std::optional<Tuning> overridden;
@@ -35,7 +35,9 @@ std::optional<Tuning> overridden;
 }  // namespace
 
 Tuning tuning_of(Device device) {
-  return overridden ? *overridden : table_row(architecture(device));
+  Tuning tuning = overridden ? *overridden : table_row(architecture(device));
+  if (!runs_hopper_kernels(device)) tuning.hopper = 0;
+  return tuning;
 }
 
 NamedTuning override_tuning(const NamedTuning& fields) {
@@ -50,6 +52,7 @@ NamedTuning override_tuning(const NamedTuning& fields) {
     tuning.*field->member = value;
   }
   overridden = fields.empty() ? std::nullopt : std::optional(tuning);
+  tuning = tuning_of(current_device(check));
   NamedTuning row;
   for (const Field& field : kFields) row[field.name] = tuning.*field.member;
   return row;

@@ -15,8 +15,8 @@ struct Tuning {
   std::int32_t narrow_limit;
   /// A sequence that fills at most this percentage of a wide tile gets medium tiles.
   std::int32_t medium_percent;
-  /// The keys of a segment, a multiple of 64. Short segments let decode fill the GPU, and long ones
-  /// save prefill folds. These two alone change a result's bits.
+  /// The keys of a segment, a multiple of 128. Short segments let decode fill the GPU, and long
+  /// ones save prefill folds. These two change a result's bits.
   std::int32_t segment;
   std::int32_t sparse_segment;
   /// The workers, as a percentage of the thread blocks that the GPU holds at once.
@@ -25,6 +25,9 @@ struct Tuning {
   std::int32_t tasks_per_worker;
   /// Loading a key takes as long as multiplying it with this many rows.
   std::int32_t rows_per_load;
+  /// 1 for the Hopper kernel, whose tiles are fixed, and 0 for the portable one. It changes bits
+  /// too.
+  std::int32_t hopper;
 };
 
 struct TableRow {
@@ -34,10 +37,10 @@ struct TableRow {
 
 // Oldest first, with the values in the order of Tuning's fields.
 inline constexpr TableRow kTable[] = {
-    {80, {16, 50, 512, 256, 100, 8, 64}},   // Not measured.
-    {90, {16, 50, 512, 256, 100, 8, 64}},   // Not measured.
-    {100, {16, 50, 512, 256, 100, 8, 64}},  // Not measured.
-    {120, {16, 50, 512, 256, 100, 8, 64}},  // Not measured.
+    {80, {16, 50, 512, 256, 100, 8, 64, 0}},   // Not measured.
+    {90, {16, 50, 512, 256, 100, 8, 64, 0}},   // Not measured.
+    {100, {16, 50, 512, 256, 100, 8, 64, 0}},  // Not measured.
+    {120, {16, 50, 512, 256, 100, 8, 64, 0}},  // Not measured.
 };
 
 /// The row of an architecture, or else that of the nearest older one.

@@ -17,6 +17,7 @@
 
 #include "base/arithmetic.h"
 #include "emulator/fiber.h"
+#include "emulator/hopper.h"
 #include "emulator/memory.h"
 
 namespace octavo::emulator {
@@ -24,7 +25,7 @@ namespace {
 
 // The odd part keeps the tops of the stacks out of each other's cache sets.
 constexpr std::size_t kStackBytes = (256 << 10) + (7 * 64);
-constexpr std::size_t kSharedWindow = 128 << 10;
+constexpr std::size_t kSharedWindow = 256 << 10;
 constexpr std::size_t kCopyBytes = 16;
 
 constexpr Collective kExit{"the end of the kernel", nullptr};
@@ -74,7 +75,16 @@ struct Thread {
   Fiber fiber;
   int next;  // In its warp's ring.
   int groups;
-  std::vector<Copy> copies;
+  int landed;
+  std::vector<Copy> copies;  // Those in flight.
+};
+
+struct Warp {
+  bool is_at_block_meeting = false;
+  std::function<bool()> is_ready;  // Empty unless it is suspended.
+  Stop stop;
+
+  [[nodiscard]] bool can_run() const { return !is_at_block_meeting && (!is_ready || is_ready()); }
 };
 
 // The first thread to arrive somewhere, and how many have.
@@ -95,6 +105,7 @@ const std::span window = opened(reserve(3 * kSharedWindow).subspan(kSharedWindow
 
 const Launch* launch;
 std::array<Thread, kMaxThreads> threads;
+std::vector<Warp> warps;
 Fiber scheduler;
 Meeting warp_meeting;
 Meeting block_meeting;
@@ -128,11 +139,6 @@ void arrive(Meeting& meeting, const Stop& stop, const char* failure) {
   }
 }
 
-bool is_dropped(const Stop& stop) {
-  if (place.thread % kLanes == 0) met.insert(stop);
-  return stop.is(dropped);
-}
-
 void check_untouched(const Copy& copy) {
   std::uint64_t words[2];
   std::memcpy(words, copy.to, kCopyBytes);
@@ -162,7 +168,19 @@ void run_warp(int warp) {
   const std::vector lanes = shuffled(kLanes, warp * kLanes);
   for (int i = 0; i < kLanes; ++i) threads[lanes[i]].next = lanes[(i + 1) % kLanes];
   warp_meeting = {};
+  warps[warp].is_ready = nullptr;
   resume(lanes[0], scheduler);
+}
+
+void run_warps() {
+  if (std::ranges::none_of(warps, &Warp::can_run)) {
+    const auto stuck = std::ranges::find(warps, false, &Warp::is_at_block_meeting);
+    error = text("warp ", stuck - warps.begin(), " of block ", place.block, " of ",
+                 name_of(*launch->entry), " waits for ever in ", stuck->stop);
+  }
+  for (const int warp : shuffled(launch->threads / kLanes)) {
+    while (error.empty() && warps[warp].can_run()) run_warp(warp);
+  }
 }
 
 void run_block() {
@@ -170,15 +188,14 @@ void run_block() {
   for (int i = 0; i < launch->threads; ++i) {
     threads[i].fiber.restart(stacks.subspan(i * kStackBytes, kStackBytes), start);
     threads[i].copies.clear();
-    threads[i].groups = 0;
+    threads[i].groups = threads[i].landed = 0;
   }
+  begin_hopper_block();
   do {
     block_meeting = {};
-    for (const int warp : shuffled(launch->threads / kLanes)) {
-      run_warp(warp);
-      if (!error.empty()) return;
-    }
-  } while (block_meeting.stop.collective != &kExit);
+    warps.assign(launch->threads / kLanes, {});
+    while (error.empty() && block_meeting.arrived < std::ssize(warps)) run_warps();
+  } while (error.empty() && block_meeting.stop.collective != &kExit);
 }
 
 // While it lives, a signal in a kernel ends the launch and not the process.
@@ -249,21 +266,38 @@ void meet(const Collective& collective, void* operands, Site site) {
   if (warp_meeting.arrived < kLanes) {
     Thread& own = threads[place.thread];
     resume(own.next, own.fiber);
-  } else if (collective.perform != nullptr) {
+    return;
+  }
+  Warp& warp = warps[place.thread / kLanes];
+  warp.stop = {&collective, site};
+  if (collective.perform != nullptr) {
     warp_meeting.arrived = 0;
     collective.perform(warp_operands);
   } else {
-    arrive(block_meeting, {&collective, site}, "deadlocks its block");
-    leave();
+    arrive(block_meeting, warp.stop, "deadlocks its block");
+    warp.is_at_block_meeting = true;
   }
+  if (warp.is_at_block_meeting || warp.is_ready) leave();
 }
 
+void suspend(std::function<bool()> is_ready) {
+  warps[place.thread / kLanes].is_ready = std::move(is_ready);
+}
+
+bool is_dropped(const Collective& collective, Site site) {
+  const Stop stop{&collective, site};
+  if (place.thread % kLanes == 0) met.insert(stop);
+  return stop.is(dropped);
+}
+
+void fault(const char* what) { fail(what); }
+
 void sync_warp(Site site) {
-  if (!is_dropped({&kSyncWarp, site})) meet(kSyncWarp, nullptr, site);
+  if (!is_dropped(kSyncWarp, site)) meet(kSyncWarp, nullptr, site);
 }
 
 void sync_block(Site site) {
-  if (!is_dropped({&kSyncBlock, site})) meet(kSyncBlock, nullptr, site);
+  if (!is_dropped(kSyncBlock, site)) meet(kSyncBlock, nullptr, site);
 }
 
 void copy_async(void* shared, const void* global, bool live, Site site) {
@@ -279,11 +313,23 @@ void copy_async(void* shared, const void* global, bool live, Site site) {
 void commit_copies() { ++threads[place.thread].groups; }
 
 void wait_copies(int pending, Site site) {
-  if (is_dropped({&kWait, site})) return;
+  if (is_dropped(kWait, site)) return;
+  const Thread& own = threads[place.thread];
+  const auto is_due = [&](const Copy& copy) { return copy.group < own.groups - pending; };
+  land_copies(place.thread,
+              own.landed + static_cast<int>(std::ranges::count_if(own.copies, is_due)));
+}
+
+int copies_started() {
+  const Thread& own = threads[place.thread];
+  return own.landed + static_cast<int>(own.copies.size());
+}
+
+void land_copies(int thread, int count) {
   constexpr std::byte kZeros[kCopyBytes] = {};
-  Thread& own = threads[place.thread];
+  Thread& own = threads[thread];
   auto copy = own.copies.begin();
-  for (; copy != own.copies.end() && copy->group < own.groups - pending; ++copy) {
+  for (; own.landed < count; ++own.landed, ++copy) {
     check_untouched(*copy);
     std::memcpy(copy->to, copy->from != nullptr ? copy->from : kZeros, kCopyBytes);
   }

@@ -1,12 +1,13 @@
 // Runs a kernel with a fiber for each thread of a block.
 //
-// Blocks run one after another. A warp runs as far as the next block barrier before another starts,
+// Blocks run one after another. A warp runs until it must wait for others before another starts,
 // and a lane as far as the next instruction that needs its whole warp. All three orders are drawn
 // at random, so a kernel that lacks a barrier reads NaN or stale data.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <typeinfo>
@@ -16,7 +17,7 @@ namespace octavo::emulator {
 
 inline constexpr int kLanes = 32;
 inline constexpr int kMaxThreads = 1024;
-inline constexpr int kMaxSharedBytes = 99 << 10;
+inline constexpr int kMaxSharedBytes = 227 << 10;
 
 /// A line of a kernel. Clang 14 has no std::source_location.
 struct Site {
@@ -75,6 +76,13 @@ struct Collective {
 };
 
 void meet(const Collective& collective, void* operands, Site site);
+/// For `perform`: the warp goes on only once `is_ready`.
+void suspend(std::function<bool()> is_ready);
+/// Notes a barrier or a wait among sites(), and says whether it is to do nothing.
+bool is_dropped(const Collective& collective, Site site);
+/// Ends the launch with an error.
+[[noreturn]] void fault(const char* what);
+
 void sync_warp(Site site = Site::here());
 void sync_block(Site site = Site::here());
 
@@ -82,6 +90,9 @@ void sync_block(Site site = Site::here());
 void copy_async(void* shared, const void* global, bool live, Site site = Site::here());
 void commit_copies();
 void wait_copies(int pending, Site site);
+int copies_started();
+/// Lands the first `count` of all copies that a thread has started.
+void land_copies(int thread, int count);
 
 /// `at` must be a multiple of `bytes`, in memory that a GPU's thread could reach.
 void check_access(const void* at, std::size_t bytes, Site site);

@@ -71,16 +71,10 @@ void load(std::uint32_t (&to)[4], const void* row, Site site) {
 constexpr int kTermsAtOnce = 8;
 constexpr int kFractionBits = 24;
 
-using Floats [[gnu::vector_size(32)]] = float;
+using Floats = Matrices::Row;
 using Ints [[gnu::vector_size(32)]] = std::int32_t;
 
-struct Matrices {
-  float a[16][16];
-  Floats b[16];
-  Floats sums[16];
-};
-
-OCTAVO_VECTORIZED void multiply(Matrices& m) {
+OCTAVO_VECTORIZED void multiply_vectorized(Matrices& m) {
   constexpr int kExponent = 0xff << 23;
   for (int first = 0; first < 16; first += kTermsAtOnce) {
     for (int i = 0; i < 16; ++i) {
@@ -121,25 +115,36 @@ void mma_of(Fragments operands, Site site) {
     Matrices m;
     for (int lane = 0; lane < kLanes; ++lane) {
       const Fragments& own = of(lane);
-      for (int i = 0; i < 4; ++i) {
-        const int row = lane / 4;
-        const int column = (2 * (lane % 4)) + (i % 2);
-        const int half = 8 * (i / 2);
-        m.a[row + half][column] = widen(kType, own.a[i / 2] >> (16 * (i % 2)));
-        m.a[row + half][column + 8] = widen(kType, own.a[2 + (i / 2)] >> (16 * (i % 2)));
-        m.b[column + half][row] = widen(kType, own.b >> (16 * i));
-        m.sums[row + half][column] = own.sums[i];
-      }
+      m.set_a(kType, lane, own.a);
+      m.set_sums(lane, own.sums);
+      for (int i = 0; i < 4; ++i)
+        m.b[(2 * (lane % 4)) + (i % 2) + (8 * (i / 2))][lane / 4] = widen(kType, own.b >> (16 * i));
     }
     multiply(m);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      for (int i = 0; i < 4; ++i)
-        of(lane).sums[i] = m.sums[(lane / 4) + (8 * (i / 2))][(2 * (lane % 4)) + (i % 2)];
-    }
+    for (int lane = 0; lane < kLanes; ++lane) m.get_sums(lane, of(lane).sums);
   }>("mma", operands, site);
 }
 
 }  // namespace
+
+void Matrices::set_a(DType dtype, int lane, const std::uint32_t* fragment) {
+  for (int i = 0; i < 8; ++i) {
+    a[(lane / 4) + (8 * (i / 2 % 2))][(2 * (lane % 4)) + (i % 2) + (8 * (i / 4))] =
+        widen(dtype, fragment[i / 2] >> (16 * (i % 2)));
+  }
+}
+
+void Matrices::set_sums(int lane, const float* fragment) {
+  for (int i = 0; i < 4; ++i)
+    sums[(lane / 4) + (8 * (i / 2))][(2 * (lane % 4)) + (i % 2)] = fragment[i];
+}
+
+void Matrices::get_sums(int lane, float* fragment) const {
+  for (int i = 0; i < 4; ++i)
+    fragment[i] = sums[(lane / 4) + (8 * (i / 2))][(2 * (lane % 4)) + (i % 2)];
+}
+
+void multiply(Matrices& m) { multiply_vectorized(m); }
 
 std::uint32_t ballot(bool vote, Site site) {
   std::uint32_t votes = vote ? 1 : 0;

@@ -143,8 +143,9 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
   return cudaSuccess;
 }
 
-cudaError_t cudaLaunchKernel(const void* entry, dim3 blocks, dim3 threads, void** arguments,
-                             std::size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* entry,
+                                void** arguments) {
+  const auto& [blocks, threads, shared_bytes, stream, attributes, count] = *config;
   const auto* const kernel = static_cast<const Entry*>(entry);
   const auto* const bytes = static_cast<const std::byte*>(arguments[0]);
   const Launch launch{kernel, static_cast<int>(blocks.x), static_cast<int>(threads.x), shared_bytes,

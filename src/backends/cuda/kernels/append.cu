@@ -35,6 +35,7 @@ struct AppendRows {
   static constexpr int kSharedBytes = 0;
 
   OCTAVO_DEVICE static void run(const Arguments& call) {
+    ptx::let_next_kernel_start();
     std::int64_t tokens = call.parts[0].rows.shape[0];
     if (call.header != nullptr)
       tokens = is_usable(call.header, call.seal, tokens) ? call.header->tokens : 0;

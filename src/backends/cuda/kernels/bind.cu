@@ -3,6 +3,7 @@
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/kernels/claims.h"
 #include "backends/cuda/kernels/team.h"
+#include "backends/cuda/task.h"
 #include "backends/cuda/tiling.h"
 #include "schedule/batch_reader.h"
 
@@ -76,6 +77,19 @@ struct Cut : TeamBody<ScheduleArguments, 256> {
     });
     const Totals totals = cut_into_tasks<Threads>(step.spec, step, step.schedule, step.policy);
     if (ptx::thread_index() == 0) step.header->totals = totals;
+    Threads::for_each(step.workers, [&](std::int64_t i) {
+      step.first_tasks[i].rows = 0;
+      if (i < totals.tasks)
+        step.first_tasks[i].locate(step, turn_of(step, i), static_cast<std::int32_t>(i));
+    });
+  }
+
+  OCTAVO_DEVICE static const Turn& turn_of(const AttentionStep& step, std::int64_t task) {
+    const Turn* turn = step.schedule.turns;
+    for (std::int32_t count = step.header->sequences; count > 1; count -= count / 2) {
+      if (turn[count / 2].first_task <= task) turn += count / 2;
+    }
+    return *turn;
   }
 };
 

@@ -1,4 +1,4 @@
-// A task of the attention kernel, as all of a block's threads read it from shared memory. There it
+// A task of the attention kernels, as all of a block's threads read it from shared memory. There it
 // costs no registers, which the sums need.
 #pragma once
 
@@ -6,7 +6,8 @@
 
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/kernels/owner.h"
-#include "backends/cuda/kernels/row_state.h"
+#include "backends/cuda/task.h"
+#include "backends/cuda/tiling.h"
 
 namespace octavo::cuda {
 
@@ -16,11 +17,28 @@ struct Row {
   std::int32_t head;
 };
 
-struct CurrentItem {
-  /// The first warp calls this, and its first thread writes.
-  OCTAVO_DEVICE void take(const AttendArguments& call, std::int32_t index) {
+/// One whole warp takes a task, and a barrier must follow.
+struct CurrentItem : Task {
+  /// bind has worked out each block's first task, so that a short step waits for memory only once.
+  OCTAVO_DEVICE void take_first(const AttendArguments& call) {
+    constexpr int kWords = sizeof(Task) / sizeof(Words);
+    static_assert(kWords <= kLanes);
     const AttentionStep& step = call.step;
-    const AttentionLayer& spec = step.spec;
+    const int own = std::min(lane_index(), kWords - 1);
+    const auto words = ptx::load<Words>(
+        reinterpret_cast<const Words*>(step.first_tasks + ptx::block_index()) + own);
+    const bool usable = is_usable(step.header, step.seal, call.output.rows);
+    if (lane_index() < kWords) ptx::store(reinterpret_cast<Words*>(this) + own, words);
+    ptx::sync_warp();
+    if (lane_index() != 0) return;
+    if (!usable) rows = 0;
+    if (rows != 0) add_call(call);
+  }
+
+  OCTAVO_DEVICE void take_next(const AttendArguments& call) {
+    const AttentionStep& step = call.step;
+    const int taken = lane_index() == 0 ? ptx::atomic_add(&step.header->tasks_taken, 1) : 0;
+    const std::int32_t index = ptx::block_count() + ptx::shuffle(taken, 0);
     if (index >= step.header->totals.tasks) {
       if (lane_index() == 0) rows = 0;
       return;
@@ -28,52 +46,8 @@ struct CurrentItem {
     const Turn& turn =
         find_owner<&Turn::first_task>(step.schedule.turns, step.header->sequences, index);
     if (lane_index() != 0) return;
-    const WorkItem task = item_of(spec, step.schedule, turn, index);
-    const Cohort& cohort = *task.cohort;
-    sequence = step.sequences[turn.cohort];
-    member = step.schedule.members[turn.cohort];
-    tile_rows = cohort.tile.rows;
-    run = task.run;
-    rows = task.rows;
-    kv_head = task.first_head;
-    first_query = static_cast<std::int32_t>(task.first_row / call.group.value);
-    first_in_group = static_cast<std::int32_t>(task.first_row % call.group.value);
-    scale = call.scale * call.k_scale[kv_head];
-    scales_first = spec.variant.softcap || call.alibi_slopes.rank != 0 || !(scale > 0);
-    grid = cohort.grid;
-    entries = step.pages + (sequence.index * step.columns);
-    // The token's list becomes its sequence.
-    if (spec.sparse()) {
-      const std::int32_t token = sequence.first_token + first_query;
-      entries = step.lists + (token * spec.topk);
-      list_length = step.list_lengths[token];
-    }
-    const Sight sight = visibility(call).sight(first_query, row(call, rows - 1).query);
-    keys = sight.any & grid.keys(cohort.runs[run]);
-    unmasked = sight.all;
-    segments = grid.touching(keys);
-    tree = FoldTree(segments.begin);
-    waiting = 0;
-    begin_segment();
-  }
-
-  [[nodiscard]] OCTAVO_DEVICE bool on_last_segment() const {
-    return segments.begin + 1 == segments.end;
-  }
-
-  OCTAVO_DEVICE void next_segment() {
-    waiting += 1 - folds;
-    ++segments.begin;
-    begin_segment();
-  }
-
-  OCTAVO_DEVICE void begin_segment() {
-    end_key = keys.empty() ? 0 : std::min(grid.keys({0, segments.begin + 1}).end, keys.end);
-    folds = on_last_segment() ? waiting : tree.folds_before(segments.begin + 1);
-  }
-
-  [[nodiscard]] OCTAVO_DEVICE Visibility visibility(const AttendArguments& call) const {
-    return call.step.visibility(sequence, list_length);
+    locate(step, turn, index);
+    add_call(call);
   }
 
   [[nodiscard]] OCTAVO_DEVICE float unit() const { return scales_first ? 1 : scale; }
@@ -86,28 +60,44 @@ struct CurrentItem {
             .head = in_group + ((kv_head - queries) * call.group.value)};
   }
 
-  Sequence sequence;
-  Member member;
-  std::int32_t run;
-  std::int32_t tile_rows;
-  std::int32_t rows;  ///< Or 0, once the step has no more tasks.
-  std::int32_t kv_head;
-  std::int32_t first_query;
-  std::int32_t first_in_group;  ///< The first row, among its query's heads.
-  SegmentRange segments;        ///< From the current one on.
-  std::int32_t end_key;         ///< Of the current segment.
-  FoldTree tree;
-  std::int32_t waiting;  ///< Results on the stack.
-  std::int32_t folds;    ///< How many of those the current segment's result takes in.
+  [[nodiscard]] OCTAVO_DEVICE KeyRange reach(const AttendArguments& call, int index) const {
+    return hides_keys() ? visibility(call.step).reach(row(call, index).query) : keys;
+  }
+
+  const std::int32_t* entries;  ///< The sequence's pages, or the token's slots.
   float scale;
   /// Otherwise the scale waits until the maximum is taken off, and a large logit is never rounded.
   bool scales_first;
-  SegmentGrid grid;
-  KeyRange keys;  ///< All that the task reads.
-  KeyRange unmasked;
-  const std::int32_t* entries;  ///< The sequence's pages, or the token's slots.
-  std::int32_t list_length;
-  std::uint8_t spoiled[64];  ///< For each key of a tile, whether its value is not finite.
+  /// For each key of a tile, whether its value is not finite.
+  std::uint8_t spoiled[kMostTileKeys];
+
+ private:
+  // What bind cannot know.
+  OCTAVO_DEVICE void add_call(const AttendArguments& call) {
+    const AttentionStep& step = call.step;
+    scale = call.scale * call.k_scale[kv_head];
+    scales_first = step.spec.variant.softcap || call.alibi_slopes.rank != 0 || !(scale > 0);
+    entries = step.pages + (sequence.index * step.columns);
+    if (!step.spec.sparse()) return;
+    // The token's list becomes its sequence.
+    const std::int32_t token = sequence.first_token + first_query;
+    entries = step.lists + (token * step.spec.topk);
+    list_length = step.list_lengths[token];
+    find_keys(step);
+  }
 };
+
+/// The instance of an attention kernel's body for a layer's dtype and format.
+template <template <DType, HeadSize, bool> class Body, int kKeyChannels>
+Kernel attention_kernel_of(const AttentionLayer& spec) {
+  constexpr HeadSize kHead{kKeyChannels, std::min(kKeyChannels, kLatent)};
+  const bool fp8 = spec.kv_format != KvFormat::kPlain;
+  if (spec.dtype == DType::kBFloat16) {
+    return fp8 ? kernel_of<Body<DType::kBFloat16, kHead, true>>()
+               : kernel_of<Body<DType::kBFloat16, kHead, false>>();
+  }
+  return fp8 ? kernel_of<Body<DType::kFloat16, kHead, true>>()
+             : kernel_of<Body<DType::kFloat16, kHead, false>>();
+}
 
 }  // namespace octavo::cuda

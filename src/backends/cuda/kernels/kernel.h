@@ -15,12 +15,14 @@ inline constexpr int kLanes = 32;
 /// registers must hold, and a static `run(const Arguments&)`.
 template <class Body>
 Kernel kernel_of() {
-  static_assert(Body::kThreads % kLanes == 0 && Body::kSharedBytes <= kMaxSharedBytes);
+  static_assert(Body::kThreads % kLanes == 0 && Body::kSharedBytes <= kHopperSharedBytes);
+  static_assert(Body::kSharedBytes <= kMaxSharedBytes || requires { Body::kNeedsHopper; });
   return {ptx::entry_of<Body>(), Body::kThreads, Body::kSharedBytes};
 }
 
 OCTAVO_DEVICE int lane_index() { return ptx::thread_index() % kLanes; }
 OCTAVO_DEVICE int warp_index() { return ptx::thread_index() / kLanes; }
+OCTAVO_DEVICE int index_in_group() { return ptx::thread_index() % kGroupThreads; }
 
 /// What one instruction moves at most.
 struct alignas(16) Words {
@@ -48,7 +50,7 @@ OCTAVO_DEVICE void report(Step::Header* header, const Fault& fault) {
 OCTAVO_DEVICE bool is_usable(Step::Header* header, std::uint64_t seal, std::int64_t rows) {
   if (header->seal != seal) return false;
   if (header->tokens <= rows) return true;
-  if (ptx::thread_index() == 0)
+  if (index_in_group() == 0)
     report(header, {.kind = Fault::kTooFewRows, .value = header->tokens, .bound = rows});
   return false;
 }

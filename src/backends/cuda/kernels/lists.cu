@@ -10,6 +10,8 @@ namespace {
 struct List : TeamBody<ListArguments, 1024> {
   OCTAVO_DEVICE static void run(const Arguments& call) {
     const AttentionStep& step = call.step;
+    ptx::wait_for_earlier_kernels();
+    ptx::let_next_kernel_start();
     if (!is_usable(step.header, step.seal, call.rows)) return;
     for (int token = ptx::block_index(); token < step.header->tokens; token += ptx::block_count()) {
       if (const std::int32_t owner = step.owners[token]; owner >= 0) write(call, owner, token);

@@ -7,47 +7,21 @@
 
 #include <cstdint>
 
-#include "backends/cuda/kernels/item.h"
-#include "backends/cuda/kernels/shared_rows.h"
-#include "backends/cuda/tiling.h"
+#include "backends/cuda/kernels/fragments.h"
+#include "backends/cuda/kernels/loader.h"
 
 namespace octavo::cuda {
-
-/// Floats in the layout of mma's results. Of each 8 rows, a thread has row `lane / 4`, and of each
-/// 8 columns, column `2 * (lane % 4)` and the next.
-template <int kRows, int kColumns>
-struct Fragments {
-  static constexpr int kOwnRows = kRows / 8;
-  static constexpr int kOwnColumns = kColumns / 4;
-
-  OCTAVO_DEVICE float& operator()(int row, int column) {
-    return at[row / 2][column / 2][(row % 2 * 2) + (column % 2)];
-  }
-
-  /// Calls `body(element, column)` along one of the thread's rows.
-  template <class Body>
-  OCTAVO_DEVICE void each(int row, const Body& body) {
-    OCTAVO_UNROLL
-    for (int column = 0; column < kOwnColumns; ++column) body((*this)(row, column), column);
-  }
-
-  // Where the thread's own rows and columns lie among the warp's.
-  OCTAVO_DEVICE static int first_row() { return lane_index() / 4; }
-  OCTAVO_DEVICE static int first_column() { return lane_index() % 4 * 2; }
-  OCTAVO_DEVICE static constexpr int row_step(int row) { return row * 8; }
-  OCTAVO_DEVICE static constexpr int column_step(int column) {
-    return (column / 2 * 8) + (column % 2);
-  }
-
-  float at[kRows / 16][kColumns / 8][4] = {};
-};
 
 /// It has the first kBytes of shared memory.
 template <DType kType, HeadSize kHead, int kTileRows>
 class Products {
+ public:
+  static constexpr int kThreads = kGroupThreads;
   static constexpr int kKeys = kHead.tile_keys();
-  static constexpr int kTeams = std::min(kTileRows / 16, kAttendThreads / kLanes);
-  static constexpr int kMembers = kAttendThreads / kLanes / kTeams;
+
+ private:
+  static constexpr int kTeams = std::min(kTileRows / 16, kThreads / kLanes);
+  static constexpr int kMembers = kThreads / kLanes / kTeams;
   // A score is one chain over the channels. A latent's is four, which take 16 channels each in
   // turn and are added as (0 + 2) + (1 + 3). That holds for every number of rows.
   static constexpr int kChains = kHead.latent() ? 4 : 1;
@@ -60,7 +34,7 @@ class Products {
   static constexpr int kSteps = kHead.key / 16 / kChannelShares;
   // Of a latent's queries in the largest tile, the last steps' do not fit in the registers.
   static constexpr int kParkedSteps = kOwnChains > 1 ? 2 : 0;
-  using Rows = SharedRows<kHead.key>;
+  using Rows = SharedRows<kKeys>;
 
  public:
   static constexpr int kRows = kTileRows / kTeams;
@@ -70,9 +44,9 @@ class Products {
 
   /// Teams have their parts there. A warp that is alone has its queries there, since its sums leave
   /// no registers for them.
-  static constexpr int kBytes =
-      kMembers > 1 ? kAttendThreads * (sizeof(Part) + (kParkedSteps * sizeof(Words)))
-                   : kTileRows * Rows::kRowBytes;
+  static constexpr int kBytes = kMembers > 1
+                                    ? kThreads * (sizeof(Part) + (kParkedSteps * sizeof(Words)))
+                                    : kTileRows * kHead.key * 2;
 
   OCTAVO_DEVICE static int first_row() { return warp_index() / kMembers * kRows; }
 
@@ -84,19 +58,15 @@ class Products {
 
   /// Rows and channels past the task's are zeros. Copies join the next group that is committed.
   OCTAVO_DEVICE Products(const AttendArguments& call, const CurrentItem& item) {
-    // The address of a channel of a row, and how many channels are left from there.
-    const auto query_at = [&](int index, int channel, int& left) {
-      const Row row = item.row(call, index);
-      left = index < item.rows ? static_cast<int>(call.q.shape[2]) - channel : 0;
-      return address(call.q, item.sequence.first_token + row.query, row.head, channel);
-    };
-    int left = 0;
     if constexpr (kMembers > 1) {
       OCTAVO_UNROLL
       for (int row = 0; row < 2; ++row) {
+        const int index = first_row() + Part::first_row() + Part::row_step(row);
+        const int channel = (member() % kChannelShares * 16) + Part::first_column();
+        const int left = index < item.rows ? static_cast<int>(call.q.shape[2]) - channel : 0;
+        const Row place = item.row(call, index);
         const std::byte* query =
-            query_at(first_row() + Part::first_row() + Part::row_step(row),
-                     (member() % kChannelShares * 16) + Part::first_column(), left);
+            address(call.q, item.sequence.first_token + place.query, place.head, channel);
         OCTAVO_UNROLL
         for (int pair = 0; pair < 2 * kSteps; ++pair) {
           const int step = channel_step(2 * pair, kChannelShares);
@@ -110,17 +80,7 @@ class Products {
         ptx::store(parked(step), Words{{query[0], query[1], query[2], query[3]}});
       }
     } else {
-      OCTAVO_NO_UNROLL
-      for (int first = 0; first < kTileRows; first += kAttendThreads / kRowLanes) {
-        const int index = first + (ptx::thread_index() / kRowLanes);
-        const int own = lane_index() % kRowLanes;
-        const std::byte* query = query_at(index, own * kChunkChannels, left);
-        OCTAVO_UNROLL
-        for (int chunk = 0; chunk < Rows::kChunks; chunk += kRowLanes) {
-          ptx::copy_async(Rows(0, index, own).at(0, chunk), query + (chunk * kChunkBytes),
-                          chunk * kChunkChannels < left);
-        }
-      }
+      copy_queries<kHead, kTileRows>(call, item, kTileRows);
     }
   }
 
@@ -130,8 +90,8 @@ class Products {
     const Rows key_rows(
         keys, (own / kChannelShares % kKeyShares * kPartKeys) + (lane % 8) + (lane / 16 * 8),
         (own % kChannelShares * 2) + (lane / 8 % 2));
-    const Rows query_rows(0, first_row() + (lane % 16), lane / 16);
-    Part chains[kOwnChains];
+    const SharedRows<kTileRows> query_rows(0, first_row() + (lane % 16), lane / 16);
+    Part chains[kOwnChains] = {};
     // Unrolled further, the largest tile has so many fragments loaded ahead that it spills.
     OCTAVO_UNROLL_BY(sizeof(Sums) + sizeof(Part) > 160 * sizeof(float) ? 2 : kSteps)
     for (int step = 0; step < kSteps; ++step) {
@@ -197,23 +157,8 @@ class Products {
     }
   }
 
-  /// Two results of mma, rounded and side by side, have the layout of its first operand.
-  struct Weights {
-    OCTAVO_DEVICE explicit Weights(const Scores& scores) {
-      OCTAVO_UNROLL
-      for (int step = 0; step < kKeys / 16; ++step) {
-        OCTAVO_UNROLL
-        for (int i = 0; i < kRows / 4; ++i) {
-          const float* two = &scores.at[i / 4][(2 * step) + (i % 4 / 2)][i % 2 * 2];
-          at[step][i / 4][i % 4] = ptx::pack<kType>(two[0], two[1]);
-        }
-      }
-    }
-
-    std::uint32_t at[kKeys / 16][kRows / 16][4];
-  };
-
-  OCTAVO_DEVICE static void accumulate(const Weights& weights, int values, Sums& sums) {
+  OCTAVO_DEVICE static void accumulate(const Weights<kType, kRows, kKeys>& weights, int values,
+                                       Sums& sums) {
     const int lane = lane_index();
     const Rows value_rows(values, lane % 16, (2 * member()) + (lane / 16));
     OCTAVO_UNROLL
@@ -240,8 +185,8 @@ class Products {
   }
 
   OCTAVO_DEVICE static Words* parked(int step) {
-    return reinterpret_cast<Words*>(ptx::shared_memory() + (kAttendThreads * sizeof(Part))) +
-           ((kSteps - 1 - step) * kAttendThreads) + ptx::thread_index();
+    return reinterpret_cast<Words*>(ptx::shared_memory() + (kThreads * sizeof(Part))) +
+           ((kSteps - 1 - step) * kThreads) + ptx::thread_index();
   }
 
   std::uint32_t queries_[kMembers > 1 ? kSteps : 1][kRows / 16][4];

@@ -17,6 +17,17 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 /// Its maximum is finite, so that the difference of two is no NaN. Its values are zeros.
 OCTAVO_DEVICE Normalizer no_keys() { return {.max = -FLT_MAX, .sum = 0}; }
 
+/// Those of a thread's rows.
+template <int kRows>
+struct Normalizers {
+  OCTAVO_DEVICE void clear() {
+    OCTAVO_UNROLL
+    for (Normalizer& normalizer : at) normalizer = no_keys();
+  }
+
+  Normalizer at[kRows];
+};
+
 struct Blend {
   /// Makes `total` take in the keys of `part`.
   OCTAVO_DEVICE Blend(Normalizer& total, Normalizer part) {
@@ -49,18 +60,30 @@ class Ending {
     float_at(output.lse, token, head) = empty_ ? sink : total.max + logf(total.sum);
   }
 
-  /// Writes an even channel and the next.
-  OCTAVO_DEVICE void write(int channel, float first, float second) const {
-    // Adding zero makes -0 into 0, as folding a segment without keys would.
-    const Pair pair{
-        {empty_ ? 0 : fmaf(first, gain_, 0.0F), empty_ ? 0 : fmaf(second, gain_, 0.0F)}};
-    if (dtype_ == DType::kFloat32) return ptx::store(row_ + (channel * sizeof(float)), pair);
-    ptx::store(row_ + (channel * 2), dtype_ == DType::kBFloat16
-                                         ? ptx::pack<DType::kBFloat16>(pair.at[0], pair.at[1])
-                                         : ptx::pack<DType::kFloat16>(pair.at[0], pair.at[1]));
+  /// `each_pair(put)` calls `put(further, sum, next sum)` for even channels `first + further`.
+  template <class EachPair>
+  OCTAVO_DEVICE void write(int first, const EachPair& each_pair) const {
+    if (dtype_ == DType::kBFloat16) return write_as<DType::kBFloat16>(first, each_pair);
+    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(first, each_pair);
+    write_as<DType::kFloat32>(first, each_pair);
   }
 
  private:
+  template <DType kType, class EachPair>
+  OCTAVO_DEVICE void write_as(int first, const EachPair& each_pair) const {
+    constexpr int kBytes = kType == DType::kFloat32 ? 4 : 2;
+    std::byte* const to = row_ + (first * kBytes);
+    each_pair([&](int further, float sum, float next) {
+      // Adding zero makes -0 into 0, as folding a segment without keys would.
+      const Pair pair{{empty_ ? 0 : fmaf(sum, gain_, 0.0F), empty_ ? 0 : fmaf(next, gain_, 0.0F)}};
+      if constexpr (kType == DType::kFloat32) {
+        ptx::store(to + (further * kBytes), pair);
+      } else {
+        ptx::store(to + (further * kBytes), ptx::pack<kType>(pair.at[0], pair.at[1]));
+      }
+    });
+  }
+
   std::byte* row_;
   DType dtype_;
   bool empty_;

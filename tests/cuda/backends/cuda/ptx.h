@@ -40,6 +40,12 @@ using emulator::ballot;
 using emulator::sync_block;
 using emulator::sync_warp;
 
+inline void keep_order() {}
+
+// Kernels run one after another.
+inline void wait_for_earlier_kernels() {}
+inline void let_next_kernel_start() {}
+
 template <class T>
 T shuffle(T value, int lane, Site site = Site::here()) {
   static_assert(std::is_arithmetic_v<T> && (sizeof(T) == 4 || sizeof(T) == 8));
@@ -125,6 +131,8 @@ inline constexpr bool kHasFp8 = true;
 #endif
 
 inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+inline float reciprocal(float x) { return 1 / x; }
 
 inline std::uint32_t bits_of(float x) { return std::bit_cast<std::uint32_t>(x); }
 inline float float_of(std::uint32_t bits) { return std::bit_cast<float>(bits); }

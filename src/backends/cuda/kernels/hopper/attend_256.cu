@@ -1,0 +1,3 @@
+#include "backends/cuda/kernels/hopper/attend.h"
+
+template octavo::cuda::Kernel octavo::cuda::hopper_kernel<256>(const AttentionLayer&);

@@ -1,0 +1,172 @@
+// Copies a task's queries, keys and values to shared memory. A warpgroup does each copy together.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cuda/kernels/item.h"
+#include "backends/cuda/kernels/shared_rows.h"
+
+namespace octavo::cuda {
+
+/// Starts to fill the first `rows` of a tile at the start of shared memory. Rows and channels past
+/// the task's are zeros.
+template <HeadSize kHead, int kTileRows>
+OCTAVO_DEVICE void copy_queries(const AttendArguments& call, const CurrentItem& item, int rows) {
+  const int own = index_in_group() % kLineChunks;
+  const int left = (static_cast<int>(call.q.shape[2]) / kChunkChannels) - own;
+  OCTAVO_NO_UNROLL
+  for (int index = index_in_group() / kLineChunks; index < rows;
+       index += kGroupThreads / kLineChunks) {
+    const Row row = item.row(call, index);
+    const std::byte* query =
+        address(call.q, item.sequence.first_token + row.query, row.head) + (own * kChunkBytes);
+    const SharedRows<kTileRows> to(0, index, own);
+    const int live = index < item.rows ? left : 0;
+    OCTAVO_UNROLL
+    for (int chunk = 0; chunk < kHead.key / kChunkChannels; chunk += kLineChunks)
+      ptx::copy_async(to.at(0, chunk), query + (chunk * kChunkBytes), chunk < live);
+  }
+}
+
+/// Fills a slot with a tile of `kKeys` keys or values. A latent is both, and takes one slot.
+/// Every key outside the task's, and every channel past the head's, is zeros and is not read.
+///
+/// A warp moves its own keys, and each lane finds one of them in the cache. A chunk of FP8 lands
+/// where one of its two widened chunks belongs, so each thread widens what it has copied itself.
+template <DType kType, HeadSize kHead, bool kFp8, int kKeys>
+class TileLoader {
+  using Rows = SharedRows<kKeys>;
+  static constexpr bool kRecords = kFp8 && kHead.latent();
+  static constexpr int kTileBytes = kKeys * kHead.key * 2;
+
+ public:
+  static constexpr int kSlotsPerTile = kHead.latent() ? 1 : 2;
+  /// The scales of a latent's records lie after the tile.
+  static constexpr int kSlotBytes = kTileBytes + (kRecords ? kKeys * kChunkBytes : 0);
+
+  OCTAVO_DEVICE TileLoader(const AttendArguments& call, const CurrentItem& item)
+      : call_(call), item_(item) {}
+
+  /// The page or slot of the lane's key in the tile from `first` on, or -1. Ask for it a tile
+  /// early, so that no copy waits for the table.
+  [[nodiscard]] OCTAVO_DEVICE std::int32_t entry_of(std::int32_t first) const {
+    const std::int32_t key = own_key(first);
+    if (key < item_.keys.begin || key >= item_.keys.end) return -1;
+    return item_.entries[is_listed() ? key : key / call_.block_size];
+  }
+
+  OCTAVO_DEVICE void copy(int start, const View& cache, std::int32_t first,
+                          std::int32_t entry) const {
+    const int team = lane_index() / kRowLanes;
+    const int own = own_chunk();
+    // No address is negative, so one shuffle tells both where a key lies and whether to read it.
+    const std::intptr_t place = entry < 0 ? -kLineBytes * kLanes
+                                          : reinterpret_cast<std::intptr_t>(cache.data) +
+                                                offset_in(cache, own_key(first), entry);
+    const int left =
+        (static_cast<int>(cache.shape[3]) / (kFp8 ? kChunkBytes : kChunkChannels)) - own;
+    const int first_row = own_row();
+    const Rows rows = landing(start, first_row, own);
+    OCTAVO_UNROLL
+    for (int row = 0; row < kWarpKeys; row += kWarpRows) {
+      const std::intptr_t from = ptx::shuffle(place, row + team) + (own * kChunkBytes);
+      const auto move = [&](std::byte* to, int chunk) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        ptx::copy_async(to, reinterpret_cast<const std::byte*>(from) + (chunk * kChunkBytes),
+                        (from >= 0) & (chunk < left));
+      };
+      OCTAVO_UNROLL
+      for (int chunk = 0; chunk < kRowChunks; chunk += kRowLanes)
+        move(rows.at(row, kFp8 ? 2 * chunk : chunk), chunk);
+      if constexpr (kRecords) {
+        if (own == 0) move(scales(start, first_row + row), kRowChunks);
+        move(rope(start, first_row, own, row), kRopeOffset / kChunkBytes);
+      }
+    }
+  }
+
+  /// For FP8, once the thread's copies have landed. Every e4m3 is exact in either dtype, and so is
+  /// its product with the power of two of a record.
+  OCTAVO_DEVICE static void widen(int start) {
+    if constexpr (kRecords) ptx::sync_warp();  // One lane has copied a row's scales.
+    const int first_row = own_row();
+    const int own = own_chunk();
+    const bool swapped = is_swapped(own);
+    const Rows rows = landing(start, first_row, own);
+    OCTAVO_UNROLL
+    for (int row = 0; row < kWarpKeys; row += kWarpRows) {
+      Floats factors{{1, 1, 1, 1}};
+      if constexpr (kRecords) factors = ptx::load<Floats>(scales(start, first_row + row));
+      OCTAVO_UNROLL
+      for (int chunk = 0; chunk < kRowChunks; chunk += kRowLanes) {
+        const auto [at] = ptx::load<Words>(rows.at(row, 2 * chunk));
+        const float factor = factors.at[chunk * kChunkBytes / formats::Fp8DsMla::kGroup];
+        OCTAVO_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const Codes codes =
+              swapped == (half == 0) ? Codes{{at[2], at[3]}} : Codes{{at[0], at[1]}};
+          ptx::store(rows.at(row, (2 * chunk) + half),
+                     kType == DType::kFloat16 && ptx::kHasFp8 && !kRecords
+                         ? Chunk::halves(codes)
+                         : Chunk::decoded(codes, factor).template packed<kType>());
+        }
+      }
+      if constexpr (kRecords && kType != DType::kBFloat16) {
+        std::byte* const at = rope(start, first_row, own, row);
+        Chunk::load(at, DType::kBFloat16, 0).store(at, kType, 0);
+      }
+    }
+  }
+
+ private:
+  // Of a row as it is stored; of a record, only the codes.
+  static constexpr int kRowChunks = kFp8 ? kHead.value / kChunkBytes : kHead.key / kChunkChannels;
+  static constexpr int kRowLanes = std::min(+kRowChunks, +kLineChunks);
+  static constexpr int kWarpRows = kLanes / kRowLanes;
+  static constexpr int kWarpKeys = kKeys / (kGroupThreads / kLanes);
+
+  OCTAVO_DEVICE static int own_row() {
+    const int thread = index_in_group();
+    return (thread / kLanes * kWarpKeys) + (thread % kLanes / kRowLanes);
+  }
+  OCTAVO_DEVICE static int own_chunk() { return lane_index() % kRowLanes; }
+  OCTAVO_DEVICE static std::int32_t own_key(std::int32_t first) {
+    const int thread = index_in_group();
+    return first + (thread / kLanes * kWarpKeys) + (thread % kWarpKeys);
+  }
+
+  // A line of FP8 widens into two. The lanes of the second take their halves in the other order, so
+  // that no two lanes meet in a bank.
+  OCTAVO_DEVICE static bool is_swapped(int own) { return own >= kLineChunks / 2; }
+  OCTAVO_DEVICE static Rows landing(int start, int row, int own) {
+    return {start, row, kFp8 ? (2 * own) + (is_swapped(own) ? 1 : 0) : own};
+  }
+
+  OCTAVO_DEVICE static std::byte* scales(int start, int row) {
+    return ptx::shared_memory() + start + kTileBytes + (row * kChunkBytes);
+  }
+  OCTAVO_DEVICE static std::byte* rope(int start, int first_row, int own, int row) {
+    return Rows(start, first_row, own).at(row, kLatent / kChunkChannels);
+  }
+
+  [[nodiscard]] OCTAVO_DEVICE bool is_listed() const {
+    return kHead.latent() && call_.step.spec.topk > 0;
+  }
+
+  // In bytes from the start of the cache.
+  [[nodiscard]] OCTAVO_DEVICE std::int64_t offset_in(const View& cache, std::int32_t key,
+                                                     std::int32_t entry) const {
+    const std::int32_t place = is_listed() ? entry : key;
+    const std::int32_t column = place / call_.block_size;
+    const std::int32_t row = place - (column * call_.block_size.value);
+    return (((is_listed() ? column : entry) * cache.strides[0]) + (row * cache.strides[1]) +
+            (item_.kv_head * cache.strides[2])) *
+           (kFp8 ? 1 : 2);
+  }
+
+  const AttendArguments& call_;
+  const CurrentItem& item_;
+};
+
+}  // namespace octavo::cuda
