@@ -35,7 +35,7 @@ struct GatedDeltaSpec {
     View q;     ///< [tokens, k_heads, k_dim]
     View k;     ///< [tokens, k_heads, k_dim]
     View v;     ///< [tokens, v_heads, v_dim]
-    View g;     ///< [tokens, v_heads]: the log of the decay.
+    View g;     ///< The log decay: [tokens, v_heads], or [tokens, v_heads, k_dim] with stride 1.
     View beta;  ///< [tokens, v_heads]
     /// By default `k_dim ** -0.5`.
     std::optional<float> scale = std::nullopt;

@@ -484,7 +484,8 @@ def gated_delta_rule(q: octavo._types.Array, k: octavo._types.Array, v: octavo._
         q: ``[tokens, k_heads, k_dim]``.
         k: The same.
         v: ``[tokens, v_heads, v_dim]``, with any multiple of ``k_heads``. ``out`` is like it.
-        g: ``[tokens, v_heads]``, the log of the decay. Like ``beta``, it may be float32.
+        g: ``[tokens, v_heads]``, the log of the decay, or ``[tokens, v_heads, k_dim]`` for a decay of
+            each key channel (KDA). Like ``beta``, it may be float32.
         beta: ``[tokens, v_heads]``.
         state: ``[slots, v_heads, k_dim, v_dim]`` float32.
         scale: By default ``k_dim ** -0.5``.

@@ -19,7 +19,11 @@ void run_step(const StepCall& call, const GatedDeltaSpec& spec, const GatedDelta
   const Dim tokens{"tokens", in.q.shape[0]};
   check.rows("k", in.k, {spec.dtype}, {tokens, k_heads, k_dim});
   check.rows("v", in.v, {spec.dtype}, {tokens, v_heads, v_dim});
-  check.array("g", in.g, or_float32, {tokens, v_heads});
+  if (in.g.rank < 3) {
+    check.array("g", in.g, or_float32, {tokens, v_heads});
+  } else {
+    check.rows("g", in.g, or_float32, {tokens, v_heads, k_dim});
+  }
   check.array("beta", in.beta, or_float32, {tokens, v_heads});
   const float scale = score_scale(check, in.scale, spec.k_dim);
   check.rows("state", state, {DType::kFloat32},

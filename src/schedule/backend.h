@@ -86,7 +86,7 @@ struct Scan {
   const View& key;
   const View& value;
   const View& rate;       ///< [tokens, heads]
-  const View& log_decay;  ///< [tokens, heads]
+  const View& log_decay;  ///< [tokens, heads], or with delta, [tokens, heads, key_dim].
   const View& skip;       ///< [heads], or of rank 0 for none.
   float scale;
   const MutableView& state;

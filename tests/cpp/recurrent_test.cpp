@@ -73,13 +73,15 @@ const struct {
   std::int64_t columns;
 } kShapes[] = {{DType::kFloat32, 16, 32}, {DType::kBFloat16, 19, 35}, {DType::kFloat16, 8, 64}};
 
-TEST(Recurrent, GatedDeltaRule) {
+void expect_gated_delta_rule(bool channel_decay) {
   for (const auto& shape : kShapes) {
     const std::int64_t k_dim = shape.rows, v_dim = shape.columns;
     SCOPED_TRACE(k_dim);
     Values q(shape.dtype, {kRows, 1, k_dim}), k(shape.dtype, {kRows, 1, k_dim});
     Values v(shape.dtype, {kRows, kHeads, v_dim}), out(DType::kFloat32, {kRows, kHeads, v_dim});
-    Values g(DType::kFloat32, {kRows, kHeads}), beta(shape.dtype, {kRows, kHeads});
+    Values g = channel_decay ? Values(shape.dtype, {kRows, kHeads, k_dim})
+                             : Values(DType::kFloat32, {kRows, kHeads});
+    Values beta(shape.dtype, {kRows, kHeads});
     Values state(DType::kFloat32, {3, kHeads, k_dim, v_dim});
     gated_delta_rule({q.view, k.view, v.view, g.view, beta.view, 0.5F}, state.view, batch(),
                      out.view, /*normalize_qk=*/true);
@@ -95,9 +97,11 @@ TEST(Recurrent, GatedDeltaRule) {
       for (int c = 0; c < kHeads * v_dim; ++c) {
         const std::int64_t h = c / v_dim;
         double* s = states + (h * k_dim * v_dim) + (c % v_dim);
-        const double decay = std::exp(g.row(t)[h]);
+        const auto decay = [&](int i) {
+          return std::exp(g.row(t)[channel_decay ? (h * k_dim) + i : h]);
+        };
         double error = v.row(t)[c];
-        for (int i = 0; i < k_dim; ++i) error -= key[i] * (s[i * v_dim] *= decay);
+        for (int i = 0; i < k_dim; ++i) error -= key[i] * (s[i * v_dim] *= decay(i));
         for (int i = 0; i < k_dim; ++i) {
           o[c] += 0.5 * query[i] * (s[i * v_dim] += key[i] * beta.row(t)[h] * error);
         }
@@ -105,6 +109,9 @@ TEST(Recurrent, GatedDeltaRule) {
     });
   }
 }
+
+TEST(Recurrent, GatedDeltaRule) { expect_gated_delta_rule(/*channel_decay=*/false); }
+TEST(Recurrent, Kda) { expect_gated_delta_rule(/*channel_decay=*/true); }
 
 TEST(Recurrent, Mamba2) {
   for (const auto& shape : kShapes) {

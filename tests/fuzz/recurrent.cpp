@@ -68,10 +68,11 @@ bool gated_delta(Source& source) {
   const Shape keys{step.rows, spec.k_heads, spec.k_dim},
       values{step.rows, spec.v_heads, spec.v_dim};
   const Shape gates{step.rows, spec.v_heads};
+  const Shape channels{step.rows, spec.v_heads, spec.k_dim};
   const GatedDeltaSpec::Inputs inputs{step.data(keys),
                                       step.data(keys),
                                       step.data(values),
-                                      step.data_or_floats(gates),
+                                      step.data_or_floats(source.one_in(2) ? channels : gates),
                                       step.data_or_floats(gates),
                                       source.twist(0.5F)};
   const MutableView state =

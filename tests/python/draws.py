@@ -14,7 +14,7 @@ import torch
 import octavo
 from support import DTYPES, WILD_PAGE, Memory, MlaStep, Step, pick, random_lists
 from test_indexer import IndexerStep
-from test_recurrent import Case, Conv, Delta, Mamba
+from test_recurrent import Case, Conv, Delta, Kda, Mamba
 
 #: Rows start on multiples of this many bytes.
 ALIGNMENT = pick(1, 16)
@@ -327,7 +327,7 @@ class GatedDelta(Recurrent):
     def draw_layer(self, dtype):
         heads, normalize = self.size(3), self.rng.random() < 0.5
         sizes = heads, heads * self.size(3), self.size(70), self.size(140)
-        return Delta(*sizes, dtype=dtype, normalize_qk=normalize)
+        return self.rng.choice([Delta, Kda])(*sizes, dtype=dtype, normalize_qk=normalize)
 
 
 class Mamba2(Recurrent):

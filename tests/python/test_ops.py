@@ -57,9 +57,9 @@ def indexer_topk():
     return arrays | pages(), paged_plan(spec), {"topk": 4}
 
 
-def gated_delta_rule():
+def gated_delta_rule(decays=()):
     arrays = {"q": normal(TOKENS, 1, 16), "k": normal(TOKENS, 1, 16).flip(0)}
-    arrays |= {"v": normal(TOKENS, 2, 8), "g": -normal(TOKENS, 2).abs()}
+    arrays |= {"v": normal(TOKENS, 2, 8), "g": -normal(TOKENS, 2, *decays).abs()}
     arrays |= {"beta": normal(TOKENS, 2).sigmoid(), "state": normal(3, 2, 16, 8), **states()}
     arrays |= {"has_state": torch.tensor([True, False]), "scale": 0.5, "normalize_qk": True}
     return arrays, state_plan(octavo.GatedDeltaSpec(1, 2, 16, 8, "float32")), {}
@@ -108,6 +108,7 @@ def assert_same_tensors(found, expected):
         (mla_attention, {"topk": 3}),
         (indexer_topk, {}),
         (gated_delta_rule, {}),
+        (gated_delta_rule, {"decays": (16,)}),
         (mamba2_scan, {}),
         (causal_conv1d, {}),
     ],

@@ -60,9 +60,20 @@ class Delta(Layer):
         if self.spec.normalize_qk:
             q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
         q, k = (x.repeat_interleave(len(v) // len(x), 0)[..., None] for x in (q, k))
-        state = state * g.exp()[:, None, None]
+        state = state * g.exp().view(len(v), -1, 1)
         state = state + k * (beta[:, None] * (v - (state * k).sum(1)))[:, None]
         return state, (state * q).sum(1) * self.spec.k_dim**-0.5
+
+
+class Kda(Delta):
+    """With a decay for each key channel."""
+
+    def describe(self, k_heads, v_heads, k_dim, v_dim):
+        super().describe(k_heads, v_heads, k_dim, v_dim)
+        self.per_token["g"] = (v_heads, k_dim)
+
+    def __repr__(self):
+        return f"KDA of {self.spec!r}"
 
 
 class Mamba(Layer):
@@ -197,9 +208,12 @@ def layers(dtype=torch.float32):
     ]
 
 
-each_layer = pytest.mark.parametrize("layer", layers(), ids=repr)
+KDA = [Kda(1, 2, 32, 64, dtype=torch.bfloat16, normalize_qk=True), Kda(2, 2, 13, 21)]
+
+
+each_layer = pytest.mark.parametrize("layer", layers() + KDA, ids=repr)
 each_layer_and_dtype = pytest.mark.parametrize(
-    "layer", [x for dtype in DTYPES for x in layers(dtype)], ids=repr
+    "layer", [x for dtype in DTYPES for x in layers(dtype)] + KDA, ids=repr
 )
 MIXED = [(1, 5), (70, 0), (0, WILD), (2, -1), (4, 3), (33, 6)]
 
@@ -225,6 +239,8 @@ def test_a_mixed_batch_matches_the_reference(layer):
     [
         Delta(1, 2, 128, 128),
         Delta(1, 1, 256, 20, dtype=torch.bfloat16, normalize_qk=True),
+        Kda(1, 1, 128, 128),
+        Kda(1, 1, 250, 20, dtype=torch.float16, normalize_qk=True),
         Mamba(2, 1, 64, 128),
         Mamba(1, 1, 5, 256, dtype=torch.float16),
         Conv(5, 16),
@@ -291,12 +307,31 @@ def test_sequences_may_share_a_slot_that_nobody_writes(layer):
     Case(layer, [(2, 0), (3, 0), (1, 0)], save_slots=[-1, 1, 2, -1, -7, -1]).check()
 
 
-@pytest.mark.parametrize("layer", layers()[:4], ids=repr)
+@pytest.mark.parametrize("layer", layers()[:4] + KDA[1:], ids=repr)
 @pytest.mark.parametrize("log_decay", [-0.5, -30, -100, -1e30, -math.inf])
 def test_strong_decay_gives_no_nan(layer, log_decay):
     case = Case(layer, [(40, 0)])
     (case.fixed["A"] if case.fixed else case.inputs["g"]).fill_(log_decay)
     case.check()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_channels_may_forget_keep_or_grow_side_by_side(dtype):
+    case = Case(Kda(1, 2, 20, 16, dtype=dtype), [(9, 0)])
+    g = case.inputs["g"] = case.inputs["g"].to(dtype)
+    g[:9, :, :3] = torch.tensor([-math.inf, 0, 0.25])
+    case.check()
+
+
+@pytest.mark.parametrize("log_decay", [89, 120, 1e30, math.inf, math.nan])
+def test_a_channel_decay_that_is_not_finite_spoils_only_its_head(log_decay):
+    clean, case = (Case(KDA[1], [(2, 0)]) for _ in range(2))
+    case.inputs["g"][1, 0, 5] = log_decay
+    assert not case.run().out[1, 0].isfinite().any()
+    assert (raw(case.out[0]), raw(case.out[1, 1])) == (
+        raw(clean.run().out[0]),
+        raw(clean.out[1, 1]),
+    )
 
 
 @pytest.mark.cpu_only
@@ -353,7 +388,7 @@ def test_a_slot_past_32_bits_of_offset(layer):
     )
 
 
-@pytest.mark.parametrize("layer", layers(torch.bfloat16)[::2], ids=repr)
+@pytest.mark.parametrize("layer", layers(torch.bfloat16)[::2] + KDA[:1], ids=repr)
 def test_bits_do_not_depend_on_alignment(layer):
     sliced, case = Case(layer, [(1, 1), (19, 0)]).run(), Case(layer, [(1, 1), (19, 0)])
     case.inputs = {name: x.contiguous() for name, x in case.inputs.items()}

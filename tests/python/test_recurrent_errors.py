@@ -8,11 +8,12 @@ import torch
 import devices
 import octavo
 from support import Step, raw
-from test_recurrent import Case, Conv, Delta, Mamba
+from test_recurrent import Case, Conv, Delta, Kda, Mamba
 
 pytestmark = [pytest.mark.any_device, pytest.mark.host_metadata]
 
 DELTA, MAMBA, CONV = Delta(2, 4, 8, 12), Mamba(4, 2, 8, 12), Conv(10, 4)
+KDA = Kda(2, 4, 8, 12)
 SEQS = [(2, 0), (1, 1)]
 
 
@@ -49,7 +50,7 @@ def test_a_bad_batch(layer, changes, message):
     refused(case, case.bind, ValueError, message)
 
 
-@pytest.mark.parametrize("layer", [DELTA, MAMBA, CONV], ids=repr)
+@pytest.mark.parametrize("layer", [DELTA, MAMBA, CONV, KDA], ids=repr)
 def test_every_array_is_checked(layer):
     case = Case(layer, SEQS)
     binding = case.bind()
@@ -81,6 +82,8 @@ def test_every_array_is_checked(layer):
             ValueError,
             "is 6, .* 5, the number of rows of q",
         ),
+        (KDA, lambda c: {"g": c.inputs["g"][:, :2]}, ValueError, "v_heads=4, k_dim=8"),
+        (KDA, lambda c: {"g": torch.zeros(5, 8, 4).mT}, ValueError, "g has .* the last must be 1"),
         (MAMBA, lambda c: {"state": c.state[:1].expand_as(c.state)}, ValueError, "overlap itself"),
         (MAMBA, lambda c: {"dtype": "bfloat16"}, TypeError, "x is float32, but must be bfloat16"),
         (MAMBA, lambda c: {"has_state": "no"}, TypeError, "has_state is 'no'"),

@@ -21,6 +21,8 @@ struct ScanToken {
   float* key;
   float* value;
   float* out;
+  float* channel_decays;  ///< Only for a decay of each key channel, where `decay` is 1.
+  float* decayed_key;     ///< The key times those.
   float decay;
   float rate;
   float skip;
@@ -56,12 +58,16 @@ struct ConvWindow {
 
 struct RecurrentKernels {
   ScanKernel delta_scan;  ///< See ScanLayer::delta.
+  /// The same with a decay for each key channel. It takes the same sizes.
+  void (*channel_delta_scan)(const ScanBlock& block);
   ScanKernel plain_scan;
 
   /// These may read and write to the end of the last vector.
   void (*convolve)(const ConvWindow& window, float* out);
   float (*sum_squares)(const float* x, int count);
   void (*scale)(float* x, int count, float factor);
+  /// Turns the logarithms in `channel_decays` into the decays, and fills `decayed_key`.
+  void (*prepare_decays)(const ScanToken& token, int count);
 };
 
 }  // namespace octavo::cpu

@@ -41,7 +41,8 @@ class Cuda final : public Backend {
       return std::min(ceil_div(resident * tuning.worker_percent, 100), kMaxThreads);
     }
     if (const auto* layer = std::get_if<ScanLayer>(&plan.layer))
-      return queue.resident_blocks(scan_kernel(layer->key_dim, layer->delta));
+      return queue.resident_blocks(
+          scan_kernel(layer->key_dim, layer->delta ? ScanRule::kDelta : ScanRule::kMamba2));
     const auto* layer = std::get_if<Conv1dSpec>(&plan.layer);
     return layer != nullptr ? queue.resident_blocks(convolution_kernel(layer->width)) : 1;
   }

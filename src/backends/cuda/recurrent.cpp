@@ -22,8 +22,11 @@ void run(Queue& queue, const Scan& scan) {
   const auto& layer = scan.step.layer<ScanLayer>();
   const auto parts =
       static_cast<std::int32_t>(layer.heads * ceil_div(layer.value_dim, ScanArguments::kValues));
+  const ScanRule rule = !layer.delta               ? ScanRule::kMamba2
+                        : scan.log_decay.rank == 3 ? ScanRule::kChannelDelta
+                                                   : ScanRule::kDelta;
   launch_jobs(queue, ScanArguments{{RecurrentStep(scan.step), parts, scan.state, scan.out},
-                                   layer.delta,
+                                   rule,
                                    scan.query,
                                    scan.key,
                                    scan.value,

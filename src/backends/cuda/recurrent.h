@@ -53,13 +53,19 @@ struct RecurrentJobs {
   FloatOutput out;  ///< [tokens, heads, dim]
 };
 
+enum class ScanRule : std::uint8_t {
+  kMamba2,
+  kDelta,
+  kChannelDelta,  ///< The gated delta rule with a decay for each key channel.
+};
+
 /// As Scan has them.
 struct ScanArguments {
   /// A part is this many values of one head: they evolve apart from the others.
   static constexpr int kValues = 32;
 
   RecurrentJobs jobs;
-  bool delta;
+  ScanRule rule;
   FloatInput query;
   FloatInput key;
   FloatInput value;
@@ -83,11 +89,11 @@ struct ConvolutionArguments {
 };
 
 Kernel kernel_for(const RecurrentScheduleArguments& arguments);
-Kernel scan_kernel(std::int64_t keys, bool delta);
+Kernel scan_kernel(std::int64_t keys, ScanRule rule);
 Kernel convolution_kernel(std::int64_t taps);
 
 inline Kernel kernel_for(const ScanArguments& call) {
-  return scan_kernel(call.key.shape[2], call.delta);
+  return scan_kernel(call.key.shape[2], call.rule);
 }
 inline Kernel kernel_for(const ConvolutionArguments& call) {
   return convolution_kernel(call.weight.shape[1]);

@@ -29,14 +29,28 @@ void scale(float* x, int count, float factor) {
   for (int i = 0; i < count; i += kLanes) store(load(x + i) * splat(factor), x + i);
 }
 
+void prepare_decays(const ScanToken& token, int count) {
+  // exp holds for positive numbers too, up to a little past the point at which it is infinite.
+  constexpr float kPastOverflow = 100;
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec decay = exp(-max(splat(-kPastOverflow), -load(token.channel_decays + i)));
+    store(decay, token.channel_decays + i);
+    store(decay * load(token.key + i), token.decayed_key + i);
+  }
+}
+
 }  // namespace
 
 extern const RecurrentKernels kRecurrent = {
-    .delta_scan = {.run = gated_delta, .row_step = kQuarters, .column_step = kStripColumns},
+    .delta_scan = {.run = gated_delta<HeadDecay>,
+                   .row_step = kQuarters,
+                   .column_step = kStripColumns},
+    .channel_delta_scan = gated_delta<ChannelDecay>,
     .plain_scan = {.run = mamba2, .row_step = kQuarters, .column_step = kLanes},
     .convolve = convolve,
     .sum_squares = sum_squares,
     .scale = scale,
+    .prepare_decays = prepare_decays,
 };
 
 }  // namespace octavo::cpu::OCTAVO_TARGET

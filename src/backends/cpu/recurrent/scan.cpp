@@ -34,7 +34,7 @@ struct Shape {
   [[nodiscard]] bool ragged() const { return rows != padded_rows || columns != padded_columns; }
 
   // An odd number of lines, like the stride.
-  [[nodiscard]] int token_floats() const { return (4 * vector) + kLineFloats; }
+  [[nodiscard]] int token_floats() const { return (6 * vector) + kLineFloats; }
 
   ScanKernel kernel;
   int rows;
@@ -42,7 +42,7 @@ struct Shape {
   int padded_rows;
   int padded_columns;
   int stride;
-  int vector;  // Room for a query, a key, a value or an output.
+  int vector;  // Room for each array of a ScanToken.
 };
 
 // An input, read as floats. Each of its heads serves `group` heads of the state.
@@ -86,7 +86,9 @@ class Scanner {
       token.query = next;
       token.key = token.query + shape_.vector;
       token.value = token.key + shape_.vector;
-      token.out = token.value + shape_.vector;
+      token.channel_decays = token.value + shape_.vector;
+      token.decayed_key = token.channel_decays + shape_.vector;
+      token.out = token.decayed_key + shape_.vector;
       next += shape_.token_floats();
     }
   }
@@ -103,13 +105,13 @@ class Scanner {
       const Matrix to = home(slot, head);
       const Matrix ahead = end < sequence.end_token() ? home(step_.slots[end], head)
                                                       : home(next.sequence.start_slot, next.part);
-      shape_.kernel.run({.start = from,
-                         .end = to,
-                         .ahead = reinterpret_cast<std::uintptr_t>(ahead.at),
-                         .rows = shape_.padded_rows,
-                         .columns = shape_.padded_columns,
-                         .tokens = tokens_.data(),
-                         .count = end - first});
+      run_block_({.start = from,
+                  .end = to,
+                  .ahead = reinterpret_cast<std::uintptr_t>(ahead.at),
+                  .rows = shape_.padded_rows,
+                  .columns = shape_.padded_columns,
+                  .tokens = tokens_.data(),
+                  .count = end - first});
       for (std::int32_t t = first; t < end; ++t) {
         store_(tokens_[t - first].out, address(out_, t, head), static_cast<int>(out_.shape[2]));
       }
@@ -166,7 +168,11 @@ class Scanner {
     if (layer_.delta) {
       rescale(token.query, scan_.scale);
       rescale(token.key, 1);
-      token.decay = std::exp(log_decay_.at(t, head));
+      token.decay = channel_decay_ ? 1 : std::exp(log_decay_.at(t, head));
+      if (channel_decay_) {
+        log_decay_.read(t, head, token.channel_decays);
+        kernels_.prepare_decays(token, shape_.rows);
+      }
     } else {
       token.decay = std::exp(token.rate * log_decay_.at(t, head));
       token.skip = scan_.skip.rank != 0 ? skip_.at(head) : 0;
@@ -186,6 +192,9 @@ class Scanner {
   const Shape shape_{layer_};
   const MutableView& out_ = scan_.out;
   const RecurrentKernels& kernels_ = recurrent_kernels();
+  const bool channel_decay_ = scan_.log_decay.rank == 3;
+  decltype(ScanKernel::run) run_block_ =
+      channel_decay_ ? kernels_.channel_delta_scan : shape_.kernel.run;
   const Input query_{scan_.query, layer_.heads / layer_.key_heads};
   const Input key_{scan_.key, layer_.heads / layer_.key_heads};
   const Input value_{scan_.value}, rate_{scan_.rate}, log_decay_{scan_.log_decay},

@@ -5,12 +5,14 @@
 //   S = decay S + k u^T
 //
 // Both sums read the old state, so the shuffles of one hide behind the arithmetic of the other.
+// With a decay for each key channel, the state decays first, and `decay` above is 1.
 // While a block steps through a chunk of tokens, the next is on its way to shared memory.
 
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cuda/kernels/recurrent.h"
 #include "backends/cuda/kernels/recurrent_state.h"
@@ -39,8 +41,10 @@ struct Dots {
   float both = 0;   // q . k
 };
 
-template <int kKeys, bool kDelta>
+template <int kKeys, ScanRule kRule>
 class ScanHead {
+  static constexpr bool kDelta = kRule != ScanRule::kMamba2;
+  static constexpr bool kChannelDecay = kRule == ScanRule::kChannelDelta;
   using Slice = StateSlice<kKeys, kDelta>;
   static constexpr int kValues = ScanArguments::kValues;
 
@@ -90,11 +94,17 @@ class ScanHead {
     Token tokens[kChunkTokens];
   };
 
+  struct SharedWithDecays : Shared {
+    alignas(Words) std::byte raw_log_decays[kChunkTokens][kKeys * sizeof(float)];
+    float decays[kChunkTokens][kKeys];
+  };
+  using Memory = std::conditional_t<kChannelDecay, SharedWithDecays, Shared>;
+
  public:
   // Decode needs about 16 KiB of loads in flight on each multiprocessor, which is one block's state
   // at 128 keys. Several more cover the time that each spends on other things.
   static constexpr int kMinBlocks = kKeys <= 128 ? 6 : 4;
-  static constexpr int kSharedBytes = sizeof(Shared);
+  static constexpr int kSharedBytes = sizeof(Memory);
 
   OCTAVO_DEVICE static void run(const Arguments& in) {
     const int strips = ceil_div(in.value.shape[2], kValues);
@@ -110,7 +120,7 @@ class ScanHead {
         key_head_(head / (in.value.shape[1] / in.key.shape[1])),
         first_value_(first_value) {}
 
-  OCTAVO_DEVICE static Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
+  OCTAVO_DEVICE static Memory& shared() { return *reinterpret_cast<Memory*>(ptx::shared_memory()); }
   OCTAVO_DEVICE static int crew() { return ptx::thread_index() / kCrew; }
   OCTAVO_DEVICE static int member() { return ptx::thread_index() % kCrew; }
 
@@ -118,9 +128,9 @@ class ScanHead {
   [[nodiscard]] OCTAVO_DEVICE Gates fetch(int first, int end) const {
     const int token = std::min(first + crew(), end - 1);
     if (first + crew() < end) {
-      const int size = in_.value.element_bytes;
       const auto stage = [&](std::byte* to, int room, const FloatInput& array, int head,
                              int column) {
+        const int size = (kChannelDecay ? array : in_.value).element_bytes;
         stage_row<kCrew>(to, room * size, array.at(token, head, column),
                          (array.shape[2] - column) * size, member());
       };
@@ -128,6 +138,8 @@ class ScanHead {
       stage(raw.query, kKeys, in_.query, key_head_, 0);
       stage(raw.key, kKeys, in_.key, key_head_, 0);
       stage(raw.value, kValues, in_.value, head_, first_value_);
+      if constexpr (kChannelDecay)
+        stage(shared().raw_log_decays[crew()], kKeys, in_.log_decay, head_, 0);
     }
     ptx::commit_copies();
     // These load even past the end: under a condition, the warp would wait for them at once.
@@ -158,6 +170,20 @@ class ScanHead {
     return sums;
   }
 
+  OCTAVO_DEVICE void prepare_decays() const {
+    const DType dtype = in_.log_decay.dtype;
+    const std::byte* const raw = shared().raw_log_decays[crew()];
+    OCTAVO_NO_UNROLL
+    for (int key = member() * kQuad; key < kKeys; key += kCrew * kQuad) {
+      Floats quad = dtype == DType::kBFloat16  ? load_quad<DType::kBFloat16>(raw, key)
+                    : dtype == DType::kFloat16 ? load_quad<DType::kFloat16>(raw, key)
+                                               : load_quad<DType::kFloat32>(raw, key);
+      OCTAVO_UNROLL
+      for (float& decay : quad.at) decay = std::exp(decay);
+      ptx::store(shared().decays[crew()] + key, quad);
+    }
+  }
+
   // Readies the crew's token. One past the sequence's end holds anything, and is never stepped.
   OCTAVO_DEVICE void prepare(const Gates& gates) const {
     constexpr float kEpsilon = 1e-6F;
@@ -175,6 +201,7 @@ class ScanHead {
         sums.key += ptx::shuffle_xor(sums.key, mask);
       }
     }
+    if constexpr (kChannelDecay) prepare_decays();
     if (member() != 0) return;
     float scale = in_.scale;
     float key_scale = 1;
@@ -183,7 +210,9 @@ class ScanHead {
       key_scale /= std::sqrt(sums.key + kEpsilon);
     }
     const float rate = gates.rate.widen(in_.rate.dtype);
-    const float decay = std::exp(gates.log_decay.widen(in_.log_decay.dtype) * (kDelta ? 1 : rate));
+    const float decay =
+        kChannelDecay ? 1
+                      : std::exp(gates.log_decay.widen(in_.log_decay.dtype) * (kDelta ? 1 : rate));
     token.factors = {.decay = decay,
                      .recall = -decay * key_scale,
                      .rate = rate * key_scale,
@@ -192,16 +221,19 @@ class ScanHead {
                      .save = gates.save};
   }
 
-  OCTAVO_DEVICE static void step(Slice& state, Token& token) {
+  OCTAVO_DEVICE static void step(Slice& state, int index) {
+    Token& token = shared().tokens[index];
     const int own = (warp_index() * Slice::kValues) + Slice::own_value();
     const Factors factors = token.factors;
+    const float decay = kChannelDecay ? 1 : factors.decay;
+    if constexpr (kChannelDecay) state.fade(shared().decays[index]);
     const Floats recalled = kDelta ? state.read(token.key) : Floats{};
     const Floats answer = state.read(token.query);
     float update = token.value[own];
     if constexpr (kDelta) update = std::fma(factors.recall, Slice::total(recalled), update);
     update *= factors.rate;
-    state.write(factors.decay, token.key, update);
-    const float sum = std::fma(factors.overlap, update, factors.decay * Slice::total(answer));
+    state.write(decay, token.key, update);
+    const float sum = std::fma(factors.overlap, update, decay * Slice::total(answer));
     if (Slice::is_first()) token.out[own] = factors.scale * sum;
     if (factors.save >= 0) state.store(factors.save);
   }
@@ -239,7 +271,7 @@ class ScanHead {
       gates = fetch(first + kChunkTokens, end);
       const int count = std::min(end - first, int{kChunkTokens});
       OCTAVO_NO_UNROLL
-      for (int t = 0; t < count; ++t) step(state, shared().tokens[t]);
+      for (int t = 0; t < count; ++t) step(state, t);
       ptx::sync_block();
       finish(first, end, skip);
     }
@@ -252,15 +284,17 @@ class ScanHead {
 };
 
 template <int kKeys>
-Kernel kernel_for_keys(bool delta) {
-  return delta ? kernel_of<ScanHead<kKeys, true>>() : kernel_of<ScanHead<kKeys, false>>();
+Kernel kernel_for_keys(ScanRule rule) {
+  if (rule == ScanRule::kMamba2) return kernel_of<ScanHead<kKeys, ScanRule::kMamba2>>();
+  if (rule == ScanRule::kDelta) return kernel_of<ScanHead<kKeys, ScanRule::kDelta>>();
+  return kernel_of<ScanHead<kKeys, ScanRule::kChannelDelta>>();
 }
 
 }  // namespace
 
-Kernel scan_kernel(std::int64_t keys, bool delta) {
-  if (keys <= 64) return kernel_for_keys<64>(delta);
-  return keys <= 128 ? kernel_for_keys<128>(delta) : kernel_for_keys<kMaxStateKeys>(delta);
+Kernel scan_kernel(std::int64_t keys, ScanRule rule) {
+  if (keys <= 64) return kernel_for_keys<64>(rule);
+  return keys <= 128 ? kernel_for_keys<128>(rule) : kernel_for_keys<kMaxStateKeys>(rule);
 }
 
 }  // namespace octavo::cuda

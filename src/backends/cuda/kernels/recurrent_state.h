@@ -70,6 +70,11 @@ class StateSlice {
     return half + ptx::shuffle_xor(half, kQuad * kKeyStep);
   }
 
+  /// Multiplies each key's values by its own decay.
+  OCTAVO_DEVICE void fade(const float* decays) {
+    for_each(decays, [](float& held, float decay, int /*value*/) { held *= decay; });
+  }
+
   /// `S = decay S + key update^T`, given the update of the lane's own value.
   OCTAVO_DEVICE void write(float decay, const float* key, float update) {
     float updates[kQuad];
