@@ -467,7 +467,7 @@ def plain_delta(q, k, v, g, beta, state):
     )
     state, out = state.double(), torch.zeros(v.shape, dtype=torch.float64)
     for t in range(len(q)):
-        state = state * g[t, :, None, None].exp()
+        state = state * g[t].exp().view(len(state), -1, 1)
         error = v[t] - torch.einsum("hkv,hk->hv", state, k[t])
         state = state + torch.einsum("hk,hv->hkv", k[t], beta[t, :, None] * error)
         out[t] = torch.einsum("hkv,hk->hv", state, q[t]) * q.shape[2] ** -0.5
@@ -475,7 +475,7 @@ def plain_delta(q, k, v, g, beta, state):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("function", fla.__all__)
+@pytest.mark.parametrize("function", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_gated_delta_rule(function, fused):
     """With `fused`, also with the sequences back to back, and the states transposed."""
@@ -508,6 +508,61 @@ def test_gated_delta_rule(function, fused):
     assert_close(out.flatten(0, 1), torch.cat(outs), **CLOSE)
     assert_close(last.mT if fused else last, torch.stack(states), **CLOSE)
     assert raw(first) == before
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("function", ["chunk_kda", "fused_recurrent_kda"])
+@pytest.mark.parametrize("gate", ["given", "softplus", "bare", "bounded"])
+def test_kda(function, gate):
+    (q, k), v = torch.randn(2, 5, 2, 16), torch.randn(5, 4, 8)
+    a, a_log, bias = torch.randn(5, 16, 4).mT, torch.randn(4), torch.randn(4, 16)
+    beta, first, rate = torch.rand(5, 4), torch.randn(4, 16, 8), a_log.exp()[:, None]
+    fused = {"use_gate_in_kernel": True, "A_log": a_log, "dt_bias": bias.flatten()}
+    g, options = {
+        "given": (-a.abs(), {}),
+        "softplus": (-rate * torch.nn.functional.softplus(a + bias), fused),
+        "bare": (-torch.nn.functional.softplus(a), {"use_gate_in_kernel": True}),
+        "bounded": (
+            -5 * (rate * (a + bias)).sigmoid(),
+            fused | {"lower_bound": -5, "dt_bias": bias},
+        ),
+    }[gate]
+    results = getattr(fla, function)(
+        *(x[None] for x in (q, k, v, a if options else g, beta)),
+        initial_state=first[None],
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        **options,
+    )
+    assert_close(
+        [x[0] for x in results], plain_delta(q, k, v, g.contiguous(), beta, first), **CLOSE
+    )
+
+
+def test_gk_adds_to_g():
+    (q, k, v), gk, (g, beta) = (
+        torch.randn(3, 1, 3, 2, 8),
+        -torch.rand(1, 3, 2, 8),
+        torch.rand(2, 1, 3, 2),
+    )
+    for head, both in [(None, gk), (-g, gk - g[..., None])]:
+        out, _ = fla.fused_recurrent_gated_delta_rule(q, k, v, head, gk, beta=beta)
+        assert raw(out) == raw(fla.chunk_kda(q, k, v, both, beta)[0])
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 70])
+def test_kda_as_kimi_linear_calls_it(tokens):
+    source = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
+    q, k, v, g = torch.randn(4, 2, tokens, 2, 16)
+    options = {
+        "g": -g.abs(),
+        "beta": torch.rand(2, tokens, 2),
+        "initial_state": torch.randn(2, 2, 16, 16),
+    }
+    options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    ours = fla.fused_recurrent_kda if tokens == 1 else fla.chunk_kda
+    expected = source.recurrent_kimi_delta_attention(q, k, v, **options)
+    assert_close(ours(q, k, v, **options), expected, **CLOSE)
 
 
 def test_gated_delta_rule_defaults_to_no_decay_and_a_zero_state():
@@ -658,7 +713,11 @@ REFUSALS = {
     "need indices": lambda r: flash_mla.flash_mla_with_kvcache(
         X, X, ints(0)[None], ints(2), 8, None, attn_sink=X
     ),
-    "gk is given": lambda r: fla.fused_recurrent_gated_delta_rule(X, X, X, gk=X),
+    "gv is given": lambda r: fla.fused_recurrent_gated_delta_rule(X, X, X, gv=X),
+    "gk has shape": lambda r: fla.fused_recurrent_gated_delta_rule(X, X, X, gk=X[..., :1]),
+    "return_intermediate_states is True": lambda r: fla.chunk_kda(
+        X, X, X, X, X[..., 0], return_intermediate_states=True
+    ),
     "beta has shape": lambda r: fla.fused_recurrent_gated_delta_rule(X, X, X, beta=X),
     "head_first is True": lambda r: fla.chunk_gated_delta_rule(X, X, X, X, X, head_first=True),
 }
