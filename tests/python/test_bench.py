@@ -46,6 +46,7 @@ def test_every_kind_of_case_is_measured():
         MlaShape(4, 1024),
         IndexerShape(4, 4096, 64),
         RecurrentShape(mamba2=False, batch=1, queries=3),
+        RecurrentShape(mamba2=False, batch=1, queries=2, kda=True),
         RecurrentShape(mamba2=True, batch=2, queries=1),
         LinearShape(3, inputs=40, outputs=50),
         LinearShape(1, float32=True, inputs=40, outputs=50),
@@ -55,8 +56,8 @@ def test_every_kind_of_case_is_measured():
     cases = [Case("", shape) for shape in shapes]
     *kernels, pool, bind = report(measure(cases, 1, 16 << 20, iter)).results
     # MLA and the indexer: keys x heads x channels. A recurrent layer: tokens x state x products.
-    multiply_adds = [1024 * 4 * (576 + 512), 4096 * 4 * 128, 3 * 524288 * 3, 2 * 1048576 * 2]
-    multiply_adds += [3 * 40 * 50, 40 * 50]
+    multiply_adds = [1024 * 4 * (576 + 512), 4096 * 4 * 128, 3 * 524288 * 3, 2 * 524288 * 3]
+    multiply_adds += [2 * 1048576 * 2, 3 * 40 * 50, 40 * 50]
     assert [result.gigaflops for result in kernels] == [2 * count / 1e9 for count in multiply_adds]
     assert all(result.torch_variant for result in kernels)
     for result in (pool, bind):

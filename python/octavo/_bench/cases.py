@@ -111,6 +111,10 @@ def _other_layers() -> Iterator[Case]:
         yield Case(f"{name}, softcap", replace(shape, softcap=50), 1, 0.45)
         for head_dim in (64, 80, 256):
             yield Case(f"{name}, head size {head_dim}", replace(shape, head_dim=head_dim), 1, 0.45)
+        # Gemma 4's full layers. At the same share of the roofline, size 256 takes half the time.
+        gemma = replace(shape, q_heads=16, kv_heads=2, head_dim=512)
+        other = Comparison("head size 256", replace(gemma, head_dim=256), at_least=0.85 / 2)
+        yield Case(f"{name}, head size 512", gemma, 1, 0.45, (other,))
         for group, kv_heads in ((1, 32), (7, 4), (16, 2)):
             heads = replace(shape, q_heads=group * kv_heads, kv_heads=kv_heads)
             yield Case(f"{name}, group {group}", heads, 1, 0.45)
@@ -133,6 +137,14 @@ def _hybrid() -> Iterator[Case]:
         for batch in (1, 8):
             yield Case(f"{name} decode b{batch}", RecurrentShape(mamba2, batch, 1), 4, 0.5)
         yield Case(f"{name} prefill 2048", RecurrentShape(mamba2, 1, 2048), 2.5)
+    for name, batch, queries in (
+        ("decode b1", 1, 1),
+        ("decode b8", 8, 1),
+        ("prefill 2048", 1, 2048),
+    ):
+        plain = RecurrentShape(False, batch, queries)
+        other = Comparison("gated delta", plain, at_least=1 / 1.25)
+        yield Case(f"KDA {name}", replace(plain, kda=True), comparisons=(other,))
     other = Comparison("1,000,000 blocks", PoolShape(10**6), at_most=3)
     yield Case("pool of 10,000 blocks", PoolShape(10**4), comparisons=(other,))
 

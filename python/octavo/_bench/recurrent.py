@@ -1,5 +1,6 @@
 """The contenders for the recurrent layers. The peer is transformers' torch code for the layer."""
 
+import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -37,23 +38,28 @@ def _projection(
     return [x.unflatten(1, size) for x, size in zip(whole.split(widths, 1), sizes, strict=True)]
 
 
-def _gated_delta(shape: RecurrentShape, device: torch.device) -> Layer:
-    from transformers.models.qwen3_next import modeling_qwen3_next as source
+def _torch_delta_rule(shape: RecurrentShape) -> Any:
+    form = "recurrent" if shape.queries == 1 else "chunk"
+    model, name = "qwen3_next", f"torch_{form}_gated_delta_rule"
+    if shape.kda:
+        # Its chunked form holds a decay for each pair of tokens and each channel, and is slower.
+        model, name = "kimi_linear", "recurrent_kimi_delta_attention"
+    source = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+    # Unwrapped, this is torch code even where fla is installed.
+    return inspect.unwrap(getattr(source, name))
 
+
+def _gated_delta(shape: RecurrentShape, device: torch.device) -> Layer:
     heads, k_dim, v_dim = shape.state
     q, k, v = _projection(
         shape, device, (shape.groups, k_dim), (shape.groups, k_dim), (heads, v_dim)
     )
     gates = _random(device, 2, 2, shape.tokens, heads)
-    inputs = q, k, v, -gates[0], gates[1].bfloat16()
+    g = -_random(device, 3, shape.tokens, heads, k_dim) if shape.kda else -gates[0]
+    inputs = q, k, v, g, gates[1].bfloat16()
     repeated = (x.repeat_interleave(heads // shape.groups, 1) for x in (q, k))
     batched = [x.unflatten(0, (shape.batch, -1)) for x in (*repeated, *inputs[2:])]
-    # Unwrapped, this is torch code even where fla is installed.
-    rule = inspect.unwrap(
-        source.torch_recurrent_gated_delta_rule
-        if shape.queries == 1
-        else source.torch_chunk_gated_delta_rule
-    )
+    rule = _torch_delta_rule(shape)
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     spec = octavo.GatedDeltaSpec(shape.groups, heads, k_dim, v_dim, "bfloat16", normalize_qk=True)
     return Layer(spec, inputs, lambda state: rule(*batched, initial_state=state, **options)[0])

@@ -127,6 +127,8 @@ class RecurrentShape:
     mamba2: bool
     batch: int
     queries: int
+    # Kimi Linear's gated delta rule instead, which has a decay for each key channel.
+    kda: bool = False
 
     @property
     def state(self) -> tuple[int, int, int]:
@@ -135,7 +137,7 @@ class RecurrentShape:
     @property
     def groups(self) -> int:
         """The heads of q and k, or of B and C."""
-        return 1 if self.mamba2 else 16
+        return 1 if self.mamba2 else 32 if self.kda else 16
 
     @property
     def tokens(self) -> int:
