@@ -5,7 +5,12 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 import octavo
 
@@ -17,6 +22,11 @@ needs_gpu = pytest.mark.skipif(
 )
 
 VOCAB = 97
+# One model type for each way in which the runner mixes tokens.
+KINDS = (
+    *("bamba", "deepseek_v3", "gemma4_text", "glm_moe_dsa", "gpt2", "gpt_oss", "lfm2", "llama"),
+    *("qwen3_5_moe", "qwen3_next"),
+)
 _MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {
@@ -45,33 +55,84 @@ _GATED_DELTA = {
     "linear_value_head_dim": 8,
 }
 _GATED_DELTA_MOE = {**_GATED_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 32}
-_FAMILIES = {
-    "bamba": {
-        "num_hidden_layers": 3,
-        "attn_layer_indices": [1],
-        "mamba_n_heads": 8,
-        "mamba_n_groups": 2,
-        "mamba_d_state": 8,
-        "mamba_chunk_size": 32,
-    },
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_GRANITE = {"attention_multiplier": 0.15, "residual_multiplier": 0.7, "logits_scaling": 2.0}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+# The last two layers share the keys and values of the two before them, and not of the first.
+_GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *_MIXED["layer_types"] * 2],
+    "sliding_window": 9,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": 0,
+}
+_SIZES = {
+    "bamba": {**_MAMBA2, "num_hidden_layers": 3, "attn_layer_indices": [1]},
     "deepseek_v3": _LATENT,
     "deepseek_v32": _SPARSE,
-    "glm_moe_dsa": {**_SPARSE, "num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
     "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3": _MIXED,
-    "gemma3_text": _MIXED,
-    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4": {
+        **_GEMMA4,
+        **_EXPERTS,
+        "enable_moe_block": True,
+        "top_k_experts": 2,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gemma4_unified": _GEMMA4,
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "glm_moe_dsa": {**_SPARSE, "num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
+    "gpt_oss": {**_MIXED, **_LOCAL_EXPERTS},
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, **_LOCAL_EXPERTS},
+    "granitemoehybrid": {
+        **_GRANITE,
+        **_LOCAL_EXPERTS,
+        **_MAMBA2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "shared_intermediate_size": 32,
+    },
+    "lfm2": {**_LFM2, "conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {**_LFM2, **_EXPERTS, "num_dense_layers": 1},
     "mistral": {"sliding_window": 9},
+    "mixtral": _LOCAL_EXPERTS,
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 12,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 32,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "moe_latent_size": 40,
+    },
+    "phi3": {"sliding_window": 60},
     "qwen3_5": _GATED_DELTA,
     "qwen3_5_moe": _GATED_DELTA_MOE,
-    "qwen3_5_moe_text": _GATED_DELTA_MOE,
-    "qwen3_5_text": _GATED_DELTA,
     "qwen3_moe": _EXPERTS,
     "qwen3_next": _GATED_DELTA_MOE,
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
+# Under the names of all the towers.
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    **dict.fromkeys(("depth", "num_hidden_layers", "num_heads", "num_attention_heads"), 1),
 }
 
 
 def tiny_model(model_type, **changes):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {model_type}")
     sizes = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -86,27 +147,20 @@ def tiny_model(model_type, **changes):
     }
     if model_type != "gpt2":
         sizes |= {"num_key_value_heads": 2, "head_dim": 24, "intermediate_size": 96}
-    sizes |= _FAMILIES.get(model_type, {}) | changes
-    if model_type == "gemma3":
-        vision = {
-            "hidden_size": 8,
-            "intermediate_size": 8,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-        }
-        sizes = {"text_config": sizes, "vision_config": vision, "initializer_range": 0.2}
+    sizes |= _SIZES.get(model_type.removesuffix("_text"), {}) | changes
     build = AutoModelForCausalLM.from_config
-    if model_type in ("qwen3_5", "qwen3_5_moe"):
-        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
-        sizes = {"text_config": sizes, "vision_config": vision, "initializer_range": 0.2}
+    if f"{model_type}_text" in CONFIG_MAPPING:
+        sizes = {"text_config": sizes, "vision_config": dict(_VISION), "initializer_range": 0.2}
         build = AutoModelForImageTextToText.from_config
     torch.manual_seed(0)
     model = build(AutoConfig.for_model(model_type, **sizes), attn_implementation="eager")
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # As they come, states forget a token in a step or two.
             torch.nn.init.uniform_(weight, -5, -1)
-        elif name.endswith((".dt_bias", ".D", ".conv1d.bias")):
+        elif name.endswith((".dt_bias", ".D", ".conv1d.bias", ".conv.bias")):
             torch.nn.init.normal_(weight)
+        elif model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            torch.nn.init.constant_(weight, 2 / len(weight) ** 0.5)  # Its scores have no scale.
     return model.eval()
 
 

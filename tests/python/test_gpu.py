@@ -15,7 +15,7 @@ from octavo import ops
 from octavo._graphs import Recorder, SynchronizesError
 from octavo.distributed import context_parallel, gather_heads, key_shard
 from octavo.runner import Runner
-from octavo.runner._support import MODEL_TYPES
+from octavo.runner._families import MODEL_TYPES
 
 pytestmark = needs_gpu
 

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import octavo
-from models import check_against_eager, random_prompts, tiny_model
+from models import KINDS, check_against_eager, random_prompts, tiny_model
 from octavo._graphs import Recorder, SynchronizesError
 from octavo.runner import Runner
-from octavo.runner._support import MODEL_TYPES
 
 PROMPTS = random_prompts(1, 45, 16, 5)
 slow = pytest.mark.slow
@@ -23,11 +22,7 @@ def capturable(model_type, **changes):
 
 @pytest.mark.parametrize(
     "model_type",
-    [
-        pytest.param(name, marks=() if name in ("gemma2", "bamba") else slow)
-        for name in MODEL_TYPES
-        if not name.endswith("_text")
-    ],
+    [pytest.param(name, marks=() if name in ("gpt_oss", "bamba") else slow) for name in KINDS],
 )
 def test_every_step_is_a_replay(model_type, fake, logits):
     model = capturable(model_type)

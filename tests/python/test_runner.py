@@ -15,9 +15,9 @@ import octavo
 from models import VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._drafts import PromptLookup
+from octavo.runner._families import MODEL_TYPES
 from octavo.runner._invariant import InvariantFunctions, replace_forwards
 from octavo.runner._scheduler import Chunk, Request
-from octavo.runner._support import MODEL_TYPES
 
 PROMPTS = random_prompts(1, 70, 16, 33, 5)
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
@@ -28,10 +28,36 @@ def llama():
     return tiny_model("llama")
 
 
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
+    model_type, logits, monkeypatch, caplog
+):
+    model, prompt = tiny_model(model_type), PROMPTS[3]
+    prompts = [prompt, PROMPTS[0], prompt, prompt[:26] + PROMPTS[4]]
+
+    def propose(_, chunks, __):
+        """Each request's first draft is right, and the others are wrong."""
+        for chunk in chunks:
+            tokens = prompts[chunk.request.index] + expected[chunk.request.index]
+            right, *wrong = [*tokens[chunk.end : chunk.end + 3], 0]
+            chunk.drafts = [right, *((x + 1) % VOCAB for x in wrong)][: chunk.draft_room]
+
+    expected = Runner(model).generate(prompts, 7, stop_tokens=())
+    monkeypatch.setattr(PromptLookup, "propose", propose)
+    runner = Runner(model, speculate=3, layout=octavo.CacheLayout(24, 8), max_tokens=13, max_seqs=3)
+    assert runner.generate(prompts, 7, stop_tokens=()) == expected
+    check_against_eager(model, prompts, expected, logits)
+    assert runner.stats["cached_tokens"] == 33 + 24
+    assert 0 < runner.stats["acceptance_rate"] < 1
+    assert "not promised" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
-        *((model_type, {}) for model_type in MODEL_TYPES),
+        ("gemma4_text", {"global_head_dim": 512, "num_kv_shared_layers": 0}),
+        ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 5}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
@@ -41,7 +67,7 @@ def llama():
         ("bamba", {"time_step_limit": (0.3, 0.9), "mamba_conv_bias": False}),
     ],
 )
-def test_logits_and_greedy_tokens(model_type, changes, logits):
+def test_other_configurations(model_type, changes, logits):
     model = tiny_model(model_type, **changes)
     outputs = Runner(model, max_tokens=24, max_seqs=3).generate(PROMPTS, 12)
     assert [len(new) for new in outputs] == [12] * 5

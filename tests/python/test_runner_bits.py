@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 import octavo
 from models import check_against_eager, random_prompts, rollout, tiny_model
 from octavo.runner import Runner, _invariant
-from octavo.runner._support import MODEL_TYPES
+from octavo.runner._families import MODEL_TYPES
 
 PROMPT, *OTHERS = random_prompts(41, 19, 3, 26)
 SAMPLING = {"temperature": 0.9, "top_p": 0.95}

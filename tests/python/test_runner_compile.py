@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch._inductor.compile_fx
 
-from models import check_against_eager, random_prompts, tiny_model
+from models import KINDS, check_against_eager, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._settings import step_sizes
-from octavo.runner._support import MODEL_TYPES
 
 PROMPTS = [[token or 1 for token in prompt] for prompt in random_prompts(1, 45, 16, 5)]
 
@@ -69,8 +68,8 @@ def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", [t for t in MODEL_TYPES if not t.endswith("_text")])
-def test_every_model_is_traced_and_cut_into_pieces(model_type, traced_pieces, logits):
+@pytest.mark.parametrize("model_type", KINDS)
+def test_every_kind_of_model_is_traced_and_cut_into_pieces(model_type, traced_pieces, logits):
     model = tiny_model(model_type)
     runner = Runner(model, buckets=[12], compile=True)
     check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 3), logits)

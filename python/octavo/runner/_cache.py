@@ -133,7 +133,7 @@ class KvCache:
         for window, pool in self.pools.items():
             pool._grow(sizes[window], self.state_slots)
         for i, layer in enumerate(self._layers):
-            if len(self._storage[i][0]) < self._capacity(layer):
+            if any(len(tensor) < self._capacity(layer) for tensor in self._storage[i]):
                 self._storage[i] = self._moved(layer, self._storage[i])
         _log.info("%s: %s", self._name, self)
 
@@ -256,7 +256,10 @@ class KvCache:
             layer: plan.bind(scratch, states if layer.recurrent else batches[layer.window])
             for layer, (plan, scratch) in self._plans.items()
         }
-        return [
-            BoundLayer(layer, bindings[layer], storage)
-            for layer, storage in zip(self._layers, self._storage, strict=True)
-        ]
+        result: list[BoundLayer] = []
+        latest: dict[Layer, BoundLayer] = {}
+        for layer, own in zip(self._layers, self._storage, strict=True):
+            storage = [*own, latest[layer.reads]] if layer.reads else own
+            latest[layer] = BoundLayer(layer, bindings[layer], storage)
+            result.append(latest[layer])
+        return result

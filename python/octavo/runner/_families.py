@@ -1,94 +1,86 @@
-"""Octavo's layers for each family of models, from its configuration."""
+"""The families of models that the runner takes. Each is tested against transformers' eager code."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
-import torch
-from transformers import PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
-import octavo
-from octavo._kv_dtypes import KV_FORMATS, PLAIN_KV_DTYPES
-from octavo.runner import _layers as layers
+from octavo.runner import _specs as specs
+from octavo.runner._layers import Layer
 from octavo.runner._settings import Settings
 
-LATENT_TYPES = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
+
+@dataclass(frozen=True)
+class Family:
+    prefix: str  # Of the names of its classes.
+    # Whose RMSNorm it copies. Any other norm is left to torch.
+    norm: Literal["llama", "gemma"] | None = "llama"
+    attention: specs.Build = specs.attention
+    # What stands in place of attention, for each such entry of the configuration's `layer_types`.
+    others: Mapping[str, specs.Build] = field(default_factory=dict)
+    fused: bool = False  # Whether `_fused` can take its whole step.
 
 
-def list_layers(model: PreTrainedModel, settings: Settings) -> list[layers.Layer]:
+_GATED_DELTA = {"linear_attention": specs.gated_delta}
+_MAMBA2 = {"linear_attention": specs.mamba2}
+_NEMOTRON = {"linear_attention": specs.nemotron_mamba2, "mlp": specs.nothing, "moe": specs.nothing}
+_SHORT_CONV = {"conv": specs.short_convolution}
+
+# By the name of transformers' module. A model with images has a second type, ending in "_text".
+FAMILIES = {
+    "bamba": Family("Bamba", others=_MAMBA2),
+    "deepseek_v3": Family("DeepseekV3", attention=specs.latent),
+    "deepseek_v32": Family("DeepseekV32", attention=specs.sparse_latent),
+    "gemma2": Family("Gemma2", "gemma", specs.softcapped, fused=True),
+    "gemma3": Family("Gemma3", "gemma", fused=True),
+    "gemma4": Family("Gemma4", None, specs.gemma4),
+    "gemma4_unified": Family("Gemma4Unified", None, specs.gemma4),
+    "glm4": Family("Glm4"),
+    "glm4_moe": Family("Glm4Moe"),
+    "glm_moe_dsa": Family("GlmMoeDsa", attention=specs.sparse_latent),
+    "gpt2": Family("GPT2", None),
+    "gpt_oss": Family("GptOss", None),
+    "granite": Family("Granite"),
+    "granitemoe": Family("GraniteMoe"),
+    "granitemoehybrid": Family("GraniteMoeHybrid", others=_MAMBA2),
+    "lfm2": Family("Lfm2", others=_SHORT_CONV),
+    "lfm2_moe": Family("Lfm2Moe", others=_SHORT_CONV),
+    "llama": Family("Llama", fused=True),
+    "mistral": Family("Mistral", attention=specs.sliding, fused=True),
+    "mixtral": Family("Mixtral", attention=specs.sliding),
+    "nemotron_h": Family("NemotronH", None, others=_NEMOTRON),
+    "olmo2": Family("Olmo2", None),
+    "phi3": Family("Phi3", attention=specs.sliding),
+    "qwen2": Family("Qwen2", fused=True),
+    "qwen3": Family("Qwen3", fused=True),
+    "qwen3_5": Family("Qwen3_5", "gemma", others=_GATED_DELTA),
+    "qwen3_5_moe": Family("Qwen3_5Moe", "gemma", others=_GATED_DELTA),
+    "qwen3_moe": Family("Qwen3Moe", attention=specs.sliding),
+    "qwen3_next": Family("Qwen3Next", "gemma", others=_GATED_DELTA),
+    "smollm3": Family("SmolLM3"),
+}
+# Those that the installed release of transformers has.
+MODEL_TYPES = tuple(
+    kind for name in FAMILIES for kind in (name, f"{name}_text") if kind in CONFIG_MAPPING
+)
+
+
+def family_of(config: PreTrainedConfig) -> Family:
+    """A model with images belongs to the family of its text model."""
+    for name in (config.model_type, config.get_text_config().model_type):
+        if name not in MODEL_TYPES:
+            raise ValueError(
+                f"model type {name!r} is not supported; these are: {', '.join(MODEL_TYPES)}"
+            )
+    return FAMILIES[name.removesuffix("_text")]
+
+
+def list_layers(model: PreTrainedModel, settings: Settings) -> list[Layer]:
     """The operations of one step, in the order in which the model calls them."""
-    config = model.config.get_text_config()
-    kv_dtype, block_size = settings.kv_dtype, settings.kernel_block_size
-    dtype = kv_dtype if kv_dtype in PLAIN_KV_DTYPES else model.dtype
-    if config.model_type in LATENT_TYPES:
-        return _latent_layers(config, dtype, kv_dtype, block_size)
-
-    @cache
-    def of_kind(kind: str) -> list[layers.Layer]:
-        if kind == "linear_attention":
-            return _recurrent_layers(config, model.dtype)
-        heads = config.num_attention_heads
-        window = config.sliding_window if kind == "sliding_attention" else None
-        spec = octavo.AttentionSpec(
-            q_heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-            block_size=block_size,
-            dtype=dtype,
-            kv_format=KV_FORMATS.get(kv_dtype or ""),
-            window=window,
-            softcap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
-        )
-        return [layers.Attention(spec, window)]
-
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    if config.model_type in ("mistral", "qwen3_moe"):
-        kinds = ["sliding_attention"] * config.num_hidden_layers
-    return [layer for kind in kinds for layer in of_kind(kind)]
-
-
-def _latent_layers(
-    config: Any, dtype: object, kv_dtype: str | None, block_size: int
-) -> list[layers.Layer]:
-    if kv_dtype in KV_FORMATS and kv_dtype != "fp8":
-        raise ValueError(
-            f"kv_dtype is {kv_dtype!r}, but {config.model_type}'s latent cache has no such format"
-        )
-    topk = getattr(config, "index_topk", None) if config.model_type != "deepseek_v3" else None
-    latent = layers.Latent(
-        octavo.MlaSpec(
-            config.num_attention_heads,
-            block_size,
-            dtype,
-            head_dim=config.kv_lora_rank + config.qk_rope_head_dim,
-            v_dim=config.kv_lora_rank,
-            kv_format="fp8_ds_mla" if kv_dtype == "fp8" else None,
-            topk=topk,
-        )
-    )
-    if topk is None:
-        return [latent] * int(config.num_hidden_layers)
-    indexer = layers.Indexer(
-        octavo.IndexerSpec(
-            config.index_n_heads, config.index_head_dim, block_size, dtype, topk=topk
-        )
-    )
-    kinds = getattr(config, "indexer_types", None) or ["full"] * config.num_hidden_layers
-    return [x for kind in kinds for x in ([latent] if kind == "shared" else [indexer, latent])]
-
-
-def _recurrent_layers(config: Any, dtype: torch.dtype) -> list[layers.Layer]:
-    scan: layers.Layer
-    if config.model_type == "bamba":
-        heads, groups = config.mamba_n_heads, config.mamba_n_groups
-        head_dim, state_dim = config.mamba_d_head, config.mamba_d_state
-        scan = layers.Mamba2(octavo.Mamba2Spec(heads, groups, head_dim, state_dim, dtype))
-        channels, width = heads * head_dim + 2 * groups * state_dim, config.mamba_d_conv
-    else:
-        k_heads, v_heads = config.linear_num_key_heads, config.linear_num_value_heads
-        k_dim, v_dim = config.linear_key_head_dim, config.linear_value_head_dim
-        scan = layers.GatedDelta(
-            octavo.GatedDeltaSpec(k_heads, v_heads, k_dim, v_dim, dtype, normalize_qk=True)
-        )
-        channels, width = 2 * k_heads * k_dim + v_heads * v_dim, config.linear_conv_kernel_dim
-    convolution = octavo.Conv1dSpec(channels, width, dtype, activation=config.hidden_act)
-    return [layers.Convolution(convolution), scan]
+    family, source = family_of(model.config), specs.Source(model, settings)
+    return [
+        layer
+        for index, kind in enumerate(specs.layer_types(source.config))
+        for layer in family.others.get(kind, family.attention)(source, index)
+    ]

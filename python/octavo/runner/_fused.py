@@ -10,31 +10,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from octavo import _core
-from octavo.runner._families import list_layers
+from octavo.runner._families import family_of, list_layers
+from octavo.runner._invariant import ACTIVATIONS, epsilon
 from octavo.runner._layers import BoundLayer, Layer
 from octavo.runner._settings import Settings
 
-_LLAMAS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-_GEMMAS = ("Gemma2ForCausalLM", "Gemma3ForCausalLM")
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
-
 
 class _NotFusable(Exception):
-    """A module or a weight is not what its family was released with."""
+    """The family has no fused step, or a module or a weight is not the stock one."""
 
 
 class FusedModel:
     """Borrows a twin's weights. Its embedding and its rotary module still run as they are."""
 
     def __init__(self, model: Any, settings: Settings) -> None:
-        self._family = type(model).__name__.removesuffix("ForCausalLM")
-        self._is_gemma = type(model).__name__ in _GEMMAS
+        family = family_of(model.config)
+        _require(family.fused and type(model).__name__ == f"{family.prefix}ForCausalLM")
+        self._family, self._is_gemma = family.prefix, family.norm == "gemma"
         self._dtype, self._base = model.dtype, model.model
         self._softcap = model.config.final_logit_softcapping if self._is_gemma else None
         self._weight(self._base.embed_tokens.weight)
@@ -79,7 +71,7 @@ class FusedModel:
         attention, mlp, norm, projection = layer.self_attn, layer.mlp, self._norm, self._projection
         for module, kind in ((layer, "DecoderLayer"), (attention, "Attention"), (mlp, "MLP")):
             _require(type(module).__name__ == self._family + kind)
-        _require(type(mlp.act_fn).__name__ in _ACTIVATIONS)
+        _require(type(mlp.act_fn) in ACTIVATIONS)
         has_head_norms = self._family in ("Qwen3", "Gemma3")
         # Gemma's post_attention_layernorm ends attention's branch, and Llama's starts the MLP's.
         gemma, middle = self._is_gemma, norm(layer.post_attention_layernorm)
@@ -96,15 +88,14 @@ class FusedModel:
             mlp_in=norm(layer.pre_feedforward_layernorm) if gemma else middle,
             gate=projection(mlp.gate_proj),
             up=projection(mlp.up_proj),
-            activation=_ACTIVATIONS[type(mlp.act_fn).__name__],
+            activation=ACTIVATIONS[type(mlp.act_fn)],
             down=projection(mlp.down_proj),
             mlp_out=norm(layer.post_feedforward_layernorm) if gemma else None,
         )
 
     def _norm(self, module: Any) -> tuple[Tensor, float]:
         _require(type(module).__name__ == f"{self._family}RMSNorm")
-        eps = module.eps if self._is_gemma else module.variance_epsilon
-        return self._weight(module.weight), eps
+        return self._weight(module.weight), epsilon(module, self._is_gemma)
 
     def _projection(self, module: Any) -> tuple[Tensor, Tensor | None]:
         _require(type(module) is nn.Linear)
@@ -123,8 +114,6 @@ def _require(condition: bool) -> None:
 
 def fuse(model: Any, settings: Settings) -> FusedModel | None:
     """For a twin on the CPU that has no `obstacle`. None if its own modules must run."""
-    if type(model).__name__ not in _LLAMAS + _GEMMAS:
-        return None
     try:
         return FusedModel(model, settings)
     except _NotFusable:

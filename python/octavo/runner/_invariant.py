@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 import octavo
 from octavo import _core
-from octavo.runner._support import MODEL_TYPES
+from octavo.runner._families import FAMILIES
 
 Warn = Callable[[str], None]  # Takes the reason why equal bits are not promised.
 
@@ -99,36 +99,55 @@ def _experts(self: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         ]
         return torch.cat(parts)
 
-    gated = self._apply_gate(project(x[order // chosen.shape[1]], "gate_up_proj"))
-    results = project(gated, "down_proj")[order.argsort()].view(*chosen.shape, -1)
+    rows = x[order // chosen.shape[1]]
+    if self.has_gate:
+        rows = self._apply_gate(project(rows, "gate_up_proj"))
+    else:
+        rows = self.act_fn(project(rows, "up_proj"))
+    results = project(rows, "down_proj")[order.argsort()].view(*chosen.shape, -1)
     return reduce(torch.add, (results.float() * weights[..., None]).unbind(1)).to(x.dtype)
 
 
+def epsilon(norm: Any, unit_offset: bool) -> float:
+    return float(norm.eps if unit_offset else norm.variance_epsilon)
+
+
 def _rms_norm(self: Any, x: Tensor, unit_offset: bool) -> Any:
-    """Llama's, or Gemma's, which multiplies by 1 + weight. The other families copy one of them."""
-    eps = self.eps if unit_offset else self.variance_epsilon
+    """Llama's, or with `unit_offset` Gemma's, which multiplies by 1 + weight."""
+    eps = epsilon(self, unit_offset)
     if self.weight.dtype != x.dtype or type(self.weight) not in _PLAIN_TENSORS:
         return type(self).forward(self, x)
     with torch._C.DisableTorchFunction():  # The mode would slow down each look at a tensor.
         return _by_rows(_core._rms_norm, x, self.weight, eps, unit_offset=unit_offset)
 
 
-_LLAMA_NORMS = "Bamba DeepseekV3 DeepseekV32 GlmMoeDsa Llama Mistral Qwen2 Qwen3 Qwen3Moe"
-_GEMMA_NORMS = "Gemma2 Gemma3 Qwen3Next Qwen3_5 Qwen3_5Moe"
-_FORWARDS: dict[str, Callable[..., Tensor]] = {
-    **{f"{name}RMSNorm": partial(_rms_norm, unit_offset=False) for name in _LLAMA_NORMS.split()},
-    **{f"{name}RMSNorm": partial(_rms_norm, unit_offset=True) for name in _GEMMA_NORMS.split()},
-    "GELUActivation": lambda _, x: _activate("gelu", x),
-    "GELUTanh": lambda _, x: _activate("gelu_tanh", x),
-    "NewGELUActivation": lambda _, x: _activate("gelu_tanh", x),
+def _activation(self: nn.Module, x: Tensor) -> Any:
+    return _activate(ACTIVATIONS[type(self)], x)
+
+
+ACTIVATIONS: dict[type, str] = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
+_NORMS = {
+    f"{family.prefix}RMSNorm": partial(_rms_norm, unit_offset=family.norm == "gemma")
+    for family in FAMILIES.values()
+    if family.norm
 }
 
 
 def replace_forwards(twin: nn.Module) -> None:
     """Give Octavo's forward to the modules that `InvariantFunctions` leaves variant, or slow."""
     for module in twin.modules():
-        forward = _experts if hasattr(type(module), "_apply_gate") else None
-        forward = _FORWARDS.get(type(module).__name__, forward)
+        kind = type(module)
+        forward: Callable[..., Tensor] | None = _NORMS.get(kind.__name__)
+        if hasattr(kind, "_apply_gate"):
+            forward = _experts
+        elif ACTIVATIONS.get(kind, "silu") != "silu":  # The mode takes care of SiLU.
+            forward = _activation
         if forward and not _why_unknown(module):
             module.forward = MethodType(forward, module)
 
@@ -136,12 +155,21 @@ def replace_forwards(twin: nn.Module) -> None:
 _KNOWN_CLASSES = frozenset(
     {
         *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleList, Conv1D),
-        *(nn.Identity, nn.ReLU, nn.SiLU, activations.SiLUActivation),
-        *(activations.GELUActivation, activations.GELUTanh, activations.NewGELUActivation),
+        *(nn.Identity, nn.ReLU, activations.ReLUSquaredActivation, *ACTIVATIONS),
     }
 )
-_KNOWN_SOURCES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES)
-_VISION_PARTS = frozenset({"vision_tower", "visual", "multi_modal_projector"})  # They never run.
+# In some releases, Nemotron-H takes a norm from Zamba 2.
+_KNOWN_SOURCES = frozenset(f"transformers.models.{x}.modeling_{x}" for x in (*FAMILIES, "zamba2"))
+_NEVER_RUN = frozenset(
+    {
+        "audio_tower",
+        "embed_audio",
+        "embed_vision",
+        "multi_modal_projector",
+        "vision_tower",
+        "visual",
+    }
+)
 # transformers adds these hooks to collect hidden states, and for training. They change no value.
 _IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
 
@@ -170,7 +198,7 @@ def obstacle(model: nn.Module) -> str | None:
         if _is_patched(getattr(sys.modules.get(type(model).__module__), function, None)):
             return f"{function} is patched"
     for path, module in model.named_modules():
-        if not _VISION_PARTS.isdisjoint(path.split(".")):
+        if not _NEVER_RUN.isdisjoint(path.split(".")):
             continue
         name = path or "the model"
         if reason := _why_unknown(module, name):

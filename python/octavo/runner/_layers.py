@@ -25,6 +25,8 @@ class Layer(ABC):
 
     spec: Any
     window: int | None = None
+    # `run` gets the latest `BoundLayer` of this other layer as the last item of its storage.
+    reads: "Layer | None" = None
     recurrent: ClassVar[bool] = False
 
     @property
@@ -87,15 +89,29 @@ class Attention(Layer):
         return self._new_rows(q, self.spec.head_dim)
 
     def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
-        q, k, v, sinks, scale, window, softcap = inputs
+        _, k, v, *_ = inputs
+        binding.append(k.to(self.dtype), v.to(self.dtype), *storage)
+        self._attend(binding, storage, out, *inputs)
+
+    def _attend(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        q, _, _, sinks, scale, window, softcap = inputs
         if window != self.window or (softcap is None) != (self.spec.softcap is None):
             raise ValueError(
                 f"this model is not supported: a layer asks for window {window} and softcap "
                 f"{softcap}, but its configuration says {self.window} and {self.spec.softcap}"
             )
-        dtype = self.dtype
-        binding.append(k.to(dtype), v.to(dtype), *storage)
-        binding.run(q.to(dtype), *storage, out=out, scale=scale, sinks=sinks)
+        binding.run(q.to(self.dtype), *storage, out=out, scale=scale, sinks=sinks)
+
+
+class SharedAttention(Attention):
+    """It has no cache: the layer that it `reads` has stored the step's keys and values."""
+
+    def allocate(self, _count: int, _device: torch.device) -> Storage:
+        return []
+
+    def run(self, binding: Any, storage: Any, out: Tensor, /, *inputs: Any) -> None:
+        [owner] = storage
+        self._attend(binding, owner.storage, out, *inputs)
 
 
 class Latent(Layer):
@@ -190,7 +206,7 @@ class BoundLayer(NamedTuple):
 
     layer: Layer
     binding: Any
-    storage: Storage
+    storage: Sequence[Any]
 
     def __call__(self, *inputs: Any) -> Tensor:
         with torch._C.DisableTorchFunction():  # A mode would slow down each look at a tensor.

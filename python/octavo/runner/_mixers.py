@@ -143,11 +143,21 @@ def _mamba2(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any)
     return result
 
 
+def _short_convolution(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any) -> Any:
+    before, after, x = self.in_proj(hidden_states[0]).chunk(3, 1)
+    x = octavo_layers.popleft()(before * x, self.conv.weight[:, 0], self.conv.bias)
+    return self.out_proj(after * x)[None]
+
+
 FORWARDS: dict[str, Callable[..., Any]] = {
     "BambaMixer": _mamba2,
     "DeepseekV3Attention": _latent_attention,
     "DeepseekV32Attention": _latent_attention,
     "GlmMoeDsaAttention": _latent_attention,
+    "GraniteMoeHybridMambaLayer": _mamba2,
+    "Lfm2MoeShortConv": _short_convolution,
+    "Lfm2ShortConv": _short_convolution,
+    "NemotronHMamba2Mixer": _mamba2,
     "Qwen3NextGatedDeltaNet": _qwen3_next,
     "Qwen3_5GatedDeltaNet": _qwen3_5,
     "Qwen3_5MoeGatedDeltaNet": _qwen3_5,

@@ -5,50 +5,22 @@ import inspect
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from octavo.runner._families import LATENT_TYPES
+from octavo.runner._families import family_of
 from octavo.runner._rope import dynamic_ropes
+from octavo.runner._specs import layer_types
 
-# Each is tested against transformers' eager code.
-MODEL_TYPES = (
-    "bamba",
-    "deepseek_v3",
-    "deepseek_v32",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "glm_moe_dsa",
-    "gpt2",
-    "gpt_oss",
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen3_5_moe_text",
-    "qwen3_5_text",
-    "qwen3_moe",
-    "qwen3_next",
-)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
 
 def check_config(config: PreTrainedConfig) -> None:
     """Raise ValueError unless a model of this configuration can run as one flat batch."""
-    name = config.model_type
-    if name not in MODEL_TYPES:
-        raise ValueError(
-            f"model type {name!r} is not supported; these are: {', '.join(MODEL_TYPES)}"
-        )
+    name, family = config.model_type, family_of(config)
     config = config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
     features = {
-        **dict.fromkeys(layer_types - _LAYER_TYPES, name not in LATENT_TYPES),
-        "recurrent layers alone": layer_types == {"linear_attention"},
+        "recurrent layers alone": set(layer_types(config)) <= family.others.keys(),
         "cross-attention": getattr(config, "add_cross_attention", False),
         "bidirectional attention": not getattr(config, "is_causal", True)
-        or getattr(config, "use_bidirectional_attention", False),
+        or getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"),
     }
     for feature, used in features.items():
         if used:
