@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import octavo
-from models import random_prompts, tiny_model
+from models import random_prompts, rollout, tiny_model
 from octavo.runner import Runner
 
 [TEXT] = random_prompts(100)
@@ -76,6 +76,15 @@ def test_dynamic_rope_ignores_batch_mates_earlier_calls_and_preemption(kind, mod
         assert runner.stats["preemptions"] > 0
     assert runner.generate(prompts[2:3], 12) == outputs[2:3]
     assert runner.stats["cached_tokens"] == 40
+
+
+def test_phi3_computes_a_sequence_again_when_it_outgrows_the_original_context(logits):
+    model = scaled_model("longrope", "phi3", hidden_size=96, original_max_position_embeddings=32)
+    prompts = [TEXT[:29], TEXT[:32], TEXT[:32], TEXT[:40]]
+    runner = Runner(model, speculate=3, draft_model=model, max_tokens=24)
+    outputs, logprobs = rollout(runner, prompts, 7)
+    check_against_generate(model, prompts, outputs, logits)
+    assert runner.score([prompts[0] + outputs[0]])[0][28:] == logprobs[0]
 
 
 def test_the_model_and_its_runner_share_no_rope_state(logits):

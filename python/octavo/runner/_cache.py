@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 import octavo
 from octavo.runner._device import Graphs, free_memory, upload
-from octavo.runner._families import list_layers
+from octavo.runner._families import family_of, list_layers
 from octavo.runner._layers import BoundLayer, Layer, Storage
 from octavo.runner._rope import dynamic_ropes, original_context
 from octavo.runner._settings import Settings
@@ -39,6 +39,8 @@ class KvCache:
         self._name = type(model).__name__
         # The prompt length past which dynamic RoPE changes its frequencies; None without it.
         self.rope_limit = min(map(original_context, dynamic_ropes(model)), default=None)
+        # The same, if a sequence that grows past it is computed again with the new frequencies.
+        self.restart_length = self.rope_limit if family_of(model.config).restarts else None
         if self.rope_limit is not None and settings.captures:
             _log.warning("%s runs without CUDA graphs, because its RoPE is dynamic", self._name)
             settings = replace(settings, graphs=False)

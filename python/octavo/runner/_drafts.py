@@ -124,7 +124,7 @@ class DraftModel:
 
     def _admit(self, request: Request) -> bool:
         if request not in self._committed:
-            hit = self._cache.admit(request.index, request.tokens, request.prompt_length)
+            hit = self._cache.admit(request.index, request.tokens, request.rope_length)
             if hit is None:
                 return False
             self._committed[request] = hit

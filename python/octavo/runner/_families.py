@@ -20,6 +20,8 @@ class Family:
     # What stands in place of attention, for each such entry of the configuration's `layer_types`.
     others: Mapping[str, specs.Build] = field(default_factory=dict)
     fused: bool = False  # Whether `_fused` can take its whole step.
+    # Whether its ``generate`` computes a sequence again once that outgrows the original context.
+    restarts: bool = False
 
 
 _GATED_DELTA = {"linear_attention": specs.gated_delta}
@@ -51,7 +53,7 @@ FAMILIES = {
     "mixtral": Family("Mixtral", attention=specs.sliding),
     "nemotron_h": Family("NemotronH", None, others=_NEMOTRON),
     "olmo2": Family("Olmo2", None),
-    "phi3": Family("Phi3", attention=specs.sliding),
+    "phi3": Family("Phi3", attention=specs.sliding, restarts=True),
     "qwen2": Family("Qwen2", fused=True),
     "qwen3": Family("Qwen3", fused=True),
     "qwen3_5": Family("Qwen3_5", "gemma", others=_GATED_DELTA),

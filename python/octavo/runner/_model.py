@@ -117,7 +117,7 @@ class PagedModel:
         padding = [0] * (size - len(tokens))
         for rope in self._ropes:
             rope.lengths = [
-                max(chunk.request.prompt_length, position + 1)
+                max(chunk.request.rope_length, position + 1)
                 for chunk, end in zip(chunks, kv_lens, strict=True)
                 for position in range(chunk.start, end)
             ] + padding

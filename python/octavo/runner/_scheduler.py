@@ -1,5 +1,6 @@
 """Continuous batching: which tokens of which requests go into the next step."""
 
+import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -18,12 +19,18 @@ class Request:
     admitted: bool = False  # Whether it has ever run.
     stopped: bool = False  # By a stop token.
     scored: int | None = None  # For `score`: how many of its log-probs are known.
+    restarted_at: int = 0  # Its length when it had to be computed again with another RoPE.
     # Requests with the same tokens, which wait for this one's prefill and are then forked from it.
     followers: list["Request"] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
         return self.stopped or len(self.tokens) == self.limit
+
+    @property
+    def rope_length(self) -> int:
+        """The length by which dynamic RoPE rotates all tokens up to it."""
+        return max(self.prompt_length, self.restarted_at)
 
     @property
     def first_sampled(self) -> int:
@@ -90,22 +97,26 @@ class Scheduler:
         """The chunks of the next step, with their pages reserved; none when all is done."""
         for request in [each for each in self.running if self._is_cancelled(each)]:
             self.finish(request)
+        for request in [each for each in reversed(self.running) if self._must_restart(each)]:
+            self._requeue(request)
         chunks: list[Chunk] = []
         budget, admitting = self._budget, True
         while budget > 0 and len(chunks) < self._settings.max_seqs:
             if len(chunks) == len(self.running) and not (admitting and self._admit()):
                 break
             request = self.running[len(chunks)]
-            tokens = request.tokens[request.cached : request.cached + budget]
+            room = min(budget, self._restart_length(request) - request.cached)
+            tokens = request.tokens[request.cached : request.cached + room]
             # A step gives one token more than it accepts drafts.
             wanted = min(self._settings.speculate, request.limit - len(request.tokens) - 1)
             # Followers are forked at the prompt's end, so no draft may follow it.
-            draft_room = 0 if request.followers else min(wanted, budget - len(tokens))
+            draft_room = 0 if request.followers else min(wanted, room - len(tokens))
             if self._cache.reserve(request.index, len(tokens) + draft_room):
                 chunks.append(Chunk(request, request.cached, tokens, draft_room))
                 budget -= len(tokens) + draft_room
             else:
-                self._preempt()
+                self._requeue(self.running[-1])
+                self._stats["preemptions"] += 1
                 admitting = False
         return chunks
 
@@ -132,6 +143,14 @@ class Scheduler:
         """A cancelled request still does the prefill that a follower waits for."""
         return request.index in self._cancelled and all(map(self._is_cancelled, request.followers))
 
+    def _restart_length(self, request: Request) -> int:
+        """How many tokens the request can compute with the frequencies that its keys have."""
+        length = self._cache.restart_length
+        return length if length is not None and request.rope_length <= length else sys.maxsize
+
+    def _must_restart(self, request: Request) -> bool:
+        return request.first_sampled >= self._restart_length(request)
+
     def _admit(self) -> bool:
         while self._waiting and self._is_cancelled(self._waiting[0]):
             self._waiting.popleft()
@@ -140,8 +159,10 @@ class Scheduler:
         if sum(1 + len(each.followers) for each in self.running) >= self._settings.max_seqs:
             return False
         request = self._waiting[0]
+        if self._must_restart(request):
+            request.restarted_at = self._restart_length(request) + 1
         hit = self._cache.admit(
-            request.index, request.tokens, request.prompt_length, request.first_sampled
+            request.index, request.tokens, request.rope_length, request.first_sampled
         )
         if hit is None:
             return False
@@ -153,8 +174,6 @@ class Scheduler:
         self._stats["cached_tokens"] += 0 if request.admitted else cached
         request.cached, request.admitted = cached, True
 
-    def _preempt(self) -> None:
-        request = self.running[-1]
+    def _requeue(self, request: Request) -> None:
         self.finish(request)
         self._waiting.appendleft(request)
-        self._stats["preemptions"] += 1
