@@ -301,8 +301,8 @@ REFUSALS = [
             **Step([(1, 1)], kv_format="nvfp4").append_arguments(), slots=[0] * 4, kv_format="nvfp4"
         ),
     ),
-    ("264", lambda: Step(SEQS, dims=(264, 64)).plan()),
-    ("264", lambda: one_call(Step(SEQS, dims=(64, 264)))),
+    ("520", lambda: Step(SEQS, dims=(520, 64)).plan()),
+    ("520", lambda: one_call(Step(SEQS, dims=(64, 520)))),
     ("640", lambda: MlaStep(SEQS, dims=(640, 512)).plan()),
     ("520", lambda: MlaStep(SEQS, dims=(576, 520)).plan()),
     ("indexer", lambda: plan_for(octavo.IndexerSpec(2, 64, 16, "bfloat16", topk=4))),
@@ -398,7 +398,7 @@ def test_past_the_budget_for_partials_a_block_folds():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("dim", [64, 128, 256, 576])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512, 576])
 def test_every_tile_of_every_kernel(dim, fp8, dtype, kernel):
     seqs = [(1, 150), (8, 70), (9, 70), (16, 70), (75, 100)]
     if dim == 576:
@@ -408,10 +408,10 @@ def test_every_tile_of_every_kernel(dim, fp8, dtype, kernel):
         step = Step(seqs, heads=(2, 1), dims=(dim, dim), dtype=dtype, kv_scales=scales)
     binding = step.bind(step.plan(max_threads=1))  # Among more blocks, a tile may be halved.
     rows = [sequence["tile_rows"] for sequence in binding.describe()["sequences"]]
-    if kernel == "hopper":
+    if kernel == "hopper" and dim != 512:
         assert rows == [64, 64, 64, 64, 64 if dim == 576 else 128]
     else:
-        assert rows == [16, 16, 32, 32, {64: 128, 128: 128, 256: 64, 576: 32}[dim]]
+        assert rows == [16, 16, 32, 32, {64: 128, 128: 128, 256: 64}.get(dim, 32)]
     step.run(binding).check()
 
 

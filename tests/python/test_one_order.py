@@ -370,7 +370,7 @@ def draw_layer(kind, rng, **fixed):
     options |= {"seed": rng.randrange(2**31), "scale": maybe(rng.choice([-0.1, 0.01, 0.6]))}
     if kind == "attention":
         kv_format = rng.choice([None, None, None, "fp8_e4m3", pick("nvfp4", None)])
-        sizes = [8, 16, 40, 64, 72, 80, 128, 200, 256, *pick([576], [])]
+        sizes = [8, 16, 40, 64, 72, 80, 128, 200, 256, pick(576, 400)]
         if kv_format in ("nvfp4", pick("", "fp8_e4m3")):
             sizes = [size for size in sizes if size % 16 == 0]
         dim, kv_heads = rng.choice(sizes), rng.choice(cheaper([1, 2, 3], [1, 1, 2]))
@@ -497,6 +497,7 @@ HIDING = [
     {"dtype": torch.float16, "window": 101, "softcap": 20.0, "alibi_slopes": [0.1, 0.01]},
     {"dtype": torch.bfloat16, "out_dtype": None, "kv_format": "fp8_e4m3", "window": 101},
     {"kind": "mla", "dims": (576, 512), "kv_format": "fp8_ds_mla", "out_dtype": None},
+    {"dtype": torch.bfloat16, "dims": (512, 512), "softcap": 20.0, "alibi_slopes": [0.1, 0.01]},
 ]
 HIDING_ON_THE_CPU = [
     {"dtype": torch.float32, "dims": (8, 200), "window": 101},

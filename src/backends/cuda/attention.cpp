@@ -35,7 +35,7 @@ const std::int64_t* keep_slots(Queue& queue, View slots, std::int64_t end) {
 
 template <int kKeyChannels>
 Kernel kernel_of_size(const AttentionLayer& spec, const Tuning& tuning) {
-  if constexpr (OCTAVO_HOPPER != 0) {
+  if constexpr (OCTAVO_HOPPER != 0 && compiled_size(kKeyChannels).has_hopper_kernel()) {
     if (tuning.hopper != 0) return hopper_kernel<kKeyChannels>(spec);
   }
   return attend_kernel<kKeyChannels>(spec);
@@ -58,6 +58,8 @@ Kernel attend_kernel(const AttentionLayer& spec, const Tuning& tuning) {
       return kernel_of_size<64>(spec, tuning);
     case 128:
       return kernel_of_size<128>(spec, tuning);
+    case 256:
+      return kernel_of_size<256>(spec, tuning);
     case kLargestHead:
       return kernel_of_size<kLargestHead>(spec, tuning);
     default:

@@ -36,7 +36,7 @@ class Cuda final : public Backend {
     const Queue queue(context);
     validate_layer(context.check, plan);
     if (const auto* layer = std::get_if<AttentionLayer>(&plan.layer)) {
-      const Tuning tuning = tuning_of(plan.limits.device);
+      const Tuning tuning = tuning_of(plan);
       const std::int64_t resident = queue.resident_blocks(attend_kernel(*layer, tuning));
       return std::min(ceil_div(resident * tuning.worker_percent, 100), kMaxThreads);
     }

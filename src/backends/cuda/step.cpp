@@ -10,7 +10,7 @@ namespace octavo::cuda {
 
 DeviceStep::DeviceStep(const BoundStep& step)
     : Step(step.plan, step.scratch.data()),
-      tuning(tuning_of(step.plan.limits.device)),
+      tuning(tuning_of(step.plan)),
       seal(step.plan.hash() ^ hash(&tuning)),
       workers(static_cast<std::int32_t>(step.plan.limits.max_threads.value_or(1))),
       owners(carver.take<std::int32_t>(max_tokens)),

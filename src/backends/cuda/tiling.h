@@ -33,6 +33,11 @@ struct HeadSize {
     return std::min(16384 / value, 128);
   }
 
+  /// At 512 channels, the Hopper kernel's queries, keys and values would leave its shared memory no
+  /// room to load ahead.
+  [[nodiscard]] OCTAVO_PORTABLE constexpr bool has_hopper_kernel() const {
+    return latent() || key <= 256;
+  }
   // The Hopper kernel has one tile. A latent's sums need the registers of both consumers.
   [[nodiscard]] OCTAVO_PORTABLE constexpr int hopper_keys() const {
     return key <= 128 ? kMostTileKeys : 64;
@@ -42,7 +47,7 @@ struct HeadSize {
   }
 };
 
-inline constexpr int kLargestHead = 256;
+inline constexpr int kLargestHead = 512;
 inline constexpr int kLatent = 512;
 inline constexpr int kRope = 64;
 /// In bytes, from the start of a record of fp8_ds_mla.
@@ -63,6 +68,10 @@ inline int summing_threads(const Tuning& tuning) {
 
 /// The most runs into which a sequence is split.
 inline constexpr int kMaxRuns = 512;
+
+OCTAVO_PORTABLE constexpr HeadSize compiled_size(int key_channels) {
+  return {key_channels, std::min(key_channels, +kLatent)};
+}
 
 OCTAVO_PORTABLE constexpr HeadSize head_size(const AttentionLayer& spec) {
   if (spec.latent) return {kLatent + kRope, kLatent};

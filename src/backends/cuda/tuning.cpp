@@ -32,11 +32,18 @@ constexpr Field kFields[] = {
 
 std::optional<Tuning> overridden;
 
-}  // namespace
-
 Tuning tuning_of(Device device) {
   Tuning tuning = overridden ? *overridden : table_row(architecture(device));
   if (!runs_hopper_kernels(device)) tuning.hopper = 0;
+  return tuning;
+}
+
+}  // namespace
+
+Tuning tuning_of(const StepPlan& plan) {
+  Tuning tuning = tuning_of(plan.limits.device);
+  const auto* layer = std::get_if<AttentionLayer>(&plan.layer);
+  if (layer != nullptr && !head_size(*layer).has_hopper_kernel()) tuning.hopper = 0;
   return tuning;
 }
 

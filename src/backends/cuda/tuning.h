@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "octavo/device.h"
+#include "schedule/layer.h"
 
 namespace octavo::cuda {
 
@@ -52,6 +52,7 @@ constexpr Tuning table_row(int architecture) {
   return tuning;
 }
 
-Tuning tuning_of(Device device);
+/// That of the plan's device, without the Hopper kernel if the layer has none.
+Tuning tuning_of(const StepPlan& plan);
 
 }  // namespace octavo::cuda

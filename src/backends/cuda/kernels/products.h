@@ -22,9 +22,9 @@ class Products {
  private:
   static constexpr int kTeams = std::min(kTileRows / 16, kThreads / kLanes);
   static constexpr int kMembers = kThreads / kLanes / kTeams;
-  // A score is one chain over the channels. A latent's is four, which take 16 channels each in
+  // A score is one chain over the channels. From 512 channels on it is four, which take 16 each in
   // turn and are added as (0 + 2) + (1 + 3). That holds for every number of rows.
-  static constexpr int kChains = kHead.latent() ? 4 : 1;
+  static constexpr int kChains = kHead.key >= 512 ? 4 : 1;
   // Members share out the keys as far as those go, and then the chains. Any others repeat the work.
   static constexpr int kKeyShares = std::min(kKeys / 16, +kMembers);
   static constexpr int kChannelShares = std::min(kMembers / kKeyShares, +kChains);
@@ -32,7 +32,7 @@ class Products {
   static_assert(kOwnChains <= 2);
   static constexpr int kPartKeys = kKeys / kKeyShares;
   static constexpr int kSteps = kHead.key / 16 / kChannelShares;
-  // Of a latent's queries in the largest tile, the last steps' do not fit in the registers.
+  // Of such wide queries in the largest tile, the last steps' do not fit in the registers.
   static constexpr int kParkedSteps = kOwnChains > 1 ? 2 : 0;
   using Rows = SharedRows<kKeys>;
 
