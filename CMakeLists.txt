@@ -46,6 +46,7 @@ add_library(octavo STATIC
   src/ops/decoder.cpp
   src/ops/dense.cpp
   src/ops/indexer.cpp
+  src/ops/lists.cpp
   src/ops/mla.cpp
   src/ops/plan.cpp
   src/ops/recurrent.cpp

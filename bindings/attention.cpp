@@ -76,10 +76,20 @@ struct RunViews {
   MutableView out;
 };
 
+// Python lists are two deep, or three if each KV head has its own.
+View indices_of(Call& call, nb::handle indices) {
+  const auto has_items = [](nb::handle item) {
+    return is_list(item) && PyObject_IsTrue(item.ptr()) == 1;
+  };
+  const bool per_head = has_items(indices) && has_items(indices[0]) && is_list(indices[0][0]);
+  return call.integers("indices", indices, per_head ? 3 : 2);
+}
+
 RunOptions options_of(Call& call, std::optional<float> scale, const OptionalFloats& sinks,
                       const OptionalFloats& alibi_slopes, const OptionalFloats& k_scale,
-                      const OptionalFloats& v_scale) {
+                      const OptionalFloats& v_scale, const OptionalIntegers& indices) {
   RunOptions options{.scale = scale};
+  if (indices) options.indices = indices_of(call, *indices);
   if (sinks) options.sinks = call.floats("sinks", *sinks);
   if (alibi_slopes) options.alibi_slopes = call.floats("alibi_slopes", *alibi_slopes);
   options.kv_scales = scales_of(call, k_scale, v_scale);
@@ -100,11 +110,11 @@ ArrayObject run(const Owned& self, const ArrayObject& q, const ArrayObject& k_ca
                 const ArrayObject& v_cache, OptionalArray out, const OptionalArray& lse,
                 std::optional<float> scale, const OptionalFloats& sinks,
                 const OptionalFloats& alibi_slopes, const OptionalFloats& k_scale,
-                const OptionalFloats& v_scale) {
+                const OptionalFloats& v_scale, const OptionalIntegers& indices) {
   Call call("run", dtypes_of(self.plan.spec()));
   const Binding& binding = self.used_in(call);
   const RunViews views(call, q, k_cache, v_cache, out);
-  RunOptions options = options_of(call, scale, sinks, alibi_slopes, k_scale, v_scale);
+  RunOptions options = options_of(call, scale, sinks, alibi_slopes, k_scale, v_scale, indices);
   if (lse) options.lse = call.output("lse", *lse);
   call.run([&] { binding.run(views.q, views.k_cache, views.v_cache, views.out, options); });
   return returned(out);
@@ -126,6 +136,7 @@ Two tokens that the table sends to one slot are refused. The scales are as in ``
   def(binding, "run", run, "q"_a, "k_cache"_a, "v_cache"_a, nb::kw_only(), "out"_a = nb::none(),
       "lse"_a = nb::none(), "scale"_a = nb::none(), "sinks"_a = nb::none(),
       "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(), "v_scale"_a = nb::none(),
+      "indices"_a = nb::none(),
       R"(Attend, and return ``out``. The arguments are those of ``attention``.
 
 ``lse``, if given, is a ``[tokens, q_heads]`` float32 array to fill. With ``out`` given, no
@@ -146,6 +157,7 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
                       const OptionalFloats& sinks, const OptionalFloats& alibi_slopes,
                       const OptionalFloats& k_scale, const OptionalFloats& v_scale,
                       const OptionalDType& dtype, const std::optional<std::string>& kv_format,
+                      const OptionalIntegers& indices, std::optional<std::int64_t> index_block_size,
                       OptionalArray out, bool return_lse) {
   Call call("attention", dtypes_of("attention", dtype, kv_format));
   const Check& check = call.check;
@@ -160,12 +172,12 @@ ArrayObject attention(const ArrayObject& q, const ArrayObject& k_cache, const Ar
   const RunViews views(call, q, k_cache, v_cache, out);
   check_stated(call, "q", views.q);
   check_cache(call, "k_cache", views.k_cache, /*latent=*/false);
-  RunOptions options = options_of(call, scale, sinks, alibi_slopes, k_scale, v_scale);
+  RunOptions options = options_of(call, scale, sinks, alibi_slopes, k_scale, v_scale, indices);
   OptionalArray lse;
   if (return_lse) options.lse = new_lse(call, lse, q, views.q, "q_heads");
   call.run([&] {
     octavo::attention(views.q, views.k_cache, views.v_cache, batch, views.out, options, variant,
-                      call.stated.format);
+                      call.stated.format, index_block_size);
   });
   return returned(out, lse);
 }
@@ -209,7 +221,8 @@ void bind_attention(nb::module_& module, nb::class_<AnyPlan>& plans) {
       "parents"_a = nb::none(), "q_starts"_a = nb::none(), "kv_starts"_a = nb::none(),
       "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(), "k_scale"_a = nb::none(),
       "v_scale"_a = nb::none(), "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
-      "out"_a = nb::none(), "return_lse"_a = false,
+      "indices"_a = nb::none(), "index_block_size"_a = nb::none(), "out"_a = nb::none(),
+      "return_lse"_a = false,
       R"(Paged attention over a mixed batch, in one call.
 
 Arrays are NumPy or torch, with any strides whose last is 1, and are used in place.
@@ -243,6 +256,10 @@ Args:
     dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
     kv_format: The name of what uint8 caches hold, such as ``"fp8_e4m3"``. docs/formats.md has
         them all, and ``AttentionSpec.row_size`` the bytes of a row.
+    indices: ``[tokens, topk]`` or ``[tokens, kv_heads, topk]``: the positions in its own sequence
+        that each token sees, in place of the causal rule. -1 may stand anywhere for none.
+    index_block_size: With it, ``indices`` numbers blocks of this many positions, and inside a
+        listed block the causal rule still holds.
     out: ``[tokens, q_heads, v_head_dim]`` to fill, in the dtype of ``q`` or float32.
     return_lse: Whether to return ``lse`` too: ``[tokens, q_heads]`` float32, base e.
 

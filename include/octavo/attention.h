@@ -14,7 +14,8 @@ namespace octavo {
 /// Pass `format` for uint8 caches. Without it, the caches' dtype decides (see docs/formats.md).
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
                const MutableView& out, const RunOptions& options = {}, const Variant& variant = {},
-               std::optional<KvFormat> format = std::nullopt);
+               std::optional<KvFormat> format = std::nullopt,
+               std::optional<std::int64_t> index_block_size = std::nullopt);
 
 /// Stores token t in page `slots[t] / block_size`, row `slots[t] % block_size`.
 ///

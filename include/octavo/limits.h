@@ -14,6 +14,7 @@ inline constexpr std::int64_t kHeadDimStep = 8;
 inline constexpr std::int64_t kMaxHeadDim = 576;
 inline constexpr std::int64_t kMaxMlaDim = 2048;
 inline constexpr std::int64_t kMaxTopk = 4096;
+inline constexpr std::int64_t kMaxKeyGroup = 1024;  ///< An index_block_size or a compress_ratio.
 inline constexpr std::int64_t kMaxWorld = 4096;     ///< The ranks of a shard.
 inline constexpr std::int64_t kMaxStateDim = 1024;  ///< Either size of a head's recurrent state.
 inline constexpr std::int64_t kMaxConvChannels = std::int64_t{1} << 20;

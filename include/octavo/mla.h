@@ -25,6 +25,17 @@ struct MlaSpec {
   /// Makes the attention sparse: each token brings a list of up to this many keys.
   std::optional<std::int64_t> topk = std::nullopt;
   Shard shard = {};
+  /// In place of a topk: a token sees only the last this many positions, up to its own.
+  std::optional<std::int64_t> window = std::nullopt;
+
+  // With either of these, a token's softmax also takes ExtraKeys. They need a topk, or a window of
+  // up to kMaxTopk.
+
+  /// The extra cache has one key for each group of this many positions, from 2. Without an
+  /// extra_topk, a token sees those of all groups that end at or before its position.
+  std::optional<std::int64_t> compress_ratio = std::nullopt;
+  /// Each token brings a list of up to this many extra keys.
+  std::optional<std::int64_t> extra_topk = std::nullopt;
 
   /// The dtype of the cache, and its last size.
   [[nodiscard]] constexpr DType cache_dtype() const {
@@ -33,6 +44,17 @@ struct MlaSpec {
   [[nodiscard]] constexpr std::int64_t row_size() const {
     return detail::format_of(kv_format).row_size(head_dim, v_dim);
   }
+};
+
+/// Keys in a second cache, with pages of its own.
+struct ExtraKeys {
+  /// [blocks, any block size, row_size], in the spec's format.
+  View kv_cache;
+  /// [seqs, max_blocks], int32 or int64. Entries that lead to no key that is seen are padding.
+  View block_table;
+  /// [tokens, extra_topk or fewer], as MlaOptions::indices. With a compress_ratio, each must be
+  /// below `kv_len / compress_ratio`.
+  std::optional<View> indices = std::nullopt;
 };
 
 struct MlaOptions {
@@ -44,6 +66,9 @@ struct MlaOptions {
   /// sequence that a token sees, in place of every other rule. A negative entry is padding, and a
   /// repeated one counts each time.
   std::optional<View> indices = std::nullopt;
+  /// [heads] float32, as in RunOptions.
+  std::optional<View> sinks = std::nullopt;
+  std::optional<ExtraKeys> extra = std::nullopt;
 };
 
 class MlaBinding {
@@ -74,7 +99,9 @@ using MlaPlan = BasicPlan<MlaSpec, MlaBinding>;
 /// Plans, binds and runs one step, with the same bits as MlaBinding::run. The last size of `out` is
 /// v_dim. `format` is as for attention().
 void mla_attention(const View& q, const View& kv_cache, const Batch& batch, const MutableView& out,
-                   const MlaOptions& options, std::optional<KvFormat> format = std::nullopt);
+                   const MlaOptions& options, std::optional<KvFormat> format = std::nullopt,
+                   std::optional<std::int64_t> window = std::nullopt,
+                   std::optional<std::int64_t> compress_ratio = std::nullopt);
 
 /// As append_kv, for rows that all heads share: MLA's, or the indexer's keys.
 /// `v_dim` matters only for a format that stores the latent apart from the rope.

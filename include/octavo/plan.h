@@ -44,6 +44,10 @@ struct RunOptions {
   /// [q_heads] float32: `slope * |query position - key position|` is taken off each capped score.
   std::optional<View> alibi_slopes = std::nullopt;
   KvScales kv_scales = {};
+  /// [tokens, topk or fewer] or [tokens, kv_heads, topk or fewer], int32 or int64, for a spec with
+  /// a topk: the positions in its own sequence that a token sees, in place of every other rule, or
+  /// else its blocks. A negative entry is padding, and a repeated one counts each time.
+  std::optional<View> indices = std::nullopt;
 };
 
 /// A spec and its limits, for any operation. It is immutable, so threads may share it. Calls that

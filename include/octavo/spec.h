@@ -27,6 +27,12 @@ struct AttentionSpec {
   KvFormat kv_format = KvFormat::kPlain;
   Variant variant = {};
   Shard shard = {};
+  /// Makes the attention sparse: each token brings a list of up to this many entries. It excludes a
+  /// window, a chunk and ALiBi.
+  std::optional<std::int64_t> topk = std::nullopt;
+  /// With it, entry b of a list is the block of positions from `b * index_block_size` on, and of
+  /// those a token sees what it would in dense attention. Without it, an entry is one position.
+  std::optional<std::int64_t> index_block_size = std::nullopt;
 
   /// Query heads for each KV head.
   [[nodiscard]] constexpr std::int64_t group() const { return q_heads / kv_heads; }

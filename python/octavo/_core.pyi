@@ -17,10 +17,11 @@ class AttentionSpec:
     same) are multiples of 8 up to 576. ``block_size`` is the tokens per page, from 1. ``dtype``
     is that of queries, keys and values: float32, bfloat16 or float16. With
     ``shard=(rank, world, interleave)``, runs of ``interleave`` positions go to the ranks in turn, and
-    the cache and table hold only this rank's. The other arguments are as in ``attention``.
+    the cache and table hold only this rank's. With ``topk`` the attention is sparse, and ``run`` takes
+    ``indices`` up to that wide. The other arguments are as in ``attention``.
     """
 
-    def __init__(self, q_heads: int, kv_heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, v_head_dim: int | None = None, kv_format: str | None = None, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, shard: tuple[int, int, int] | None = None) -> None: ...
+    def __init__(self, q_heads: int, kv_heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, v_head_dim: int | None = None, kv_format: str | None = None, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, shard: tuple[int, int, int] | None = None, topk: int | None = None, index_block_size: int | None = None) -> None: ...
 
     @property
     def q_heads(self) -> int: ...
@@ -58,6 +59,12 @@ class AttentionSpec:
 
     @property
     def shard(self) -> tuple[int, int, int]: ...
+
+    @property
+    def topk(self) -> int | None: ...
+
+    @property
+    def index_block_size(self) -> int | None: ...
 
     @property
     def row_size(self) -> int:
@@ -166,7 +173,7 @@ class Binding:
         Two tokens that the table sends to one slot are refused. The scales are as in ``attention``.
         """
 
-    def run(self, q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None, scale: float | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None) -> octavo._types.Array:
+    def run(self, q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, *, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None, scale: float | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, indices: octavo._types.Integers | None = None) -> octavo._types.Array:
         """
         Attend, and return ``out``. The arguments are those of ``attention``.
 
@@ -187,7 +194,7 @@ class Binding:
         Report each live sequence's segments, tiles, padded heads, tasks and shared keys.
         """
 
-def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float | None = None, causal: bool | octavo._types.Integers = True, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, q_starts: octavo._types.Integers | None = None, kv_starts: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
+def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float | None = None, causal: bool | octavo._types.Integers = True, window: octavo._types.Window | None = None, chunk: int | None = None, chunk_lookback: int = 0, clamp_ranges: bool = False, softcap: float | None = None, ranges: octavo._types.Integers | None = None, parents: octavo._types.Integers | None = None, q_starts: octavo._types.Integers | None = None, kv_starts: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, alibi_slopes: octavo._types.Floats | None = None, k_scale: octavo._types.Floats | None = None, v_scale: octavo._types.Floats | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, indices: octavo._types.Integers | None = None, index_block_size: int | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
     """
     Paged attention over a mixed batch, in one call.
 
@@ -222,6 +229,10 @@ def attention(q: octavo._types.Array, k_cache: octavo._types.Array, v_cache: oct
         dtype: ``"bfloat16"`` to take uint16 arrays as its bits, since NumPy has no such type.
         kv_format: The name of what uint8 caches hold, such as ``"fp8_e4m3"``. docs/formats.md has
             them all, and ``AttentionSpec.row_size`` the bytes of a row.
+        indices: ``[tokens, topk]`` or ``[tokens, kv_heads, topk]``: the positions in its own sequence
+            that each token sees, in place of the causal rule. -1 may stand anywhere for none.
+        index_block_size: With it, ``indices`` numbers blocks of this many positions, and inside a
+            listed block the causal rule still holds.
         out: ``[tokens, q_heads, v_head_dim]`` to fill, in the dtype of ``q`` or float32.
         return_lse: Whether to return ``lse`` too: ``[tokens, q_heads]`` float32, base e.
 
@@ -263,10 +274,11 @@ class MlaSpec:
 
     ``head_dim`` counts the latent's ``v_dim`` channels and the rope's; it is even, up to 2048. With
     ``topk`` the attention is sparse, and ``run`` takes ``indices`` up to that wide. ``kv_format`` is
-    None or ``"fp8_ds_mla"``. The rest is as in ``AttentionSpec``.
+    None or ``"fp8_ds_mla"``. ``extra_topk`` bounds ``extra_indices`` likewise. The rest is as in
+    ``AttentionSpec`` and ``mla_attention``.
     """
 
-    def __init__(self, heads: int, block_size: int, dtype: octavo._types.DType = 'float32', *, head_dim: int = 576, v_dim: int = 512, kv_format: str | None = None, topk: int | None = None, shard: tuple[int, int, int] | None = None) -> None: ...
+    def __init__(self, heads: int, block_size: int, dtype: octavo._types.DType = 'float32', *, head_dim: int = 576, v_dim: int = 512, kv_format: str | None = None, topk: int | None = None, shard: tuple[int, int, int] | None = None, window: int | None = None, compress_ratio: int | None = None, extra_topk: int | None = None) -> None: ...
 
     @property
     def heads(self) -> int: ...
@@ -288,6 +300,15 @@ class MlaSpec:
 
     @property
     def shard(self) -> tuple[int, int, int]: ...
+
+    @property
+    def window(self) -> int | None: ...
+
+    @property
+    def compress_ratio(self) -> int | None: ...
+
+    @property
+    def extra_topk(self) -> int | None: ...
 
     @property
     def row_size(self) -> int:
@@ -315,7 +336,7 @@ class MlaBinding:
         Store the step's ``[tokens, head_dim]`` rows at the end of each sequence.
         """
 
-    def run(self, q: octavo._types.Array, kv_cache: octavo._types.Array, *, scale: float, indices: octavo._types.Integers | None = None, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None) -> octavo._types.Array:
+    def run(self, q: octavo._types.Array, kv_cache: octavo._types.Array, *, scale: float, indices: octavo._types.Integers | None = None, sinks: octavo._types.Floats | None = None, extra_kv_cache: octavo._types.Array | None = None, extra_block_table: octavo._types.Integers | None = None, extra_indices: octavo._types.Integers | None = None, out: octavo._types.Array | None = None, lse: octavo._types.Array | None = None) -> octavo._types.Array:
         """
         Attend, and return ``out``. The arguments are those of ``mla_attention``.
         """
@@ -333,7 +354,7 @@ class MlaBinding:
         As ``Binding.describe``. If the spec has a ``topk``, keys are counted along a full list.
         """
 
-def mla_attention(q: octavo._types.Array, kv_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float, v_dim: int = 512, causal: bool | octavo._types.Integers = True, parents: octavo._types.Integers | None = None, indices: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
+def mla_attention(q: octavo._types.Array, kv_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, scale: float, v_dim: int = 512, causal: bool | octavo._types.Integers = True, parents: octavo._types.Integers | None = None, indices: octavo._types.Integers | None = None, window: int | None = None, sinks: octavo._types.Floats | None = None, compress_ratio: int | None = None, extra_kv_cache: octavo._types.Array | None = None, extra_block_table: octavo._types.Integers | None = None, extra_indices: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, kv_format: str | None = None, out: octavo._types.Array | None = None, return_lse: bool = False) -> octavo._types.Array:
     """
     Latent attention, dense or sparse, at any number of heads, in one call.
 
@@ -344,6 +365,13 @@ def mla_attention(q: octavo._types.Array, kv_cache: octavo._types.Array, query_l
         scale: Multiplies ``q . k``. It comes from the head before absorption, so it has no default.
         indices: ``[tokens, topk]``: the positions in its own sequence that each token sees, in
             place of the causal rule. -1 may stand anywhere for none.
+        window: In place of ``indices``: a token sees the last this many positions, up to its own.
+        compress_ratio: The extra cache has one key for each group of this many positions. Without
+            ``extra_indices``, a token sees those of all groups that end at or before its position.
+        extra_kv_cache: A second cache in the same format, with any block size. Its keys join the
+            softmax over ``window`` or ``indices``.
+        extra_block_table: ``[seqs, max_blocks]`` page ids of the extra cache.
+        extra_indices: ``[tokens, extra_topk]``: the extra keys that each token sees, or -1.
         kv_format: ``"fp8_ds_mla"`` for a uint8 cache of FlashMLA's records.
         out: ``[tokens, heads, v_dim]`` to fill, in the dtype of ``q`` or float32.
 
@@ -362,7 +390,7 @@ class IndexerSpec:
     What stays the same for every step of an indexer. See ``indexer_topk``.
     """
 
-    def __init__(self, heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, topk: int) -> None: ...
+    def __init__(self, heads: int, head_dim: int, block_size: int, dtype: octavo._types.DType = 'float32', *, topk: int, compress_ratio: int = 1, tail: bool = False, index_block_size: int | None = None, local_blocks: int = 0) -> None: ...
 
     @property
     def heads(self) -> int: ...
@@ -375,6 +403,18 @@ class IndexerSpec:
 
     @property
     def topk(self) -> int: ...
+
+    @property
+    def compress_ratio(self) -> int: ...
+
+    @property
+    def tail(self) -> bool: ...
+
+    @property
+    def index_block_size(self) -> int | None: ...
+
+    @property
+    def local_blocks(self) -> int: ...
 
     def __eq__(self, other: object, /) -> bool: ...
 
@@ -395,15 +435,23 @@ class IndexerBinding:
 
     def append(self, k: octavo._types.Array, k_cache: octavo._types.Array) -> None:
         """
-        Store the step's ``[tokens, head_dim]`` keys at the end of each sequence.
+        Store the step's ``[tokens, head_dim]`` keys at the end of each sequence. With a ``compress_ratio``, only the rows of tokens that end a group are read.
         """
 
-    def run(self, q: octavo._types.Array, weights: octavo._types.Array, k_cache: octavo._types.Array, *, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    def run(self, q: octavo._types.Array, weights: octavo._types.Array | None, k_cache: octavo._types.Array, *, out: octavo._types.Array | None = None) -> octavo._types.Array:
         """
         Choose the keys, and return ``out``. The arguments are those of ``indexer_topk``.
         """
 
-def indexer_topk(q: octavo._types.Array, weights: octavo._types.Array, k_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, topk: int, causal: bool | octavo._types.Integers = True, parents: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
+    def check(self) -> None:
+        """
+        Raise ``ValueError`` if a kernel has met bad metadata on the GPU since ``bind``.
+
+        Such a sequence is treated as padding. This call waits for the stream. On the CPU there is
+        nothing to wait for: ``bind`` itself raises.
+        """
+
+def indexer_topk(q: octavo._types.Array, weights: octavo._types.Array | None, k_cache: octavo._types.Array, query_lens: octavo._types.Integers, kv_lens: octavo._types.Integers, block_table: octavo._types.Integers, *, topk: int, compress_ratio: int = 1, tail: bool = False, index_block_size: int | None = None, local_blocks: int = 0, causal: bool | octavo._types.Integers = True, parents: octavo._types.Integers | None = None, dtype: octavo._types.DType | None = None, out: octavo._types.Array | None = None) -> octavo._types.Array:
     """
     Choose each token's ``topk`` keys for sparse attention, in one call.
 
@@ -412,13 +460,20 @@ def indexer_topk(q: octavo._types.Array, weights: octavo._types.Array, k_cache: 
 
     Args:
         q: ``[tokens, heads, head_dim]``.
-        weights: ``[tokens, heads]``, in float32 or the dtype of ``q``.
+        weights: ``[tokens, heads]``, in float32 or the dtype of ``q``; or None for 1.
         k_cache: ``[blocks, block_size, head_dim]``. ``append_mla`` writes it.
+        compress_ratio: The cache has one key for each group of this many positions, and lists number
+            the groups. A token sees a group's key if it sees the group's last position.
+        tail: Whether a list has one more entry: the token's unfinished group, if there is one.
+        index_block_size: Each head chooses its own blocks of this many positions, by the highest
+            ``q . key`` in each. ``weights`` must be None.
+        local_blocks: Of the ``topk`` blocks, this many are the last that the token sees.
 
     The other arguments are as in ``attention``.
 
     Returns:
-        ``[tokens, topk]`` int32: positions in ascending order, and then -1.
+        ``[tokens, topk]`` int32, one wider with a ``tail``, or ``[tokens, heads, topk]`` with an
+        ``index_block_size``: the entries in ascending order, and then -1.
     """
 
 class GatedDeltaSpec:

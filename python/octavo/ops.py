@@ -108,6 +108,11 @@ def _window(sizes: list[int] | None) -> Any:
     return sizes[0] if len(sizes) == 1 else [None if size == -1 else size for size in sizes]
 
 
+def _width(indices: Tensor | None) -> int | None:
+    """A spec's ``topk`` for these lists. The core refuses a wrong rank."""
+    return None if indices is None else max(indices.shape[-1] if indices.ndim else 0, 1)
+
+
 def _bind_pages(
     spec: Any,
     q: Tensor,
@@ -116,6 +121,7 @@ def _bind_pages(
     query_lens: Tensor,
     kv_lens: Tensor,
     block_table: Tensor,
+    ratio: int = 1,
     **masks: Any,
 ) -> Any:
     seqs, width = _shape("block_table", block_table, 2)
@@ -124,7 +130,7 @@ def _bind_pages(
         num_blocks=len(cache),
         max_tokens=max(len(q), 1),
         max_seqs=max(seqs, 1),
-        max_kv_len=max(width, 1) * spec.block_size,
+        max_kv_len=(max(width, 1) * spec.block_size + 1) * ratio - 1,
         device=q.device,
     )
     return plan.bind(scratch, octavo.Batch(query_lens, kv_lens, block_table, **masks))
@@ -172,6 +178,7 @@ def attention(
     ranges: Tensor | None = None,
     parents: Tensor | None = None,
     causal_seqs: Tensor | None = None,
+    indices: Tensor | None = None,
     *,
     scale: float | None = None,
     causal: bool = True,
@@ -181,6 +188,7 @@ def attention(
     clamp_ranges: bool = False,
     softcap: float | None = None,
     kv_format: str | None = None,
+    index_block_size: int | None = None,
 ) -> None:
     """As ``octavo.attention``. ``causal_seqs``, ``[seqs]``, takes the place of ``causal``.
 
@@ -201,6 +209,8 @@ def attention(
         chunk_lookback=chunk_lookback,
         clamp_ranges=clamp_ranges,
         softcap=softcap,
+        topk=_width(indices),
+        index_block_size=index_block_size,
     )
     flags = causal if causal_seqs is None else causal_seqs
     masks = {"causal": flags, "ranges": ranges, "parents": parents}
@@ -215,6 +225,7 @@ def attention(
         alibi_slopes=alibi_slopes,
         k_scale=k_scale,
         v_scale=v_scale,
+        indices=indices,
     )
 
 
@@ -285,10 +296,16 @@ def mla_attention(
     out: Tensor,
     lse: Tensor | None = None,
     indices: Tensor | None = None,
+    sinks: Tensor | None = None,
+    extra_kv_cache: Tensor | None = None,
+    extra_block_table: Tensor | None = None,
+    extra_indices: Tensor | None = None,
     *,
     scale: float,
     causal: bool = True,
     kv_format: str | None = None,
+    window: int | None = None,
+    compress_ratio: int | None = None,
 ) -> None:
     """As ``octavo.mla_attention``. ``v_dim`` is the last size of ``out``."""
     _, heads, head_dim = _shape("q", q, 3)
@@ -299,10 +316,22 @@ def mla_attention(
         head_dim=head_dim,
         v_dim=_shape("out", out, 3)[2],
         kv_format=kv_format,
-        topk=None if indices is None else _shape("indices", indices, 2)[1],
+        topk=_width(indices),
+        window=window,
+        compress_ratio=compress_ratio,
+        extra_topk=_width(extra_indices),
     )
     _bind_pages(spec, q, kv_cache, scratch, query_lens, kv_lens, block_table, causal=causal).run(
-        q, kv_cache, scale=scale, indices=indices, out=out, lse=lse
+        q,
+        kv_cache,
+        scale=scale,
+        indices=indices,
+        sinks=sinks,
+        extra_kv_cache=extra_kv_cache,
+        extra_block_table=extra_block_table,
+        extra_indices=extra_indices,
+        out=out,
+        lse=lse,
     )
 
 
@@ -317,7 +346,7 @@ def append_mla(
 @_op("scratch", "out")
 def indexer_topk(
     q: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     k_cache: Tensor,
     query_lens: Tensor,
     kv_lens: Tensor,
@@ -326,14 +355,27 @@ def indexer_topk(
     out: Tensor,
     *,
     causal: bool = True,
+    compress_ratio: int = 1,
+    tail: bool = False,
+    index_block_size: int | None = None,
+    local_blocks: int = 0,
 ) -> None:
-    """As ``octavo.indexer_topk``. ``topk`` is the last size of ``out``."""
+    """As ``octavo.indexer_topk``. ``topk`` is the last size of ``out``, less 1 with a ``tail``."""
     _, heads, head_dim = _shape("q", q, 3)
-    block_size, topk = _shape("k_cache", k_cache, 3)[1], _shape("out", out, 2)[1]
-    spec = octavo.IndexerSpec(heads, head_dim, block_size, q.dtype, topk=topk)
-    _bind_pages(spec, q, k_cache, scratch, query_lens, kv_lens, block_table, causal=causal).run(
-        q, weights, k_cache, out=out
+    spec = octavo.IndexerSpec(
+        heads,
+        head_dim,
+        _shape("k_cache", k_cache, 3)[1],
+        q.dtype,
+        topk=_shape("out", out, 2 if index_block_size is None else 3)[-1] - tail,
+        compress_ratio=compress_ratio,
+        tail=tail,
+        index_block_size=index_block_size,
+        local_blocks=local_blocks,
     )
+    batch = query_lens, kv_lens, block_table
+    binding = _bind_pages(spec, q, k_cache, scratch, *batch, compress_ratio, causal=causal)
+    binding.run(q, weights, k_cache, out=out)
 
 
 @_op("state", "scratch", "out")

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/access.h"
+#include "ops/lists.h"
 #include "ops/private.h"
 #include "ops/rules.h"
 
@@ -45,15 +46,15 @@ void validate_scale(const Check& check, const AttentionSpec& spec, const char* n
   }
 }
 
-void validate_per_head(const Check& check, const AttentionSpec& spec, const char* name,
-                       const std::optional<View>& values, bool allows_minus_infinity) {
-  if (!values) return;
-  check.metadata(name, *values, {DType::kFloat32}, {{"q_heads", spec.q_heads}});
-  for (std::int64_t head = 0; on_host(*values) && head < spec.q_heads; ++head) {
-    const float value = float_at(*values, head);
-    if (std::isfinite(value) || (allows_minus_infinity && value < 0)) continue;
-    check.fail(Name(name, head), " is ", value, ", but must be finite",
-               allows_minus_infinity ? " or -inf" : "");
+void validate_sparsity(const Check& check, const AttentionSpec& spec) {
+  check.range("topk", spec.topk.value_or(1), 1, kMaxTopk);
+  check.range("index_block_size", spec.index_block_size.value_or(1), 1, kMaxKeyGroup);
+  if (spec.index_block_size && !spec.topk)
+    check.fail("index_block_size is ", *spec.index_block_size, ", but needs a topk and indices");
+  const Variant& variant = spec.variant;
+  if (spec.topk && (variant.chunk || variant.window.left || variant.window.right)) {
+    check.fail("there is a ", variant.chunk ? "chunk" : "window",
+               ", but with a topk and indices the lists say which keys a token sees");
   }
 }
 
@@ -115,11 +116,16 @@ void run_step(const StepCall& call, const View& q, const View& k_cache, const Vi
   validate_per_head(check, layer, "sinks", options.sinks, /*allows_minus_infinity=*/true);
   validate_per_head(check, layer, "alibi_slopes", options.alibi_slopes,
                     /*allows_minus_infinity=*/false);
+  if (options.alibi_slopes && layer.sparse())
+    check.fail("alibi_slopes is given, but sparse attention, with indices, takes none");
+  const ListArrays lists{.indices =
+                             checked_indices(call, kOwnList, options.indices, layer.listing.topk)};
   const float scale = score_scale(check, options.scale, layer.head_dim);
-  attend(call, {call.step, q, k_cache, v_cache, std::nullopt, scale, options, out},
+  attend(call, {call.step, q, k_cache, v_cache, lists, scale, options, out},
          {{"q", q},
           {"k_cache", k_cache},
           {"v_cache", v_cache},
+          {"indices", options.indices},
           {"sinks", options.sinks},
           {"alibi_slopes", options.alibi_slopes},
           {"k_scale", options.kv_scales.k},
@@ -140,6 +146,7 @@ AttentionLayer layer_of(const Check& check, const AttentionSpec& spec) {
   validate_width(check, "head_dim", spec.head_dim, step, kMaxHeadDim);
   validate_width(check, "v_head_dim", spec.v_dim(), step, kMaxHeadDim);
   validate_variant(check, spec.variant);
+  validate_sparsity(check, spec);
   return spec;
 }
 
@@ -164,12 +171,14 @@ Description Binding::describe() const { return StepCall("describe", bound_).desc
 
 void attention(const View& q, const View& k_cache, const View& v_cache, const Batch& batch,
                const MutableView& out, const RunOptions& options, const Variant& variant,
-               std::optional<KvFormat> format) {
+               std::optional<KvFormat> format, std::optional<std::int64_t> index_block_size) {
   const Check check("attention", q.device);
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"q_heads"}, {"head_dim"}});
   AttentionSpec spec = spec_of(check, k_cache, v_cache, format, q.dtype);
   spec.q_heads = q.shape[1];
   spec.variant = variant;
+  spec.topk = topk_of(check, kOwnList, options.indices);
+  spec.index_block_size = index_block_size;
   call_once(check, layer_of(check, spec), batch, {"q", q}, k_cache.shape[0],
             [&](const StepCall& call) { run_step(call, q, k_cache, v_cache, out, options); });
 }

@@ -1,8 +1,7 @@
 #include "octavo/mla.h"
 
-#include <algorithm>
-
 #include "base/access.h"
+#include "ops/lists.h"
 #include "ops/rules.h"
 
 namespace octavo {
@@ -22,6 +21,48 @@ MlaSpec spec_of(const Check& check, const View& rows, const View& kv_cache, std:
           .kv_format = format};
 }
 
+// Checks the options that say which keys a token sees.
+void validate_keys(const Check& check, const MlaSpec& spec) {
+  check.range("topk", spec.topk.value_or(1), 1, kMaxTopk);
+  check.range("extra_topk", spec.extra_topk.value_or(1), 1, kMaxTopk);
+  check.range("compress_ratio", spec.compress_ratio.value_or(2), 2, kMaxKeyGroup);
+  const bool has_extra = spec.extra_topk || spec.compress_ratio;
+  check.range("window", spec.window.value_or(1), 1, has_extra ? kMaxTopk : kMaxKvLen,
+              has_extra ? "as there are extra keys" : "");
+  if (spec.window && spec.topk) {
+    check.fail("window is ", *spec.window,
+               ", but with a topk and indices the lists say which keys a token sees");
+  }
+  if (has_extra && !spec.window && !spec.topk)
+    check.fail("there are extra keys, but they need a window, or a topk and indices, beside them");
+  if (has_extra && spec.shard.world > 1)
+    check.fail("the world of shard is ", spec.shard.world, ", but must be 1 with extra keys");
+}
+
+ListArrays checked_extra_keys(const StepCall& call, const std::optional<ExtraKeys>& extra) {
+  const Check& check = call.check;
+  const auto& layer = call.step.layer<AttentionLayer>();
+  if (extra && !layer.listing.has_extra()) {
+    check.fail("extra_kv_cache is given, but needs a compress_ratio, or an extra_topk and ",
+               "extra_indices");
+  }
+  if (!extra && layer.listing.has_extra())
+    check.fail("extra_kv_cache is missing, but a compress_ratio or an extra_topk needs it");
+  if (!extra) return {};
+  const View& cache = extra->kv_cache;
+  check.rows("extra_kv_cache", cache, {layer.cache_dtype()},
+             {at_most("blocks", kMaxBlocks),
+              {"block_size"},
+              {layer.format().packed() ? "bytes" : "head_dim", layer.k_size()}});
+  check.range("the block_size of extra_kv_cache", cache.shape[1], 1, kMaxKvLen);
+  check.integers("extra_block_table", extra->block_table,
+                 {at_least("seqs", call.step.table.shape[0]), {"max_blocks"}});
+  return {
+      .extra_indices = checked_indices(call, kExtraList, extra->indices, layer.listing.extra_topk),
+      .extra_table = extra->block_table,
+      .extra_cache = with_head_axis(cache)};
+}
+
 void run_step(const StepCall& call, const View& q, const View& kv_cache, const MutableView& out,
               const MlaOptions& options) {
   const Check& check = call.check;
@@ -29,19 +70,21 @@ void run_step(const StepCall& call, const View& q, const View& kv_cache, const M
   check.rows("q", q, {layer.dtype},
              {call.tokens(), {"heads", layer.q_heads}, {"head_dim", layer.head_dim}});
   validate_latent_cache(check, layer, call.num_blocks(), {"kv_cache", kv_cache});
-  if (options.indices && !layer.sparse())
-    check.fail("indices is given, but the spec has no topk, which makes it dense");
-  if (!options.indices && layer.sparse())
-    check.fail("indices is missing, but the spec's topk of ", layer.topk, " makes it sparse");
-  if (options.indices) {
-    check.integers("indices", *options.indices, {call.tokens(), {"topk"}});
-    check.range("the last size of indices", options.indices->shape[1], 0, layer.topk,
-                "the spec's topk");
-  }
+  validate_per_head(check, layer, "sinks", options.sinks, /*allows_minus_infinity=*/true);
+  ListArrays lists = checked_extra_keys(call, options.extra);
+  lists.indices = checked_indices(call, kOwnList, options.indices, layer.listing.topk);
   const View cache = with_head_axis(kv_cache);
   const float scale = score_scale(check, options.scale, layer.head_dim);
-  attend(call, {call.step, q, cache, cache, options.indices, scale, {.lse = options.lse}, out},
-         {{"q", q}, {"kv_cache", kv_cache}, {"indices", options.indices}});
+  attend(
+      call,
+      {call.step, q, cache, cache, lists, scale, {.lse = options.lse, .sinks = options.sinks}, out},
+      {{"q", q},
+       {"kv_cache", kv_cache},
+       {"indices", lists.indices},
+       {"sinks", options.sinks},
+       {"extra_kv_cache", lists.extra_cache},
+       {"extra_block_table", lists.extra_table},
+       {"extra_indices", lists.extra_indices}});
 }
 
 }  // namespace
@@ -52,7 +95,7 @@ AttentionLayer layer_of(const Check& check, const MlaSpec& spec) {
   validate_width(check, "head_dim", spec.head_dim, 2, kMaxMlaDim);
   validate_storage(check, spec);
   check.range("v_dim", spec.v_dim, 1, spec.head_dim, "the head_dim");
-  check.range("topk", spec.topk.value_or(1), 1, kMaxTopk);
+  validate_keys(check, spec);
   return spec;
 }
 
@@ -70,17 +113,17 @@ void MlaBinding::check() const { StepCall("check", bound_).check_faults(); }
 Description MlaBinding::describe() const { return StepCall("describe", bound_).describe(); }
 
 void mla_attention(const View& q, const View& kv_cache, const Batch& batch, const MutableView& out,
-                   const MlaOptions& options, std::optional<KvFormat> format) {
+                   const MlaOptions& options, std::optional<KvFormat> format,
+                   std::optional<std::int64_t> window, std::optional<std::int64_t> compress_ratio) {
   const Check check("mla_attention", q.device);
   check.array("q", q, kFloatDTypes, {{"tokens"}, {"heads"}, {"head_dim"}});
   check.array("out", out, {q.dtype, DType::kFloat32}, {{"tokens"}, {"heads"}, {"v_dim"}});
   MlaSpec spec = spec_of(check, q, kv_cache, out.shape[2], format);
   spec.heads = q.shape[1];
-  if (options.indices) {
-    check.integers("indices", *options.indices, {{"tokens"}, {"topk"}});
-    check.range("the last size of indices", options.indices->shape[1], 0, kMaxTopk);
-    spec.topk = std::max<std::int64_t>(options.indices->shape[1], 1);
-  }
+  spec.topk = topk_of(check, kOwnList, options.indices);
+  spec.window = window;
+  spec.compress_ratio = compress_ratio;
+  if (options.extra) spec.extra_topk = topk_of(check, kExtraList, options.extra->indices);
   call_once(check, layer_of(check, spec), batch, {"q", q}, kv_cache.shape[0],
             [&](const StepCall& call) { run_step(call, q, kv_cache, out, options); });
 }

@@ -51,6 +51,19 @@ float score_scale(const Check& check, std::optional<float> scale, std::int64_t c
   return scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(channels))));
 }
 
+void validate_per_head(const Check& check, const AttentionLayer& layer, const char* name,
+                       const std::optional<View>& values, bool allows_minus_infinity) {
+  if (!values) return;
+  check.metadata(name, *values, {DType::kFloat32},
+                 {{layer.latent ? "heads" : "q_heads", layer.q_heads}});
+  for (std::int64_t head = 0; on_host(*values) && head < layer.q_heads; ++head) {
+    const float value = float_at(*values, head);
+    if (std::isfinite(value) || (allows_minus_infinity && value < 0)) continue;
+    check.fail(Name(name, head), " is ", value, ", but must be finite",
+               allows_minus_infinity ? " or -inf" : "");
+  }
+}
+
 void attend(const StepCall& call, const Attend& operation,
             std::initializer_list<NamedView> inputs) {
   const auto& layer = call.step.layer<AttentionLayer>();

@@ -23,6 +23,10 @@ KvFormat format_of_cache(const Check& check, std::optional<KvFormat> named, cons
 /// The factor of q . k: `scale`, which must be finite, or by default `channels ** -0.5`.
 float score_scale(const Check& check, std::optional<float> scale, std::int64_t channels);
 
+/// Checks an optional array with a float for each query head, such as the sinks.
+void validate_per_head(const Check& check, const AttentionLayer& layer, const char* name,
+                       const std::optional<View>& values, bool allows_minus_infinity);
+
 /// Checks the outputs of attention or MLA, and attends. The caller has checked `inputs`.
 void attend(const StepCall& call, const Attend& operation, std::initializer_list<NamedView> inputs);
 

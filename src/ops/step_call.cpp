@@ -80,8 +80,11 @@ void call_once(const Check& check, const Layer& layer, const Batch& batch, const
   Limits limits = plan.limits;
   limits.max_seqs = arrays.sequences;
   limits.max_tokens = std::min(rows, kMaxTokens);
-  limits.max_kv_len = std::min(
-      std::min(arrays.block_table.shape[1], kMaxKvLen) * plan.paging().block_size, kMaxKvLen);
+  // A table of compressed keys serves `world` positions with each, and an unfinished group.
+  const Paging paging = plan.paging();
+  const std::int64_t keys = std::min(arrays.block_table.shape[1], kMaxKvLen) * paging.block_size;
+  limits.max_kv_len =
+      std::min(((std::min(keys, kMaxKvLen) + 1) * paging.shard.world) - 1, kMaxKvLen);
   limits = check_batch(check, plan, arrays, limits);
   if (limits.max_tokens > rows)
     check.fail("sum(query_lens) is ", limits.max_tokens, ", but must be from 0 to ", rows,

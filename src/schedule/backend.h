@@ -12,6 +12,7 @@
 #include "base/context.h"
 #include "schedule/batch_arrays.h"
 #include "schedule/dense.h"
+#include "schedule/key_list.h"
 #include "schedule/layer.h"
 
 namespace octavo {
@@ -49,7 +50,7 @@ struct Attend {
   const View& q;
   const View& k_cache;
   const View& v_cache;
-  const std::optional<View>& indices;
+  ListArrays lists;  ///< For a sparse layer.
   float scale;
   const RunOptions& options;
   const MutableView& out;
@@ -66,7 +67,7 @@ struct Merge {
 struct SelectKeys {
   const BoundStep& step;
   const View& q;
-  const View& weights;
+  const View& weights;  ///< Of rank 0 if all are 1.
   const View& k_cache;
   const MutableView& out;
 };

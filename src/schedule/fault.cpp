@@ -73,9 +73,18 @@ std::string message_of(const Fault& fault) {
       return text("sum(query_lens) is ", value, ", but an array of tokens has only ", bound,
                   " rows; the whole step was treated as padding");
     case Fault::kIndex:
-      return text("indices[", index, "][", column, "] is ", value,
-                  ", but must be below its kv_len, ", bound,
-                  ", and lie in a page below num_blocks; that token saw no key");
+    case Fault::kHeadIndex:
+    case Fault::kExtraIndex:
+      return text(Name(kind == Fault::kExtraIndex ? "extra_indices" : "indices", index),
+                  kind == Fault::kHeadIndex ? text("[", column / kMaxTopk, "]") : "", "[",
+                  column % kMaxTopk, "] is ", value, ", but must be below ", bound,
+                  ", the keys or blocks of its sequence, and lie in a page below num_blocks; that "
+                  "token saw no key");
+    case Fault::kWindowPage:
+    case Fault::kCompressedPage:
+      return text("token ", index, " sees key ", value, ", but ",
+                  kind == Fault::kWindowPage ? "block_table" : "extra_block_table",
+                  " has no page below num_blocks for it; that token saw no key");
     case Fault::kOwnKeys:
       return text("token ", index, " was not appended: kv_lens must count the step's own tokens, ",
                   "and block_table must have a page below num_blocks for each");

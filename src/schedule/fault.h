@@ -30,6 +30,10 @@ struct Fault {
     // What a GPU finds later. The host has other ways to find these, and says more about them.
     kTooFewRows,
     kIndex,
+    kHeadIndex,  ///< Its column is `kv_head * kMaxTopk + column`.
+    kExtraIndex,
+    kWindowPage,
+    kCompressedPage,
     kOwnKeys,
     kSharedSlot,
     kStateClash,

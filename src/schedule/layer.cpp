@@ -13,10 +13,12 @@ std::uint64_t hash_fields(auto... fields) {
 // Without the paging, which the plan hashes.
 std::uint64_t hash_of(const AttentionLayer& s) {
   return hash_fields(s.q_heads, s.kv_heads, s.head_dim, s.v_dim(), s.dtype, s.kv_format, s.latent,
-                     s.topk);
+                     s.listing.topk, s.listing.block, s.listing.window, s.listing.extra_topk,
+                     s.listing.compress_ratio);
 }
 std::uint64_t hash_of(const IndexerSpec& s) {
-  return hash_fields(s.heads, s.head_dim, s.dtype, s.topk);
+  return hash_fields(s.heads, s.head_dim, s.dtype, s.topk, s.variant.tail,
+                     s.variant.index_block_size.value_or(0), s.variant.local_blocks);
 }
 std::uint64_t hash_of(const ScanLayer& s) {
   return hash_fields(s.delta, s.heads, s.key_heads, s.key_dim, s.value_dim, s.dtype, s.normalize);
@@ -36,7 +38,8 @@ std::uint64_t hash_of(const Paging& s) {
 Paging StepPlan::paging() const {
   if (const auto* own = std::get_if<AttentionLayer>(&layer))
     return {own->block_size, own->variant, own->shard, own->sparse()};
-  if (const auto* own = std::get_if<IndexerSpec>(&layer)) return {own->block_size};
+  if (const auto* own = std::get_if<IndexerSpec>(&layer))
+    return {own->block_size, {}, last_of_each(own->variant.compress_ratio)};
   return holds_alternative<Paging>(layer) ? get<Paging>(layer) : Paging();
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "base/portable.h"
 #include "formats/format.h"
 #include "octavo/indexer.h"
 #include "octavo/mla.h"
@@ -12,9 +13,37 @@
 
 namespace octavo {
 
+/// A cache of compressed keys has one for each `ratio` positions, which counts as the key of the
+/// last of them. So it holds what the last of `ratio` ranks would, and a shard's rules serve it.
+OCTAVO_PORTABLE constexpr Shard last_of_each(std::int64_t ratio) {
+  return {.rank = ratio - 1, .world = ratio, .interleave = 1};
+}
+
+/// What makes up each token's list of keys, in a sparse layer. 0 stands for none.
+struct Listing {
+  std::int64_t topk = 0;
+  std::int64_t block = 0;   ///< The positions of an entry, if entries are blocks.
+  std::int64_t window = 0;  ///< In place of a topk, before extra keys.
+  std::int64_t extra_topk = 0;
+  std::int64_t compress_ratio = 0;
+
+  [[nodiscard]] OCTAVO_PORTABLE constexpr bool has_extra() const {
+    return extra_topk > 0 || compress_ratio > 0;
+  }
+
+  /// The length of the longest list in a sequence of `kv_len`.
+  [[nodiscard]] OCTAVO_PORTABLE constexpr std::int64_t most_keys(std::int64_t kv_len) const {
+    const bool takes_all = extra_topk == 0 && compress_ratio > 0;
+    return (topk * (block > 0 ? block : 1)) + window +
+           (takes_all ? kv_len / compress_ratio : extra_topk);
+  }
+};
+
 /// Attention or MLA. MLA is attention with one KV head, whose value is the start of its key.
 struct AttentionLayer : AttentionSpec {
-  constexpr AttentionLayer(const AttentionSpec& spec) : AttentionSpec(spec) {}
+  constexpr AttentionLayer(const AttentionSpec& spec)
+      : AttentionSpec(spec),
+        listing{.topk = spec.topk.value_or(0), .block = spec.index_block_size.value_or(0)} {}
   constexpr AttentionLayer(const MlaSpec& spec)
       : AttentionSpec{.q_heads = spec.heads,
                       .kv_heads = 1,
@@ -23,12 +52,22 @@ struct AttentionLayer : AttentionSpec {
                       .block_size = spec.block_size,
                       .dtype = spec.dtype,
                       .kv_format = spec.kv_format,
-                      .shard = spec.shard},
+                      .shard = spec.shard,
+                      .topk = spec.topk},
         latent(true),
-        topk(spec.topk.value_or(0)) {}
+        listing{.topk = spec.topk.value_or(0),
+                .extra_topk = spec.extra_topk.value_or(0),
+                .compress_ratio = spec.compress_ratio.value_or(0)} {
+    // A window alone is a mask rule. Beside extra keys, it is the first part of each list.
+    if (listing.has_extra()) {
+      listing.window = spec.window.value_or(0);
+    } else if (spec.window > 0) {
+      variant = {.window = {.left = spec.window.value_or(1) - 1, .right = 0}};
+    }
+  }
 
-  /// Whether each token brings its own list of keys.
-  [[nodiscard]] constexpr bool sparse() const { return topk > 0; }
+  /// Whether each token has its own list of keys.
+  [[nodiscard]] constexpr bool sparse() const { return listing.topk > 0 || listing.window > 0; }
   [[nodiscard]] constexpr const Format& format() const { return format_of(kv_format); }
 
   /// How many of a key's channels are its value too.
@@ -41,7 +80,7 @@ struct AttentionLayer : AttentionSpec {
   [[nodiscard]] constexpr std::int64_t v_size() const { return latent ? 0 : v_row_size(); }
 
   bool latent = false;  ///< Whether it is MLA, and so has no cache of values.
-  std::int64_t topk = 0;
+  Listing listing;
 };
 
 /// A recurrent layer in which each head's state is a matrix that maps keys to values: the gated

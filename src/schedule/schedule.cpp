@@ -68,7 +68,7 @@ Description describe(const AttentionLayer& spec, const Step& step, const Schedul
       description.tile_keys = tile_keys;
       description.padded_heads = cohort.tile.padded_rows;
       description.split = member.split();
-      count_tiles(spec, step.visibility(sequence, spec.topk), cohort, description);
+      count_tiles(spec, step.visibility(sequence, spec.listing), cohort, description);
     }
   }
   std::erase_if(sequences, [](const SequenceDescription& s) { return s.query_len == 0; });

@@ -67,7 +67,7 @@ class Finder {
 
  private:
   [[nodiscard]] Visibility visibility(std::int32_t sequence) const {
-    return step_.visibility(step_.sequences[sequence], spec_.topk);
+    return step_.visibility(step_.sequences[sequence], spec_.listing);
   }
 
   [[nodiscard]] Seeker seeker_of(std::int32_t index) const {

@@ -76,6 +76,12 @@ struct Step {
             .shard = paging.listed ? Shard{} : paging.shard};
   }
 
+  /// As the scheduler must take them: each list is as long as it can be.
+  [[nodiscard]] OCTAVO_PORTABLE Visibility visibility(const Sequence& sequence,
+                                                      const Listing& listing) const {
+    return visibility(sequence, listing.most_keys(sequence.lengths.kv_len));
+  }
+
   Carver carver;
   Paging paging;
   std::int32_t num_blocks;

@@ -38,7 +38,7 @@ double finish_time(const ScheduledStep& step, int workers) {
     const Cohort& cohort = *item.cohort;
     const Member& member = step.schedule().members[cohort.first_member];
     const Visibility visibility =
-        step.step().visibility(step.step().sequences[member.sequence], step.spec.topk);
+        step.step().visibility(step.step().sequences[member.sequence], step.spec.listing);
     const KeyRange run = cohort.grid.keys(cohort.runs[item.run]) & cohort.keys;
     const auto seen_by = [&](std::int64_t row) {
       return cohort.members > 1 ? run.size()

@@ -174,14 +174,14 @@ void Ramp::add(const RampRequest& request, std::int64_t& next_page) {
 }
 
 void Ramp::add_list(std::int64_t first, std::int64_t position) {
-  const std::size_t token = lists_.size() / spec_.topk;
+  const std::size_t token = lists_.size() / spec_.listing.topk;
   Integers list(position + 1 - first);
   std::iota(list.begin(), list.end(), first);
   if (!options_.lists.empty()) list = options_.lists[token];
   for (const std::int64_t p : list) lists_.push_back(p < 0 ? p : path_.context + p);
   const bool sees_context = first == 0 && std::ranges::any_of(list, [](auto p) { return p >= 0; });
   for (std::int64_t p = 0; sees_context && p < path_.context; ++p) lists_.push_back(p);
-  lists_.resize((token + 1) * spec_.topk, -1);
+  lists_.resize((token + 1) * spec_.listing.topk, -1);
 }
 
 void Ramp::put_rows(std::int64_t token, double value) const {
@@ -263,8 +263,8 @@ std::vector<std::byte> Ramp::run() {
     options.sinks = View(sinks.data(), DType::kFloat32, {spec_.q_heads});
   MlaOptions latent{.scale = 1, .lse = lse_.view};
   if (spec_.sparse())
-    latent.indices =
-        View(lists_.data(), DType::kInt64, {std::ssize(lists_) / spec_.topk, spec_.topk});
+    latent.indices = View(lists_.data(), DType::kInt64,
+                          {std::ssize(lists_) / spec_.listing.topk, spec_.listing.topk});
 
   const auto run_on = [&](std::int64_t threads) {
     bind(threads);

@@ -143,7 +143,7 @@ void Scenario::fill(std::size_t seq, std::int64_t first_token,
     std::copy_n(&data.k[p * spec_.head_dim], spec_.v_dim(), &data.v[p * spec_.v_dim()]);
   for (std::int64_t i = 0; i < query_len; ++i) {
     put_token(q_.view, first_token + i, 0, data.q, i);
-    for (std::int64_t entry = 0; entry < layer_.topk; ++entry)
+    for (std::int64_t entry = 0; entry < layer_.listing.topk; ++entry)
       lists_.push_back(static_cast<std::int32_t>(kv_len - query_len + i - (entry * kListStep)));
   }
 
@@ -198,8 +198,8 @@ MlaBinding Scenario::run_latent() {
   if (appends_) binding.append(only_head(k_.view), only_head(k_cache_.view));
   MlaOptions options{.scale = 1 / std::sqrt(static_cast<float>(spec_.head_dim)), .lse = lse_.view};
   if (setting_.sparse)
-    options.indices =
-        View(lists_.data(), DType::kInt32, {std::ssize(lists_) / layer_.topk, layer_.topk});
+    options.indices = View(lists_.data(), DType::kInt32,
+                           {std::ssize(lists_) / layer_.listing.topk, layer_.listing.topk});
   binding.run(q_.view, only_head(k_cache_.view), out_.view, options);
   return binding;
 }

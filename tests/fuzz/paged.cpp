@@ -162,8 +162,8 @@ struct Step : Queries {
       const std::int64_t len = entry(batch.query_lens, i), end = entry(batch.kv_lens, i);
       if (len <= 0 || len > kMaxTokens || end < 0 || end > kMaxKvLen) continue;
       const std::int64_t start = from_kv_starts && batch.kv_starts ? entry(*batch.kv_starts, i) : 0;
-      pairs +=
-          len * (1 + (spec.sparse() ? spec.topk : end - std::clamp<std::int64_t>(start, 0, end)));
+      pairs += len * (1 + (spec.sparse() ? spec.listing.topk
+                                         : end - std::clamp<std::int64_t>(start, 0, end)));
     }
     return pairs * static_cast<double>(spec.q_heads * spec.head_dim);
   }

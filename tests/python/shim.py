@@ -17,7 +17,7 @@ FUNCTIONS = [
 METADATA = {
     torch.int32: [
         *("query_lens", "kv_lens", "block_table", "ranges", "parents", "q_starts", "kv_starts"),
-        *("slots", "indices", "state_slots", "save_slots"),
+        *("slots", "indices", "state_slots", "save_slots", "extra_block_table", "extra_indices"),
     ],
     torch.bool: ["causal", "has_state"],
     torch.float32: ["sinks", "alibi_slopes", "k_scale", "v_scale"],

@@ -1,5 +1,7 @@
 """The torch custom ops, against the one-call forms."""
 
+import re
+
 import pytest
 import torch
 
@@ -57,6 +59,28 @@ def indexer_topk():
     return arrays | pages(), paged_plan(spec), {"topk": 4}
 
 
+def sparse_attention():
+    arrays, _, sizes = attention(indices=integers([[[0, -1], [0, 0]]] * TOKENS), index_block_size=4)
+    spec = octavo.AttentionSpec(4, 2, 16, 4, v_head_dim=8, topk=2, index_block_size=4)
+    return arrays, paged_plan(spec), sizes
+
+
+def extra_mla_attention():
+    arrays, _, sizes = mla_attention()
+    options = {"window": 2, "compress_ratio": 2}
+    arrays |= {"extra_kv_cache": normal(2, 3, 24), "extra_block_table": integers([[1], [0]])}
+    arrays |= {"extra_indices": integers([[-1, 0]] * TOKENS), "sinks": normal(3), **options}
+    spec = octavo.MlaSpec(3, 4, head_dim=24, v_dim=16, extra_topk=2, **options)
+    return arrays, paged_plan(spec), sizes
+
+
+def unweighted_indexer_topk(**options):
+    arrays, _, sizes = indexer_topk()
+    spec = octavo.IndexerSpec(3, 16, 4, topk=4, **options)
+    plan = octavo.Plan(spec, num_blocks=3, max_tokens=TOKENS, max_seqs=2, max_kv_len=17)
+    return arrays | {"weights": None, **options}, plan, sizes
+
+
 def gated_delta_rule(decays=()):
     arrays = {"q": normal(TOKENS, 1, 16), "k": normal(TOKENS, 1, 16).flip(0)}
     arrays |= {"v": normal(TOKENS, 2, 8), "g": -normal(TOKENS, 2, *decays).abs()}
@@ -107,6 +131,10 @@ def assert_same_tensors(found, expected):
         (mla_attention, {}),
         (mla_attention, {"topk": 3}),
         (indexer_topk, {}),
+        (sparse_attention, {}),
+        (extra_mla_attention, {}),
+        (unweighted_indexer_topk, {"compress_ratio": 2, "tail": True}),
+        (unweighted_indexer_topk, {"index_block_size": 1, "local_blocks": 1}),
         (gated_delta_rule, {}),
         (gated_delta_rule, {"decays": (16,)}),
         (mamba2_scan, {}),
@@ -114,7 +142,8 @@ def assert_same_tensors(found, expected):
     ],
 )
 def test_an_op_on_a_plans_scratch_equals_its_one_call_form(case, options):
-    name, (arguments, plan, sizes) = case.__name__, case(**options)
+    name = re.sub("^(sparse|extra|unweighted)_", "", case.__name__)
+    arguments, plan, sizes = case(**options)
     expected = copied(arguments)
     if name.endswith("attention"):
         out, lse = getattr(octavo, name)(**expected, **sizes, return_lse=True)

@@ -17,16 +17,20 @@ CLASSES = {
         {"q_heads": 4, "kv_heads": 2, "head_dim": 64, **SIZES},
         {"q_heads": 8, "kv_heads": 4, "head_dim": 32, **BOTH, "v_head_dim": 16}
         | {"kv_format": "nvfp4", "window": (3, None), "chunk": 8, "clamp_ranges": True}
-        | {"chunk_lookback": {"chunk": 8, "chunk_lookback": 1}, "softcap": 0.1, "shard": (1, 2, 4)},
+        | {"chunk_lookback": {"chunk": 8, "chunk_lookback": 1}, "softcap": 0.1, "shard": (1, 2, 4)}
+        | {"topk": 9, "index_block_size": {"topk": 9, "index_block_size": 4}},
     ),
     octavo.MlaSpec: (
         {"heads": 4, **SIZES},
         {"heads": 8, **BOTH, "head_dim": 640, "v_dim": 256, "kv_format": "fp8_ds_mla"}
-        | {"topk": 9, "shard": (1, 2, 4)},
+        | {"topk": 9, "shard": (1, 2, 4), "window": 8}
+        | {name: {"window": 8, name: 4} for name in ("compress_ratio", "extra_topk")},
     ),
     octavo.IndexerSpec: (
         {"heads": 4, "head_dim": 64, **SIZES, "topk": 3},
-        {"heads": 8, "head_dim": 32, **BOTH, "topk": 4},
+        {"heads": 8, "head_dim": 32, **BOTH, "topk": 4, "compress_ratio": 4, "index_block_size": 4}
+        | {"tail": {"compress_ratio": 4, "tail": True}}
+        | {"local_blocks": {"index_block_size": 4, "local_blocks": 1}},
     ),
     octavo.GatedDeltaSpec: (
         {"k_heads": 2, "v_heads": 4, "k_dim": 8, "v_dim": 8},

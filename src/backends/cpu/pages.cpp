@@ -32,13 +32,22 @@ Pages::Pages(const View& table, std::int32_t table_row, const View& k_cache, con
       block_size_(static_cast<std::int32_t>(k_cache.shape[1])),
       span_bytes_(k.row * (heads_together ? heads : 1)) {}
 
-void Pages::follow(const std::int32_t* list, KeyRange keys, const std::byte** rows) {
-  // Copies, which no store of an address can alias.
-  const View table = table_;
-  const View cache = k_cache_;
-  for (std::int32_t i = keys.begin; i < keys.end; ++i)
-    rows[i] =
-        address(cache, integer_at(table, table_row_, list[i] / block_size_), list[i] % block_size_);
+void Pages::follow(const KeyList& list, const ListArrays& arrays, KeyRange keys, int first_head,
+                   ListedRow* rows) {
+  // The views are copies, which no store of an address can alias.
+  const auto find = [&, table_row = table_row_, numbers = list.keys](
+                        KeyRange part, const View table, const View k_cache, const View v_cache) {
+    const auto block_size = static_cast<std::int32_t>(k_cache.shape[1]);
+    for (std::int32_t i = part.begin; i < part.end; ++i) {
+      const std::int64_t page = integer_at(table, table_row, numbers[i] / block_size);
+      const std::int32_t row = numbers[i] % block_size;
+      rows[i] = {.k = address(k_cache, page, row), .v = address(v_cache, page, row)};
+    }
+  };
+  find(keys & KeyRange{0, list.first_extra}, table_, k_cache_, v_cache_);
+  find(keys & KeyRange{list.first_extra, list.length}, arrays.extra_table, arrays.extra_cache,
+       arrays.extra_cache);
+  first_head_ = first_head;
   listed_ = {rows, rows + keys.end};
   touch({.begin = keys.begin, .end = keys.begin + kTouchAhead});
 }
@@ -73,16 +82,22 @@ void Pages::read_table(KeyAddresses& tile) const {
 }
 
 void Pages::read_list(KeyAddresses& tile) const {
-  std::copy_n(&listed_[tile.keys.begin], tile.keys.size(), tile.k.begin());
-  std::copy_n(&listed_[tile.keys.begin], tile.keys.size(), tile.v.begin());
+  for (int i = 0; i < tile.keys.size(); ++i) {
+    tile.k[i] = listed_[tile.keys.begin + i].k;
+    tile.v[i] = listed_[tile.keys.begin + i].v;
+  }
   touch({.begin = tile.keys.begin + kTouchAhead, .end = tile.keys.end + kTouchAhead});
 }
 
 // Each listed key lies on another page of memory. Fetching its first line early, and many at once,
 // lets the walks of the page tables overlap.
 void Pages::touch(KeyRange keys) const {
-  for (std::int32_t i = keys.begin; i < keys.end && i < std::ssize(listed_); ++i)
-    Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(listed_[i]));
+  for (std::int32_t i = keys.begin; i < keys.end && i < std::ssize(listed_); ++i) {
+    const auto [key, value] = listed_[i];
+    Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(key) + (first_head_ * k.head));
+    if (value != key)
+      Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(value) + (first_head_ * v.head));
+  }
 }
 
 // A cache of values is taken to be contiguous wherever K is. If it is not, only time is lost.

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "octavo/tensor.h"
+#include "schedule/key_list.h"
 #include "schedule/visibility.h"
 
 namespace octavo::cpu {
@@ -46,6 +47,12 @@ struct Strides {
   std::int64_t row;
 };
 
+/// Where a listed key and its value lie, for KV head 0.
+struct ListedRow {
+  const std::byte* k;
+  const std::byte* v;
+};
+
 /// The pages of one sequence, as a task reads them.
 class Pages {
  public:
@@ -54,9 +61,10 @@ class Pages {
   Pages(const View& table, std::int32_t table_row, const View& k_cache, const View& v_cache,
         bool latent, int heads, bool may_alternate = false);
 
-  /// From now on, key i is the one that the sequence holds as number `list[i]`, for the i in
-  /// `keys`. Their addresses are kept in `rows`.
-  void follow(const std::int32_t* list, KeyRange keys, const std::byte** rows);
+  /// From now on, key i is the list's key i, for the i in `keys`. Their addresses are kept in
+  /// `rows`. The task's first KV head is `first_head`.
+  void follow(const KeyList& list, const ListArrays& arrays, KeyRange keys, int first_head,
+              ListedRow* rows);
 
   /// Finds the first tile of `keys`, and reads no other entry of the table. Tiles start at
   /// multiples of their size from `origin`, as segments do.
@@ -81,7 +89,8 @@ class Pages {
   const View& table_;
   const View& k_cache_;
   const View& v_cache_;
-  std::span<const std::byte* const> listed_;
+  std::span<const ListedRow> listed_;
+  int first_head_ = 0;
   std::int32_t table_row_;
   std::int32_t block_size_;
   std::int64_t span_bytes_;  // Of one key.

@@ -59,10 +59,11 @@ struct CopySlotsArguments {
   MutableView out;
 };
 
-/// Turns a sparse step's positions into the step's lists of slots.
+/// Turns a sparse step's indices into the step's lists of slots.
 struct ListArguments {
   AttentionStep step;
-  View indices;
+  ListArrays arrays;
+  std::int32_t first_extra_slot;
   std::int64_t rows;  ///< The fewest rows of any array that has one for each token.
 };
 
@@ -73,6 +74,15 @@ struct Output {
   PerHead sinks;
   PerHead v_scale;
   std::int64_t rows;  ///< The fewest rows of any array that has one for each token.
+};
+
+/// What the attention kernels need to follow the step's lists.
+struct ListedKeys {
+  std::int32_t lists_per_token;
+  /// The slots of the extra cache are numbered after those of the layer's own.
+  std::int32_t first_extra_slot;
+  View extra_cache;
+  Divisor extra_block_size;
 };
 
 struct AttendArguments {
@@ -86,6 +96,7 @@ struct AttendArguments {
   PerHead k_scale;
   View alibi_slopes;
   Output output;
+  ListedKeys listed;
 };
 
 /// Folds the partials of split sequences, and clears the rows of padding.

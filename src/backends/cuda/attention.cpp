@@ -50,6 +50,25 @@ std::int64_t finishing_blocks(const AttentionStep& step, const MutableView& out)
   return std::clamp<std::int64_t>(blocks, 1, step.workers * (step.tuning.hopper != 0 ? 4 : 2));
 }
 
+ListArguments list_arguments(const Check& check, const AttentionStep& step, const Attend& problem) {
+  constexpr std::int64_t kMaxSlots = std::numeric_limits<std::int32_t>::max();
+  const ListArrays& arrays = problem.lists;
+  const std::int64_t own_slots = step.num_blocks * step.spec.block_size;
+  if (const View& cache = arrays.extra_cache; cache.rank != 0) {
+    validate_rows(check, {{"extra_kv_cache", cache}});
+    if (const std::int64_t slots = own_slots + (cache.shape[0] * cache.shape[1]);
+        slots > kMaxSlots) {
+      check.fail("CUDA does not support ", slots,
+                 " keys in kv_cache and extra_kv_cache together; the most is ", kMaxSlots);
+    }
+  }
+  std::int64_t rows = problem.q.shape[0];
+  for (const View& indices : {arrays.indices, arrays.extra_indices}) {
+    if (indices.rank != 0) rows = std::min(rows, indices.shape[0]);
+  }
+  return {step, arrays, static_cast<std::int32_t>(own_slots), rows};
+}
+
 }  // namespace
 
 Kernel attend_kernel(const AttentionLayer& spec, const Tuning& tuning) {
@@ -74,9 +93,8 @@ void run(Queue& queue, const Attend& problem) {
                                 {"v_cache", problem.v_cache},
                                 {"out", problem.out}});
   const RunOptions& options = problem.options;
-  const std::int64_t rows =
-      std::min(problem.q.shape[0], problem.indices.value_or(problem.q).shape[0]);
-  ListArguments lists{step, problem.indices.value_or(View()), rows};
+  ListArguments lists = list_arguments(queue.check(), step, problem);
+  ListArrays& arrays = lists.arrays;
   AttendArguments call{
       .step = step,
       .q = problem.q,
@@ -91,11 +109,17 @@ void run(Queue& queue, const Attend& problem) {
                  .lse = options.lse.value_or(MutableView()),
                  .sinks = {-std::numeric_limits<float>::infinity(), options.sinks.value_or(View())},
                  .v_scale = per_head(options.kv_scales.v),
-                 .rows = rows}};
-  queue.upload(std::array{&lists.indices, &call.k_scale.array, &call.alibi_slopes,
-                          &call.output.sinks.array, &call.output.v_scale.array});
+                 .rows = lists.rows},
+      .listed = {arrays.lists_per_token(), lists.first_extra_slot, arrays.extra_cache,
+                 Divisor(std::max<std::int64_t>(arrays.extra_cache.shape[1], 1))}};
+  queue.upload(std::array{&arrays.indices, &arrays.extra_indices, &arrays.extra_table,
+                          &call.k_scale.array, &call.alibi_slopes, &call.output.sinks.array,
+                          &call.output.v_scale.array});
   const Start start = step.tuning.hopper != 0 ? Start::kEarly : Start::kInOrder;
-  if (problem.indices) queue.launch(std::min(step.max_tokens, step.workers), lists, start);
+  if (step.spec.sparse()) {
+    const std::int64_t most_lists = std::int64_t{step.max_tokens} * arrays.lists_per_token();
+    queue.launch(std::min<std::int64_t>(most_lists, step.workers), lists, start);
+  }
   queue.launch(step.workers, call, start);
   queue.launch(finishing_blocks(step, problem.out), FinishArguments{step, call.output}, start);
 }

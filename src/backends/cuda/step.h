@@ -41,7 +41,9 @@ struct AttentionStep : DeviceStep {
   Schedule schedule;  ///< Sequence i is member i and cohort i.
   /// One for each worker. The parts after this do not outlast a call.
   Task* first_tasks;
-  std::int32_t* lists;  ///< [max_tokens, topk]: the slots of the keys that a token sees.
+  std::int64_t list_room;
+  /// [max_tokens, kv_heads, list_room]: the slots of the keys that a token sees.
+  std::int32_t* lists;
   std::int32_t* list_lengths;
   Normalizer* partial_normalizers;  ///< Row by row, and then by run.
   float* partial_values;

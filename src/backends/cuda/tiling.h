@@ -121,7 +121,7 @@ OCTAVO_PORTABLE inline void start_cohort(const AttentionLayer& spec, const Tunin
                                          const Step& step, const Schedule& schedule,
                                          std::int32_t index) {
   Cohort& cohort = schedule.cohorts[index];
-  cohort = cohort_of(index, step.visibility(step.sequences[index], spec.topk),
+  cohort = cohort_of(index, step.visibility(step.sequences[index], spec.listing),
                      segment_keys(spec, tuning));
   cohort.tile = tile_shape(spec, tuning, cohort.queries);
   schedule.members[index] = {.sequence = index};
@@ -129,7 +129,8 @@ OCTAVO_PORTABLE inline void start_cohort(const AttentionLayer& spec, const Tunin
 
 inline std::int64_t most_segments(const AttentionLayer& spec, const Limits& limits,
                                   const Tuning& tuning) {
-  return ceil_div(spec.sparse() ? spec.topk : limits.max_kv_len, segment_keys(spec, tuning));
+  return ceil_div(spec.sparse() ? spec.listing.most_keys(limits.max_kv_len) : limits.max_kv_len,
+                  segment_keys(spec, tuning));
 }
 
 /// The costs are estimates: a task takes some microseconds to start, and a row of floats weighs as

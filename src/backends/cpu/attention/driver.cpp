@@ -58,13 +58,16 @@ class Driver {
 
   void run() {
     // A sparse token's list becomes its sequence.
-    if (problem_.indices) {
-      visibility_.lengths.kv_len =
-          read_list(spec_.shard, *problem_.indices, work_.tokens[0].token, work_.list);
+    KeyList list;
+    if (spec_.sparse()) {
+      list = read_list(spec_.listing, problem_.lists, problem_.host, sequence_,
+                       work_.tokens[0].number, item_.first_head, work_.list);
+      visibility_.lengths.kv_len = list.length;
     }
     const KeyRange keys = sight(0, item_.rows).any & cohort_.grid.keys(cohort_.runs[item_.run]);
     prepare(!keys.empty());
-    if (problem_.indices && !keys.empty()) pages_.follow(work_.list, keys, work_.listed_rows);
+    if (spec_.sparse() && !keys.empty())
+      pages_.follow(list, problem_.lists, keys, item_.first_head, work_.listed_rows);
     KeyAddresses* tile = tiles_.data();
     KeyAddresses* next = tile + 1;
     pages_.locate(keys, cohort_.grid.origin, *tile);
@@ -258,7 +261,7 @@ class Driver {
   const Products& products_;
   const int k_dim_ = static_cast<int>(spec_.head_dim);
   const int v_dim_ = static_cast<int>(spec_.v_dim());
-  Visibility visibility_ = problem_.host.visibility(sequence_, spec_.topk);
+  Visibility visibility_ = problem_.host.visibility(sequence_);
   const Workspace work_;
   const TaskRows rows_;
   Results results_;

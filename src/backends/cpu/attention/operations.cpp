@@ -56,14 +56,19 @@ void clear_padding(const Problem& problem, const Workers& workers) {
 void run(const Context& context, const Attend& operation) {
   const Problem problem(operation);
   const HostStep& step = problem.host;
-  if (operation.indices) {
-    check_lists(context.check, step, step.bound.table, *operation.indices);
+  if (problem.spec.sparse()) {
+    check_lists(context.check, problem.spec.listing, problem.lists, step, step.bound.table);
   } else {
     step.check_read_pages(context);
   }
   const Workers workers = step.workers(context);
   workers.for_each(step.header->totals.tasks, [&](std::int64_t task, int worker) {
-    attend(problem, item_at(problem.spec, step, step.schedule, task), step.workspace(worker));
+    WorkItem item = item_at(problem.spec, step, step.schedule, task);
+    const std::int32_t end_head = item.first_head + item.heads;
+    // KV heads with lists of their own share no key.
+    if (problem.lists.lists_per_token() > 1) item.heads = 1;
+    for (; item.first_head < end_head; item.first_head += item.heads)
+      attend(problem, item, step.workspace(worker));
   });
   merge_partials(problem, workers);
   clear_padding(problem, workers);

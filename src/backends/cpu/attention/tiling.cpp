@@ -68,7 +68,9 @@ TileShape tile_shape(const AttentionLayer& spec, std::int32_t queries) {
 
 std::int64_t most_segments(const AttentionLayer& spec, const Limits& limits) {
   return std::max<std::int64_t>(
-      ceil_div(spec.sparse() ? spec.topk : limits.max_kv_len, kSegmentKeys), 1);
+      ceil_div(spec.sparse() ? spec.listing.most_keys(limits.max_kv_len) : limits.max_kv_len,
+               kSegmentKeys),
+      1);
 }
 
 // docs/cpu.md says how these costs were measured.

@@ -21,7 +21,7 @@ Workspace::Workspace(const AttentionLayer& spec, const Limits& limits, std::byte
       staged_values(carver.take<float>(kTileKeys * value_stride)),
       seen_values(carver.take<float>(kTileKeys * sum_stride)),
       tokens(carver.take<Query>(max_rows)),
-      list(carver.take<std::int32_t>(spec.topk)),
-      listed_rows(carver.take<const std::byte*>(spec.topk)) {}
+      list(carver.take<std::int32_t>(spec.listing.most_keys(limits.max_kv_len))),
+      listed_rows(carver.take<ListedRow>(spec.listing.most_keys(limits.max_kv_len))) {}
 
 }  // namespace octavo::cpu

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cpu/attention/row_state.h"
+#include "backends/cpu/pages.h"
 #include "backends/cpu/panel.h"
 #include "base/scratch.h"
 #include "schedule/schedule.h"
@@ -51,7 +52,7 @@ struct Workspace {
   float* seen_values;  ///< A tile with zeros for the keys that one query does not see.
   Query* tokens;
   std::int32_t* list;  ///< The keys of one token of a sparse step.
-  const std::byte** listed_rows;
+  ListedRow* listed_rows;
 };
 
 }  // namespace octavo::cpu

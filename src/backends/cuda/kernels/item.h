@@ -81,8 +81,10 @@ struct CurrentItem : Task {
     if (!step.spec.sparse()) return;
     // The token's list becomes its sequence.
     const std::int32_t token = sequence.first_token + first_query;
-    entries = step.lists + (token * step.spec.topk);
-    list_length = step.list_lengths[token];
+    const std::int64_t lists = call.listed.lists_per_token;
+    const std::int64_t list = (token * lists) + (lists > 1 ? kv_head : 0);
+    entries = step.lists + (list * step.list_room);
+    list_length = step.list_lengths[list];
     find_keys(step);
   }
 };

@@ -61,9 +61,8 @@ class TileLoader {
     const int team = lane_index() / kRowLanes;
     const int own = own_chunk();
     // No address is negative, so one shuffle tells both where a key lies and whether to read it.
-    const std::intptr_t place = entry < 0 ? -kLineBytes * kLanes
-                                          : reinterpret_cast<std::intptr_t>(cache.data) +
-                                                offset_in(cache, own_key(first), entry);
+    const std::intptr_t place =
+        entry < 0 ? -kLineBytes * kLanes : address_of(cache, own_key(first), entry);
     const int left =
         (static_cast<int>(cache.shape[3]) / (kFp8 ? kChunkBytes : kChunkChannels)) - own;
     const int first_row = own_row();
@@ -150,8 +149,19 @@ class TileLoader {
     return Rows(start, first_row, own).at(row, kLatent / kChunkChannels);
   }
 
-  [[nodiscard]] OCTAVO_DEVICE bool is_listed() const {
-    return kHead.latent() && call_.step.spec.topk > 0;
+  [[nodiscard]] OCTAVO_DEVICE bool is_listed() const { return call_.step.list_room > 0; }
+
+  [[nodiscard]] OCTAVO_DEVICE std::intptr_t address_of(const View& cache, std::int32_t key,
+                                                       std::int32_t entry) const {
+    const ListedKeys& listed = call_.listed;
+    if (!kHead.latent() || entry < listed.first_extra_slot)
+      return reinterpret_cast<std::intptr_t>(cache.data) + offset_in(cache, key, entry);
+    const View& extra = listed.extra_cache;
+    const std::int32_t slot = entry - listed.first_extra_slot;
+    const std::int32_t page = slot / listed.extra_block_size;
+    const std::int32_t row = slot - (page * listed.extra_block_size.value);
+    return reinterpret_cast<std::intptr_t>(extra.data) +
+           (((page * extra.strides[0]) + (row * extra.strides[1])) * (kFp8 ? 1 : 2));
   }
 
   // In bytes from the start of the cache.
