@@ -13,6 +13,7 @@ from transformers import (
 )
 
 import octavo
+from octavo.runner._families import MODEL_TYPES
 
 # Where fla is installed, transformers would call its GPU kernels for the reference on the CPU.
 sys.modules.setdefault("fla", None)
@@ -22,6 +23,9 @@ needs_gpu = pytest.mark.skipif(
 )
 
 VOCAB = 97
+# Where a family has two types, the model with images runs the text model inside it.
+OUTER_TYPES = [name for name in MODEL_TYPES if not name.endswith("_text")]
+TEXT_TYPES = [name for name in MODEL_TYPES if f"{name}_text" not in MODEL_TYPES]
 # One model type for each way in which the runner mixes tokens.
 KINDS = (
     *("bamba", "deepseek_v3", "gemma4_text", "glm_moe_dsa", "gpt2", "gpt_oss", "lfm2", "llama"),
@@ -64,6 +68,7 @@ _GEMMA4 = {
     "num_hidden_layers": 5,
     "layer_types": ["sliding_attention", *_MIXED["layer_types"] * 2],
     "sliding_window": 9,
+    "tie_word_embeddings": False,
     "num_kv_shared_layers": 2,
     "global_head_dim": 32,
     "num_global_key_value_heads": 1,

@@ -6,6 +6,8 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,10 +26,16 @@ def folder(tmp_path_factory):
     return path
 
 
-def start(*arguments, **options):
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    return os.fdopen(writer, "w")
+
+
+def start(*arguments, python=("-m", "octavo"), **options):
     """As a shell does: in a group of its own, which heeds Ctrl-C, and with buffered output."""
     return subprocess.Popen(
-        [sys.executable, "-m", "octavo", *map(str, arguments)],
+        [sys.executable, *python, *map(str, arguments)],
         stderr=subprocess.PIPE,
         env=os.environ | {"PYTHONUNBUFFERED": ""},
         process_group=0,
@@ -42,23 +50,36 @@ def start(*arguments, **options):
         "info",
         "audit layout --kv-blocks 4 --kv-block-size 16 --pad-block 4",
         pytest.param("audit kernel octavo:append_kv", marks=pytest.mark.slow),
-        pytest.param("generate x -m {}", marks=pytest.mark.slow),
-        pytest.param("bench 'decode b1 2048' --rounds 1 --pool-mib 32", marks=pytest.mark.slow),
     ],
 )
-def test_a_closed_pipe_ends_a_command_quietly(folder, line):
-    arguments = [word.format(folder) for word in shlex.split(line)]
-    reader, writer = os.pipe()
-    os.close(reader)
-    with os.fdopen(writer, "wb") as pipe, start(*arguments, stdout=pipe) as command:
+def test_a_closed_pipe_ends_a_command_quietly(line):
+    with closed_pipe() as pipe, start(*line.split(), stdout=pipe) as command:
         assert (command.stderr.read(), command.wait()) == (b"", 141)
 
 
+@pytest.mark.parametrize(
+    "line", ["generate x -m {}", "bench 'decode b1 2048' --rounds 1 --pool-mib 32"]
+)
+def test_a_closed_pipe_ends_a_command_that_imports_torch_quietly(cli, folder, line):
+    """These run in this process, since another would take seconds to start."""
+    pipe = closed_pipe()
+    with redirect_stdout(pipe), redirect_stderr(sys.stderr):  # typer wraps both streams.
+        assert cli(*(word.format(folder) for word in shlex.split(line))) == (141, "", "")
+        sys.stdout.flush()  # As Python does when it exits.
+    with suppress(BrokenPipeError):
+        pipe.close()
+
+
 @pytest.mark.slow
-def test_ctrl_c_ends_generate_quietly(folder):
-    with start(
-        "generate", *"abcdefgh", "-m", folder, "-n", 2000, stdout=subprocess.PIPE
-    ) as command:
+def test_ctrl_c_ends_generate_quietly_and_python_may_exit_in_the_midst_of_a_stream(folder):
+    program = (
+        "from models import tiny_model; from octavo.runner import Runner; import runpy; "
+        "updates = Runner(tiny_model('gpt2')).stream([[1, 2, 3]], 40); next(updates); "
+        "runpy.run_module('octavo', run_name='__main__')"
+    )
+    arguments = ["generate", *"abcdefgh", "-m", folder, "-n", 1000]
+    options = {"cwd": Path(__file__).parent, "stdout": subprocess.PIPE}
+    with start(*arguments, python=("-c", program), **options) as command:
         assert command.stdout.readline() == b"> a\n"
         os.killpg(command.pid, signal.SIGINT)
         assert (command.communicate()[1], command.returncode) == (b"", 130)

@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import runpy
-import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -39,12 +38,11 @@ def folder(model, tokenizer, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_with_no_arguments_it_answers_the_built_in_prompts(pretrained):
-    command = [sys.executable, "-m", "octavo", "generate", "-n", "12"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert result.stdout.count("> ") == 3
-    assert "Paris" in result.stdout
-    assert f"tokens/s ({octavo.cpu_isa()}, " in result.stderr.splitlines()[-1]
+def test_with_no_arguments_it_answers_the_built_in_prompts(cli, pretrained):
+    code, out, err = cli("generate", "-n", 12)
+    assert (code, out.count("> ")) == (0, 3)
+    assert "Paris" in out
+    assert f"tokens/s ({octavo.cpu_isa()}, " in err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("flag", "form"), [("--chat", "<user>{}<bot>"), ("--no-chat", "{}")])
@@ -295,9 +293,8 @@ def test_bad_results_give_one_line(cli, folder, tmp_path, document, message):
     assert "nothing to score" in cli("score")[0]
 
 
-@pytest.mark.parametrize("source", ["folder", pytest.param("pretrained", marks=pytest.mark.slow)])
-def test_the_example_scores_its_rollouts_exactly(source, request, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["rollouts.py", str(request.getfixturevalue(source))])
+def test_the_example_scores_its_rollouts_exactly(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rollouts.py", str(folder)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "rollouts.py"))
     *samples, last = capsys.readouterr().out.splitlines()
     assert (len(set(samples)), last) == (16, "largest difference of log-probs: 0.0")

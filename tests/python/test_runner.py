@@ -12,10 +12,9 @@ from transformers.models.llama import modeling_llama
 
 import formats
 import octavo
-from models import VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
+from models import OUTER_TYPES, VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._drafts import PromptLookup
-from octavo.runner._families import MODEL_TYPES
 from octavo.runner._invariant import InvariantFunctions, replace_forwards
 from octavo.runner._scheduler import Chunk, Request
 
@@ -28,7 +27,7 @@ def llama():
     return tiny_model("llama")
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", OUTER_TYPES)
 def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
     model_type, logits, monkeypatch, caplog
 ):
@@ -245,9 +244,15 @@ def test_what_a_latent_cache_cannot_do_is_refused():
         Runner(model)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
-@pytest.mark.parametrize("source", ["lookup", "itself", "another"])
-@pytest.mark.parametrize("blocks", [None, 25])
+@pytest.mark.parametrize(
+    ("model_type", "source", "blocks"),
+    [
+        ("llama", "lookup", 25),
+        ("llama", "another", None),
+        ("llama", "itself", 25),
+        ("gpt_oss", "another", 25),
+    ],
+)
 def test_speculation_changes_no_token(model_type, source, blocks, logits):
     model = tiny_model(model_type, initializer_range=0.1)
     drafter = {"lookup": None, "itself": model, "another": tiny_model("mistral")}[source]

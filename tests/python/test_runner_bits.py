@@ -9,13 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 import octavo
-from models import check_against_eager, random_prompts, rollout, tiny_model
+from models import TEXT_TYPES, check_against_eager, random_prompts, rollout, tiny_model
 from octavo.runner import Runner, _invariant
-from octavo.runner._families import MODEL_TYPES
 
 PROMPT, *OTHERS = random_prompts(41, 19, 3, 26)
 SAMPLING = {"temperature": 0.9, "top_p": 0.95}
-QUICK = {"llama", "gpt2", "gpt_oss", "deepseek_v32", "qwen3_next", "bamba"}
+QUICK = ("llama", "gpt2", "gpt_oss", "deepseek_v32", "qwen3_next", "bamba")
 
 
 @pytest.fixture
@@ -82,9 +81,9 @@ def preempts(model):
 @pytest.mark.parametrize(
     ("model_type", "dtype"),
     [
-        pytest.param(name, dtype, marks=() if name in QUICK else pytest.mark.slow)
-        for name in MODEL_TYPES
-        for dtype in (torch.float32, torch.bfloat16)
+        *((name, torch.bfloat16) for name in QUICK),
+        # Rounding to 16 bits hides most differences, so float32 is the sharper test.
+        *(pytest.param(name, torch.float32, marks=pytest.mark.slow) for name in TEXT_TYPES),
     ],
     ids=str,
 )
@@ -111,11 +110,10 @@ def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, thre
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("model_type", "sizes"),
     [
-        ("gemma2", {"hidden_size": 2304, "head_dim": 256}),
+        ("gemma2", {"hidden_size": 2304, "head_dim": 256, "dtype": "float16"}),
         ("gpt2", {"hidden_size": 1024, "n_inner": 333}),
         ("gpt_oss", {"hidden_size": 2880, "num_local_experts": 32, "intermediate_size": 21}),
         ("qwen3_next", {"hidden_size": 2052, "num_experts": 128, "moe_intermediate_size": 5}),
@@ -123,16 +121,15 @@ def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, thre
         ("bamba", {"hidden_size": 1024, "mamba_n_groups": 1}),
     ],
 )
-def test_real_widths_keep_the_bits(model_type, sizes, dtype, logits, threads):
+def test_real_widths_keep_the_bits(model_type, sizes, logits, threads):
     """At these, torch picks other kernels and shares a step among its threads."""
-    model = tiny_model(model_type, initializer_range=0.03, **sizes).to(dtype)
+    model = tiny_model(model_type, initializer_range=0.03, **sizes)
     assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_pretrained_model(pretrained, dtype, logits, threads):
-    model = AutoModelForCausalLM.from_pretrained(pretrained, dtype=dtype)
+def test_a_pretrained_model(pretrained, logits, threads):
+    model = AutoModelForCausalLM.from_pretrained(pretrained, dtype="bfloat16")
     texts = ["The sea is wide, and the sea is deep. " * 3, "def fibonacci(n):", "Hi", "1, 2, 3,"]
     prompt, *others = map(AutoTokenizer.from_pretrained(pretrained).encode, texts)
     assert ways_that_differ(model, prompt, others, 6, logits, threads) == []

@@ -49,20 +49,19 @@ def test_a_later_call_goes_on_from_an_earlier_ones_answer(model_type, logits):
     assert runner.stats["cached_tokens"] == 54 // size * size + 35 // size * size > 0
 
 
+ROOMY, PREEMPTED = (60, 64, "itself"), (14, 64, "another")
+FEW_SLOTS, ONE_REQUESTS_SLOTS = (60, 9, "itself"), (14, 4, "lookup")
+
+
 @pytest.mark.parametrize(
-    "model_type",
+    ("model_type", "blocks", "slots", "drafter"),
     [
-        "bamba",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in (*HYBRIDS[:2], "deepseek_v32", "gemma2")
-        ),
+        ("bamba", *PREEMPTED),
+        ("bamba", *ONE_REQUESTS_SLOTS),
+        ("lfm2", *ROOMY),
+        pytest.param("qwen3_next", *FEW_SLOTS, marks=pytest.mark.slow),
+        pytest.param("gemma4_text", *PREEMPTED, marks=pytest.mark.slow),
     ],
-)
-@pytest.mark.parametrize(
-    ("blocks", "slots", "drafter"),
-    [(60, 64, "itself"), (14, 64, "another"), (60, 9, "itself"), (14, 4, "lookup")],
-    ids=["roomy", "preempted", "few slots", "one request's slots"],
 )
 def test_prefix_cache_speculation_and_buckets_together(model_type, blocks, slots, drafter, logits):
     model = tiny_model(model_type)

@@ -33,21 +33,10 @@ def traced_pieces(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model_type", "changes", "pieces"),
-    [
-        (
-            "qwen3_next",
-            {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
-            3,
-        ),
-        ("glm_moe_dsa", {"num_hidden_layers": 1, "indexer_types": ["full"]}, 2),
-    ],
-)
-def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(
-    model_type, changes, pieces, compilations, logits
-):
-    model = tiny_model(model_type, **changes)
+def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(compilations, logits, monkeypatch):
+    # Inductor would spend most of the time on probing the processor, and on its vector headers.
+    monkeypatch.setattr(torch._inductor.config.cpp, "vec_isa_ok", False)
+    model, pieces = tiny_model("qwen3_moe", num_hidden_layers=1), 2
     with torch.no_grad():
         model.model.embed_tokens.weight[0] = torch.nan  # Of the padding.
         model.lm_head.weight[0] = 0

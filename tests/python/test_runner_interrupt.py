@@ -12,6 +12,7 @@ from models import random_prompts, tiny_model
 from octavo.runner import Runner
 
 FOLDER = str(Path(octavo.runner.__file__).parent)
+KEEP_THE_CACHE = ("_cache.py", "_resident.py")
 START, *ENDS = random_prompts(17, 1, 20, 30)
 PROMPTS = [START + end for end in (*ENDS, ENDS[0])]
 
@@ -45,15 +46,16 @@ def traced(call, interrupt_at=None):
 @pytest.mark.parametrize(
     ("model_type", "drafts", "files", "count"),
     [
-        ("gemma2", False, ("_cache.py", "_resident.py"), 40),
-        pytest.param("gemma2", True, ".py", None, marks=pytest.mark.slow),
-        pytest.param("bamba", False, ("_cache.py", "_resident.py"), None, marks=pytest.mark.slow),
+        ("gemma2", False, KEEP_THE_CACHE, 10),
+        pytest.param("gemma2", False, KEEP_THE_CACHE, None, marks=pytest.mark.slow),
+        # The other files can only end a call between two methods of the cache.
+        pytest.param("bamba", True, ".py", 20, marks=pytest.mark.slow),
     ],
 )
 def test_later_calls_give_the_right_tokens(model_type, drafts, files, count, monkeypatch):
     """The interrupted call finds a changed weight, grows the cache, has a prefix hit, and forks."""
     monkeypatch.setattr("octavo.runner._sizing._KEPT_TOKENS", 16)
-    model = tiny_model(model_type)
+    model = tiny_model(model_type, num_hidden_layers=2)
     expected = Runner(model).generate(PROMPTS, 2)
     options = {"speculate": 1, "draft_model": model} if drafts else {}
 

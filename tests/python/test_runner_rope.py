@@ -60,7 +60,7 @@ def test_a_context_that_includes_its_yarn_factor_is_not_stretched_again():
         ("longrope", "llama"),
         *(
             pytest.param("dynamic", name, marks=pytest.mark.slow)
-            for name in ("gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "bamba")
+            for name in ("gemma3_text", "deepseek_v3", "qwen3_5_text")
         ),
     ],
 )

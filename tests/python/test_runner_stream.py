@@ -1,9 +1,6 @@
 """Settings for each prompt, and the ways in which a stream ends."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,17 +84,6 @@ def test_a_cancelled_prompt_gets_no_update_and_makes_room(llama, speculate):
     updates.cancel(0)
     with pytest.raises(ValueError, match="index is 4, but the last prompt's is 3"):
         updates.cancel(4)
-
-
-@pytest.mark.slow
-def test_python_may_exit_in_the_midst_of_a_stream():
-    program = (
-        "from models import tiny_model; from octavo.runner import Runner; "
-        "updates = Runner(tiny_model('gpt2')).stream([[1, 2, 3]], 40); next(updates)"
-    )
-    folder = Path(__file__).parent
-    done = subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
 
 
 @pytest.mark.parametrize("steps", [0, 1])
