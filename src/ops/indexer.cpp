@@ -2,14 +2,10 @@
 
 #include "base/access.h"
 #include "ops/rules.h"
+#include "schedule/indexer.h"
 
 namespace octavo {
 namespace {
-
-// The indexer's keys are stored as append_mla stores plain rows.
-MlaSpec storage_of(const IndexerSpec& spec) {
-  return {spec.heads, spec.head_dim, spec.head_dim, spec.block_size, spec.dtype};
-}
 
 void run_step(const StepCall& call, const View& q, const View& weights, const View& k_cache,
               const MutableView& out) {

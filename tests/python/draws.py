@@ -261,7 +261,11 @@ class Indexer(Mla):
     Step, function = IndexerStep, "indexer_topk"
 
     def draw_spec(self):
-        sizes = {"heads": self.size(70), "dim": 2 * self.size(64), "topk": self.size(200)}
+        sizes = {
+            "heads": self.size(70),
+            "dim": pick(2, 8) * self.size(pick(64, 32)),
+            "topk": self.size(200),
+        }
         self.options |= sizes | {"coarse": self.rng.random() < 0.5}
 
     def spec_arguments(self, step):
@@ -341,6 +345,6 @@ class Conv1d(Recurrent):
         return Conv(self.size(1200), self.size(16), dtype=dtype, activation=self.maybe("silu"))
 
 
-PAGED = {"attention": Attention, "mla": Mla, "sparse": Sparse} | pick({"indexer": Indexer}, {})
+PAGED = {"attention": Attention, "mla": Mla, "sparse": Sparse, "indexer": Indexer}
 RECURRENT = {"delta": GatedDelta, "mamba": Mamba2, "conv": Conv1d}
 KINDS = PAGED | RECURRENT

@@ -305,19 +305,9 @@ REFUSALS = [
     ("520", lambda: one_call(Step(SEQS, dims=(64, 520)))),
     ("640", lambda: MlaStep(SEQS, dims=(640, 512)).plan()),
     ("520", lambda: MlaStep(SEQS, dims=(576, 520)).plan()),
-    ("indexer", lambda: plan_for(octavo.IndexerSpec(2, 64, 16, "bfloat16", topk=4))),
-    (
-        "indexer",
-        lambda: octavo.indexer_topk(
-            torch.zeros(1, 1, 64).half(),
-            torch.ones(1, 1),
-            torch.zeros(1, 1, 64).half(),
-            [1],
-            [1],
-            [[0]],
-            topk=1,
-        ),
-    ),
+    ("float32", lambda: plan_for(octavo.IndexerSpec(2, 64, 16, "float32", topk=4))),
+    ("264", lambda: plan_for(octavo.IndexerSpec(2, 264, 16, "bfloat16", topk=4))),
+    ("12", lambda: plan_for(octavo.IndexerSpec(2, 12, 16, "bfloat16", topk=4))),
     (
         "65 parts",
         lambda: octavo.merge_states([torch.zeros(1, 1, 8)] * 65, [torch.zeros(1, 1)] * 65),
@@ -452,7 +442,7 @@ def test_the_emulator_shows_each_barrier_and_wait_that_attention_loses(kernel):
 
 
 @only_on("emulated")
-@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "bamba", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v32", "bamba", "qwen3_5_text"])
 def test_a_model_runs_on_the_kernels(model_type, logits, monkeypatch):
     import test_gpu
 

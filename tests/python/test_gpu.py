@@ -21,7 +21,6 @@ pytestmark = needs_gpu
 
 GPU = "cuda"
 PROMPTS = random_prompts(1, 45, 16, 5)
-SPARSE = ("deepseek_v32", "glm_moe_dsa")
 
 
 def check_runner(model, logits, **options):
@@ -39,7 +38,7 @@ def check_runner(model, logits, **options):
 
 @pytest.mark.parametrize(
     "model_type",
-    [name for name in MODEL_TYPES if not name.endswith("_text") and name not in SPARSE],
+    [name for name in MODEL_TYPES if not name.endswith("_text")],
 )
 def test_every_step_of_a_model_is_a_replay(model_type, logits):
     model = tiny_model(model_type)
@@ -115,7 +114,6 @@ def test_a_model_accepts_its_own_drafts():
     [
         ("llama", torch.float32, None),
         ("llama", torch.bfloat16, "nvfp4"),
-        ("deepseek_v32", torch.bfloat16, None),
     ],
 )
 def test_what_cuda_lacks_is_refused_at_once(model_type, dtype, kv_dtype):
@@ -135,7 +133,15 @@ def on_gpu(arguments):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention", "mla_attention", "gated_delta_rule", "mamba2_scan", "causal_conv1d"]
+    "name",
+    [
+        "attention",
+        "mla_attention",
+        "indexer_topk",
+        "gated_delta_rule",
+        "mamba2_scan",
+        "causal_conv1d",
+    ],
 )
 def test_a_captured_op_equals_its_one_call_form(name):
     arguments, _, sizes = getattr(test_ops, name)()

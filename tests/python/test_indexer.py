@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import octavo
-from support import DTYPES, MlaStep, raw
+from support import DTYPE, DTYPES, MlaStep, pick, raw
+
+pytestmark = pytest.mark.any_device
 
 MIXED = [(1, 700), (0, 9), (4, 130), (50, 50), (1, 5000), (3, 1)]
 
@@ -63,29 +65,36 @@ class IndexerStep(MlaStep):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "dim"), [(1, 2), (3, 20), (32, 128), (64, 128), (50, 72)])
+@pytest.mark.parametrize(
+    ("heads", "dim"), [*pick([(1, 2), (3, 20)], [(1, 8), (3, 136)]), (32, 128), (64, 128), (50, 72)]
+)
 def test_the_best_keys_are_chosen(heads, dim, dtype):
     IndexerStep(MIXED, topk=40, heads=heads, dim=dim, dtype=dtype).run().check()
 
 
 @pytest.mark.parametrize("topk", [1, 7, 130, 4096])
 def test_a_tie_goes_to_the_lower_position(topk):
-    IndexerStep(MIXED, topk=topk, heads=2, dim=4, coarse=True, block_size=5).run().check()
+    IndexerStep(MIXED, topk=topk, heads=2, dim=pick(4, 8), coarse=True, block_size=5).run().check()
+
+
+def channels(*rows):
+    """Rows of up to 8 channels, filled up with zeros, as one page of keys or one token's heads."""
+    return torch.tensor([[[*row, *[0] * (8 - len(row))] for row in rows]], dtype=DTYPE)
 
 
 def test_both_zeros_are_equal_and_nan_is_highest():
-    k_cache = torch.tensor([[-1.0, 1, -1, math.nan, -1, -math.nan]])[..., None].repeat(1, 1, 2)
+    k_cache = channels([-1], [1], [-1], [math.nan], [-1], [-math.nan])
     for weight, expected in ((1.0, [0, 1, 3, 5]), (-1.0, [0, 2, 3, 5])):
-        arrays = torch.ones(1, 1, 2), torch.tensor([[weight]]), k_cache
+        arrays = channels([1]), torch.tensor([[weight]]), k_cache
         assert octavo.indexer_topk(*arrays, [1], [6], [[0]], topk=4).tolist() == [expected]
 
 
 def test_scores_one_last_place_apart_are_told_apart():
     places = torch.randperm(3000, generator=torch.Generator().manual_seed(0))
-    k_cache = torch.stack([1 + places * 2**-23, torch.zeros(3000)], 1)[None]
-    chosen = octavo.indexer_topk(
-        torch.ones(1, 1, 2), torch.ones(1, 1), k_cache, [1], [3000], [[0]], topk=9
-    )
+    k_cache = channels(*([1, place // 64, place % 64] for place in places.tolist()))
+    # Each head reads one channel, and the weights make the score 1 + place * 2**-23.
+    q, weights = channels([1], [0, 1], [0, 0, 1]), torch.tensor([[1, 2**-17, 2**-23]])
+    chosen = octavo.indexer_topk(q, weights, k_cache, [1], [3000], [[0]], topk=9)
     assert places[chosen[0]].min() == 3000 - 9
 
 
@@ -97,9 +106,11 @@ def test_canvases_and_trees(topk):
 
 
 def test_a_prefill_of_several_waves():
-    step = IndexerStep([(130, 20000), (1, 90), (2, 9)], topk=16, heads=2, dim=8)
-    assert step.plan().scratch_bytes < 130 * 20000 * 4
-    step.run().check()
+    queries, keys = pick((130, 20000), (21, 9000))
+    step = IndexerStep([(queries, keys), (1, 90), (2, 9)], topk=16, heads=2, dim=8)
+    plan = step.plan(max_threads=3)
+    assert plan.scratch_bytes < queries * keys * 4
+    step.run(step.bind(plan)).check()
 
 
 def test_the_choice_does_not_depend_on_the_batch():
@@ -131,14 +142,23 @@ def test_a_context_within_topk_gives_dense_attention():
     [
         ({"topk": 0}, ValueError, "topk is 0, but must be from 1 to 4096"),
         ({"weights": torch.ones(1, 3)}, ValueError, r"weights has shape \[1, 3\], .*heads=2"),
-        ({"weights": torch.ones(1, 2).half()}, TypeError, "weights is float16"),
-        ({"k_cache": torch.ones(1, 4, 6)}, ValueError, r"k_cache has shape \[1, 4, 6\]"),
+        ({"weights": torch.ones(1, 2).bfloat16()}, TypeError, "weights is bfloat16"),
+        (
+            {"k_cache": torch.ones(1, 4, 6, dtype=DTYPE)},
+            ValueError,
+            r"k_cache has shape \[1, 4, 6\]",
+        ),
         ({"block_table": [[1]]}, ValueError, r"indexer_topk: block_table\[0\]\[0\] is 1"),
         ({"out": torch.zeros(1, 3, dtype=torch.int32)}, ValueError, "out has shape .*topk=2"),
     ],
 )
+@pytest.mark.host_metadata
 def test_bad_arguments_are_named(change, error, message):
-    arrays = {"q": torch.ones(1, 2, 8), "weights": torch.ones(1, 2), "k_cache": torch.ones(1, 4, 8)}
+    arrays = {
+        "q": channels([], []),
+        "weights": torch.ones(1, 2),
+        "k_cache": channels([], [], [], []),
+    }
     batch = {"query_lens": [1], "kv_lens": [4], "block_table": [[0]], "topk": 2}
     with pytest.raises(error, match=message):
         octavo.indexer_topk(**arrays | batch | change)
@@ -146,7 +166,6 @@ def test_bad_arguments_are_named(change, error, message):
 
 @pytest.mark.parametrize("heads", [3, 16])
 def test_padded_heads_do_not_reach_the_score(heads):
-    k_cache = torch.ones(1, 4, 2)
-    k_cache[0, 2, 0] = -math.inf
-    arrays = torch.ones(1, heads, 2), torch.ones(1, heads), k_cache
+    k_cache = channels([1, 1], [1, 1], [-math.inf, 1], [1, 1])
+    arrays = channels(*[[1, 1]] * heads), torch.ones(1, heads), k_cache
     assert octavo.indexer_topk(*arrays, [1], [4], [[0]], topk=3).tolist() == [[0, 1, 3]]

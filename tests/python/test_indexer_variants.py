@@ -9,6 +9,8 @@ import octavo
 from support import DTYPE, DTYPES, raw
 from test_indexer import IndexerStep
 
+pytestmark = pytest.mark.any_device
+
 MIXED = [(1, 700), (0, 9), (5, 130), (21, 21), (1, 5003), (3, 1)]
 TREE = [-1, *(node // 2 for node in range(69))]
 
@@ -148,6 +150,7 @@ def test_a_table_need_not_have_a_page_for_the_unfinished_group():
         ({"compress_ratio": 2, "kv_lens": [10]}, r"kv_lens\[0\] is 10, but a row of block_table"),
     ],
 )
+@pytest.mark.host_metadata
 def test_bad_arguments_are_named(change, message):
     q, k_cache = torch.ones(1, 2, 8, dtype=DTYPE), torch.ones(1, 4, 8, dtype=DTYPE)
     batch = {"query_lens": [1], "kv_lens": [4], "block_table": [[0]], "topk": 2}

@@ -22,7 +22,7 @@ from support import DTYPE, DTYPES, WILD_PAGE, Memory, Step, cheaper, cpu_only, p
 pytestmark = pytest.mark.any_device
 
 SEGMENT = 512
-KINDS = ["attention", "mla", "sparse", *pick(["indexer"], [])]
+KINDS = ["attention", "mla", "sparse", "indexer"]
 #: Keys are drawn from so many rows. Row NAN, which follows them, is 0xff in every byte.
 ROWS = NAN = 509
 
@@ -391,7 +391,7 @@ def draw_layer(kind, rng, **fixed):
         windows = {"window": width}, {"window": (maybe(width, 0.7), rng.randrange(70))}
         options |= rng.choice([{}, {}, chunks, *windows])
     elif kind == "indexer":
-        dim, topk = rng.choice([8, 20, 72, 128]), rng.choice([7, 64, 300])
+        dim, topk = rng.choice([8, pick(20, 256), 72, 128]), rng.choice([7, 64, 300])
         options |= {"heads": (rng.choice([1, 3, 16, 33, 64]), 1), "dims": (dim, dim), "topk": topk}
     else:
         dims = [(576, 512), (40, 32), (72, 72), (96, 80), (208, 200), *pick([(10, 7)], [])]
@@ -498,11 +498,11 @@ HIDING = [
     {"dtype": torch.bfloat16, "out_dtype": None, "kv_format": "fp8_e4m3", "window": 101},
     {"kind": "mla", "dims": (576, 512), "kv_format": "fp8_ds_mla", "out_dtype": None},
     {"dtype": torch.bfloat16, "dims": (512, 512), "softcap": 20.0, "alibi_slopes": [0.1, 0.01]},
+    {"kind": "indexer", "dtype": torch.bfloat16, "topk": 30},
 ]
 HIDING_ON_THE_CPU = [
     {"dtype": torch.float32, "dims": (8, 200), "window": 101},
     {"dtype": torch.bfloat16, "kv_format": "nvfp4", "window": 101},
-    {"kind": "indexer", "dtype": torch.bfloat16, "topk": 30},
 ]
 
 

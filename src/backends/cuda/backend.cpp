@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cuda/arguments.h"
+#include "backends/cuda/indexer.h"
 #include "backends/cuda/operations.h"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/support.h"
@@ -18,6 +19,7 @@ namespace {
 // Calls `body` with the step in the form that its layer has.
 auto with_step(const BoundStep& step, const auto& body) {
   if (holds_alternative<AttentionLayer>(step.plan.layer)) return body(AttentionStep(step));
+  if (holds_alternative<IndexerSpec>(step.plan.layer)) return body(IndexerStep(step));
   return holds_alternative<Paging>(step.plan.layer) ? body(DeviceStep(step))
                                                     : body(RecurrentStep(step));
 }
@@ -40,6 +42,8 @@ class Cuda final : public Backend {
       const std::int64_t resident = queue.resident_blocks(attend_kernel(*layer, tuning));
       return std::min(ceil_div(resident * tuning.worker_percent, 100), kMaxThreads);
     }
+    if (const auto* layer = std::get_if<IndexerSpec>(&plan.layer))
+      return queue.resident_blocks(score_kernel(*layer));
     if (const auto* layer = std::get_if<ScanLayer>(&plan.layer))
       return queue.resident_blocks(
           scan_kernel(layer->key_dim, layer->delta ? ScanRule::kDelta : ScanRule::kMamba2));
@@ -80,6 +84,8 @@ class Cuda final : public Backend {
     queue.launch(batch.sequences, read);
     if (holds_alternative<AttentionLayer>(bound.plan.layer))
       queue.launch(1, ScheduleArguments{AttentionStep(bound)});
+    if (holds_alternative<IndexerSpec>(bound.plan.layer))
+      queue.launch(1, IndexerScheduleArguments{IndexerStep(bound)});
     if (!step.paged()) queue.launch(1, RecurrentScheduleArguments{RecurrentStep(bound)});
   }
 

@@ -11,6 +11,7 @@ void run(Queue& queue, const Append& append);
 void run(Queue& queue, const CopySlots& copy);
 void run(Queue& queue, const Attend& problem);
 void run(Queue& queue, const Merge& merge);
+void run(Queue& queue, const SelectKeys& problem);
 void run(Queue& queue, const Scan& scan);
 void run(Queue& queue, const Convolve& convolve);
 

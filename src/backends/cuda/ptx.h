@@ -91,7 +91,8 @@ OCTAVO_DEVICE void let_next_kernel_start() {
 OCTAVO_DEVICE std::int32_t atomic_add(std::int32_t* at, std::int32_t value) {
   return atomicAdd(at, value);
 }
-OCTAVO_DEVICE std::int32_t atomic_max(std::int32_t* at, std::int32_t value) {
+template <class T>
+OCTAVO_DEVICE T atomic_max(T* at, T value) {
   return atomicMax(at, value);
 }
 OCTAVO_DEVICE std::int32_t atomic_cas(std::int32_t* at, std::int32_t expected, std::int32_t value) {

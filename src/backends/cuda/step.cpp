@@ -14,7 +14,7 @@ DeviceStep::DeviceStep(const BoundStep& step)
       seal(step.plan.hash() ^ hash(&tuning)),
       workers(static_cast<std::int32_t>(step.plan.limits.max_threads.value_or(1))),
       owners(carver.take<std::int32_t>(max_tokens)),
-      columns(holds_alternative<AttentionLayer>(step.plan.layer)
+      columns(paged() && !holds_alternative<Paging>(step.plan.layer)
                   ? ceil_div(paging.shard.local(max_kv_len), paging.block_size)
                   : 0),
       pages(carver.take<std::int32_t>(step.plan.limits.max_seqs * columns)),

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "backends/cuda/indexer.h"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/tiling.h"
 #include "base/access.h"
@@ -58,6 +59,9 @@ void validate_layer(const Check& check, const StepPlan& plan) {
     const HeadSize most = spec->latent ? head_size(*spec) : HeadSize{kLargestHead, kLargestHead};
     validate_at_most(check, "head_dim", spec->head_dim, most.key);
     validate_at_most(check, spec->latent ? "v_dim" : "v_head_dim", spec->v_dim(), most.value);
+  } else if (const auto* indexer = std::get_if<IndexerSpec>(&plan.layer)) {
+    validate_storage(check, storage_of(*indexer), plan.limits.num_blocks);
+    validate_at_most(check, "head_dim", indexer->head_dim, kLargestIndexerHead);
   } else if (const auto* scan = std::get_if<ScanLayer>(&plan.layer)) {
     validate_at_most(check, scan->delta ? "k_dim" : "state_dim", scan->key_dim, kMaxStateKeys);
   } else if (const auto* convolution = std::get_if<Conv1dSpec>(&plan.layer)) {

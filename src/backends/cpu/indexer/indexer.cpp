@@ -180,14 +180,6 @@ std::int32_t hide_branches(const Query& query) {
   return hidden;
 }
 
-// The last group that the query sees, if it does not see that group's end; or else -1.
-std::int32_t unfinished_group(const Query& query, std::int32_t ratio) {
-  Visibility by_position = query.visibility;
-  by_position.shard = {};
-  const KeyRange positions = by_position.reach(query.number);
-  return positions.empty() || positions.end % ratio == 0 ? -1 : positions.end / ratio;
-}
-
 std::span<std::int32_t> list_of(const MutableView& out, std::int64_t token, std::int64_t list) {
   return {reinterpret_cast<std::int32_t*>(address(out, token, list)),
           static_cast<std::size_t>(out.shape[out.rank - 1])};
@@ -205,8 +197,7 @@ void select(const IndexerSpec& spec, const Query& query, std::int64_t list,
         entries.first(kept - local));
   std::iota(entries.begin() + (kept - local), entries.begin() + kept, end - local);
   std::ranges::fill(entries.subspan(kept), -1);
-  if (variant.tail)
-    entries[kept] = unfinished_group(query, static_cast<std::int32_t>(variant.compress_ratio));
+  if (variant.tail) entries[kept] = tail_of(variant, query.visibility, query.number);
 }
 
 }  // namespace

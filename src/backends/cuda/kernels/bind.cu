@@ -1,6 +1,7 @@
 // bind, on the device. What the host would refuse of a batch, these kernels report and leave out.
 
 #include "backends/cuda/arguments.h"
+#include "backends/cuda/indexer.h"
 #include "backends/cuda/kernels/claims.h"
 #include "backends/cuda/kernels/team.h"
 #include "backends/cuda/task.h"
@@ -59,19 +60,24 @@ struct Read : TeamBody<ReadArguments, 256> {
   }
 };
 
+// Takes its slot from every token that shares one, so that append stores none of them.
+template <class Threads>
+OCTAVO_DEVICE void mark_shared_slots(const DeviceStep& step) {
+  const std::int32_t tokens = step.header->tokens;
+  const ClaimTable claims(Threads{}, step.claims, tokens);
+  Threads::for_each(tokens, [&](std::int64_t token) {
+    if (step.slots[token] >= 0) claims.claim(step.slots[token], 0);
+  });
+  Threads::for_each(tokens, [&](std::int64_t token) {
+    std::int64_t& slot = step.slots[token];
+    if (slot >= 0 && claims[slot].count > 1) slot = kSharedSlot;
+  });
+}
+
 struct Cut : TeamBody<ScheduleArguments, 256> {
   OCTAVO_DEVICE static void run(const Arguments& call) {
     const AttentionStep& step = call.step;
-    const std::int32_t tokens = step.header->tokens;
-    const ClaimTable claims(Threads{}, step.claims, tokens);
-    Threads::for_each(tokens, [&](std::int64_t token) {
-      if (step.slots[token] >= 0) claims.claim(step.slots[token], 0);
-    });
-    Threads::for_each(tokens, [&](std::int64_t token) {
-      std::int64_t& slot = step.slots[token];
-      if (slot >= 0 && claims[slot].count > 1) slot = kSharedSlot;
-    });
-
+    mark_shared_slots<Threads>(step);
     Threads::for_each(step.header->sequences, [&](std::int64_t i) {
       start_cohort(step.spec, step.tuning, step, step.schedule, static_cast<std::int32_t>(i));
     });
@@ -93,6 +99,51 @@ struct Cut : TeamBody<ScheduleArguments, 256> {
   }
 };
 
+struct BundleQueries : TeamBody<IndexerScheduleArguments, 256> {
+  OCTAVO_DEVICE static void run(const Arguments& call) {
+    const IndexerStep& step = call.step;
+    const std::int32_t tokens = step.header->tokens;
+    mark_shared_slots<Threads>(step);
+    Threads::for_each(tokens, [&](std::int64_t token) {
+      step.queries[token] = query_of(step, static_cast<std::int32_t>(token));
+    });
+    const std::int64_t tasks = Threads::scan(
+        tokens, [&](std::int64_t token) { return tasks_of(step, token); },
+        [&](std::int64_t token, std::int64_t before) { step.queries[token].first_task = before; });
+    if (ptx::thread_index() == 0) step.queries[tokens].first_task = tasks;
+  }
+
+  OCTAVO_DEVICE static IndexerStep::Query query_of(const IndexerStep& step, std::int32_t token) {
+    IndexerStep::Query query{.keys = {}, .bundle_end = token + 1};
+    if (step.owners[token] < 0) return query;
+    const Sequence& sequence = step.sequences[step.owners[token]];
+    const Visibility visibility = step.visibility(sequence);
+    const std::int32_t number = token - sequence.first_token;
+    query.keys = visibility.reach(number);
+    query.bundle_end =
+        std::min(std::min(sequence.first_token + round_up(number + 1, step.bundle_tokens),
+                          sequence.end_token()),
+                 round_up(token + 1, step.wave_tokens));
+    query.tail = tail_of(step.spec.variant, visibility, number);
+    // Only the ranks say which keys a tree hides.
+    query.ranked = step.candidates(query.keys).size() > step.spec.topk ||
+                   (!step.by_blocks && sequence.lengths.branches != 0);
+    return query;
+  }
+
+  // The tiles of the bundle that starts at `token`, if one does, and if any of its lists is ranked.
+  OCTAVO_DEVICE static std::int64_t tasks_of(const IndexerStep& step, std::int64_t token) {
+    const IndexerStep::Query* const queries = step.queries;
+    if (token > 0 && queries[token - 1].bundle_end > token) return 0;
+    const std::int32_t end = queries[token].bundle_end;
+    bool ranked = false;
+    for (std::int64_t member = token; member < end; ++member) ranked |= queries[member].ranked;
+    const KeyRange keys{queries[token].keys.begin, queries[end - 1].keys.end};
+    if (!ranked || keys.empty()) return 0;
+    return ceil_div(keys.end, step.tile_keys) - (keys.begin / step.tile_keys);
+  }
+};
+
 struct CopyOutSlots : TeamBody<CopySlotsArguments, 1024> {
   OCTAVO_DEVICE static void run(const Arguments& call) {
     Threads::for_each(call.out.shape[0], [&](std::int64_t token) {
@@ -107,6 +158,7 @@ struct CopyOutSlots : TeamBody<CopySlotsArguments, 1024> {
 Kernel kernel_for(const TallyArguments&) { return kernel_of<Tally>(); }
 Kernel kernel_for(const ReadArguments&) { return kernel_of<Read>(); }
 Kernel kernel_for(const ScheduleArguments&) { return kernel_of<Cut>(); }
+Kernel kernel_for(const IndexerScheduleArguments&) { return kernel_of<BundleQueries>(); }
 Kernel kernel_for(const CopySlotsArguments&) { return kernel_of<CopyOutSlots>(); }
 
 }  // namespace octavo::cuda

@@ -81,8 +81,9 @@ inline std::int32_t atomic_add(std::int32_t* at, std::int32_t value, Site site =
   return old;
 }
 
-inline std::int32_t atomic_max(std::int32_t* at, std::int32_t value, Site site = Site::here()) {
-  const auto old = load<std::int32_t>(at, site);
+template <class T>
+T atomic_max(T* at, T value, Site site = Site::here()) {
+  const auto old = load<T>(at, site);
   if (value > old) *at = value;
   return old;
 }
