@@ -4,10 +4,28 @@ import torch
 from torch.nn.functional import conv1d, pad
 
 import octavo
-from octavo._bench.contenders import Call, bind, check_close, seeded
+from octavo._bench.contenders import Call, WrongResultError, bind, check_close, seeded
 from octavo._bench.pool import Pool
 
 _SEQS, _HEADS, _DIM, _BLOCK_SIZE, _WIDTH = 8, 8, 128, 16, 4
+
+
+def _checked_indexer(q: torch.Tensor, keys: torch.Tensor) -> Call:
+    """For one token of `q`, the best keys for all heads together, and each head's best pages."""
+    cache, topk = keys.view(-1, _BLOCK_SIZE, _DIM), 2
+    arguments = q, None, cache, [1], [len(keys)], [range(len(cache))]
+
+    def call() -> list[torch.Tensor]:
+        sizes = (None, _BLOCK_SIZE)
+        return [octavo.indexer_topk(*arguments, topk=topk, index_block_size=x)[0] for x in sizes]
+
+    dots = q[0].double() @ keys.double().T
+    each_kind = dots.relu().sum(0), dots.unflatten(1, (-1, _BLOCK_SIZE)).amax(2)
+    for chosen, scores in zip(call(), each_kind, strict=True):
+        best = scores.topk(topk).indices.sort().values
+        if not chosen.long().equal(best):
+            raise WrongResultError(f"indexer_topk chose {chosen.tolist()}, not {best.tolist()}")
+    return call
 
 
 def checked(pool: Pool) -> Call:
@@ -23,8 +41,10 @@ def checked(pool: Pool) -> Call:
     plan = octavo.Plan(spec, num_blocks=_SEQS, device=device, **limits)
     x, weight = k.flatten(1), v.flatten(1)[:_WIDTH].T.contiguous()
     state = x.new_zeros(1, _WIDTH - 1, x.shape[1])
+    index = _checked_indexer(v[:1], k.flatten(0, 1))
 
     def call() -> tuple[torch.Tensor, torch.Tensor]:
+        index()
         # Row 0 of each page gets k and v by the binding, and row 1 gets v and k by their slots.
         bind(plan, octavo.Batch(ones, ones, pages[:, None]), device).append(k, v, k_cache, v_cache)
         octavo.append_kv(v, k, k_cache, v_cache, pages * _BLOCK_SIZE + 1)

@@ -24,6 +24,8 @@ def _attention() -> Iterator[Case]:
         yield Case(f"chunk {queries} over 27000", even(1, queries, 27000), 1)
     mixed = Shape((1,) * 24 + (5,) * 4 + (512,), (4096,) * 24 + (16384,) * 4 + (8192,))
     yield Case("mixed: 24 decode, 4 verify, a chunk of 512", mixed, 1)
+    gemma = replace(even(8, 1, 27000), q_heads=16, kv_heads=2, head_dim=512)
+    yield Case("decode b8 27000, head size 512", gemma, 1)
     yield Case("FP8 decode b8 27000", replace(even(8, 1, 27000), fp8=True), 1, 0.85)
     yield Case("FP8 prefill 2048", replace(even(1, 2048, 2048), fp8=True))
 
@@ -42,6 +44,7 @@ def _latent() -> Iterator[Case]:
 def _recurrent() -> Iterator[Case]:
     yield Case("gated delta decode b64", RecurrentShape(False, 64, 1), of_roofline=0.6)
     yield Case("gated delta prefill 8192", RecurrentShape(False, 1, 8192), 1)
+    yield Case("KDA decode b64", RecurrentShape(False, 64, 1, kda=True), of_roofline=0.6)
     yield Case("Mamba2 decode b64", RecurrentShape(True, 64, 1), of_roofline=0.6)
 
 

@@ -172,7 +172,7 @@ def fla(module: Any, shape: RecurrentShape, pool: Pool) -> Iterator[Offer]:
         state = itertools.cycle(states)
         return lambda: rule(initial_state=next(state))
 
-    if not shape.mamba2:
+    if not (shape.mamba2 or shape.kda):
         name = f"{'fused_recurrent' if shape.queries == 1 else 'chunk'}_gated_delta_rule"
         yield name, partial(prepare, name, 1)
         yield f"{name}, repeated heads", partial(prepare, name, shape.state[0] // shape.groups)
