@@ -121,10 +121,10 @@ def _bind_pages(
     query_lens: Tensor,
     kv_lens: Tensor,
     block_table: Tensor,
-    ratio: int = 1,
     **masks: Any,
 ) -> Any:
     seqs, width = _shape("block_table", block_table, 2)
+    ratio = spec.compress_ratio if isinstance(spec, octavo.IndexerSpec) else 1
     plan = octavo.Plan(
         spec,
         num_blocks=len(cache),
@@ -373,9 +373,9 @@ def indexer_topk(
         index_block_size=index_block_size,
         local_blocks=local_blocks,
     )
-    batch = query_lens, kv_lens, block_table
-    binding = _bind_pages(spec, q, k_cache, scratch, *batch, compress_ratio, causal=causal)
-    binding.run(q, weights, k_cache, out=out)
+    _bind_pages(spec, q, k_cache, scratch, query_lens, kv_lens, block_table, causal=causal).run(
+        q, weights, k_cache, out=out
+    )
 
 
 @_op("state", "scratch", "out")

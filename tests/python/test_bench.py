@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import octavo
-from octavo._bench import attention, latent
+from octavo._bench import attention, indexer, latent, sparse
 from octavo._bench.cases import CASES, Case
 from octavo._bench.contenders import WrongResultError
 from octavo._bench.measure import measure
@@ -13,12 +13,14 @@ from octavo._bench.pool import Pool
 from octavo._bench.report import report
 from octavo._bench.shapes import (
     BindShape,
+    ExtraKeysShape,
     IndexerShape,
     LinearShape,
     MlaShape,
     PoolShape,
     RecurrentShape,
     Shape,
+    SparseShape,
 )
 
 
@@ -29,6 +31,8 @@ from octavo._bench.shapes import (
         (attention, attention.torch_attention, Shape((2, 2, 2), (40, 40, 40), shared=32)),
         (attention, attention.torch_attention, Shape((6,), (6,), tree=True)),
         (latent, latent.torch_mla, MlaShape(4, 64, topk=8)),
+        (sparse, sparse.torch_sparse, SparseShape(4, 2, 16, 64, 3, block=4, per_head=True)),
+        (sparse, sparse.torch_extra_keys, ExtraKeysShape(1024, 4, 8, heads=2)),
     ],
 )
 def test_a_wrong_result_is_not_timed(module, calls, shape, monkeypatch):
@@ -62,6 +66,22 @@ def test_every_kind_of_case_is_measured():
     assert all(result.torch_variant for result in kernels)
     for result in (pool, bind):
         assert (result.vs_torch, result.of_roofline, result.met) == (None, None, True)
+
+
+@pytest.mark.parametrize(
+    ("call", "shape", "multiply_adds"),
+    [
+        (sparse.octavo_sparse, SparseShape(4, 2, 16, 64, 8), 8 * 4 * 32),
+        (sparse.octavo_sparse, SparseShape(4, 2, 16, 64, 3, 4, per_head=True), 12 * 4 * 32),
+        (sparse.octavo_extra_keys, ExtraKeysShape(1024, 4, 8, heads=2), 136 * 2 * 1024),
+        (sparse.octavo_extra_keys, ExtraKeysShape(2048, 128, heads=2), 144 * 2 * 1024),
+        (indexer.octavo_indexer, IndexerShape(2, 256, 4, 8, False, 4, tail=True), 64 * 2 * 8),
+        (indexer.octavo_indexer, IndexerShape(2, 256, 4, 8, False, block=8), 256 * 2 * 8),
+    ],
+)
+def test_the_sparse_cases_pass_their_checks_and_count_their_flops(call, shape, multiply_adds):
+    call(shape, Pool(16 << 20))()
+    assert shape.flops == 2 * multiply_adds
 
 
 def test_shared_pages_are_the_same_in_every_row_and_count_once():

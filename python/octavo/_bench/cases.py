@@ -7,12 +7,14 @@ from itertools import product
 from octavo._bench.shapes import (
     AnyShape,
     BindShape,
+    ExtraKeysShape,
     IndexerShape,
     LinearShape,
     MlaShape,
     PoolShape,
     RecurrentShape,
     Shape,
+    SparseShape,
 )
 
 _CONTEXTS = (2048, 8192, 27000)
@@ -132,6 +134,29 @@ def _latent() -> Iterator[Case]:
     yield Case("indexer 32 heads, 2048 of 65536", IndexerShape(32, 65536, 2048), 1.5)
 
 
+def _sparse() -> Iterator[Case]:
+    context = 65536
+    for name, shape in (
+        ("Qwen4, 512 groups", SparseShape(16, 2, 256, context, 512, block=4)),
+        ("Qwen4, 2048 scattered", SparseShape(16, 2, 256, context, 2048)),
+        ("MiniMax-M3, 16 blocks", SparseShape(64, 4, 128, context, 16, block=128, per_head=True)),
+    ):
+        dense = Shape((1,), (2048,), shape.q_heads, shape.kv_heads, shape.head_dim)
+        other = Comparison("dense over 2048", dense, at_least=1 / 1.4)
+        yield Case(f"sparse GQA of {name}", shape, 2.5, comparisons=(other,))
+    yield Case("sparse V4, 512 of 16384 compressed", ExtraKeysShape(context, 4, 512), 2.5)
+    yield Case("sparse V4, all 512 compressed", ExtraKeysShape(context, 128), 2.5)
+
+    qwen4 = IndexerShape(16, context, 512, 256, weighted=False, compress_ratio=4, tail=True)
+    for name, indexer in (
+        ("Qwen4", qwen4),
+        ("Qwen4 MoE", replace(qwen4, heads=4)),
+        ("MiniMax-M3", IndexerShape(4, context, 16, weighted=False, block=128)),
+        ("V4", IndexerShape(64, context, 512, compress_ratio=4)),
+    ):
+        yield Case(f"indexer of {name}", indexer, 1.5)
+
+
 def _hybrid() -> Iterator[Case]:
     for name, mamba2 in (("gated delta", False), ("Mamba2", True)):
         for batch in (1, 8):
@@ -162,6 +187,7 @@ CASES = (
     *_long_steps(),
     *_other_layers(),
     *_latent(),
+    *_sparse(),
     *_hybrid(),
     *_linear(),
     Case("call at context 16", replace(even(1, 1, 16), from_dram=False), vs_torch=1),

@@ -1,4 +1,4 @@
-"""The contenders for MLA and for its indexer. Torch gets the keys without pages."""
+"""The contenders for MLA. Torch gets the keys without pages."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,33 +9,27 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import octavo
-from octavo._bench.contenders import Call, Offer, WrongResultError, bind, check_close, seeded
+from octavo._bench.contenders import (
+    BLOCK_SIZE,
+    DTYPES,
+    LISTS,
+    Call,
+    Offer,
+    bind_decode,
+    check_close,
+    seeded,
+)
 from octavo._bench.pool import Pool
-from octavo._bench.shapes import IndexerShape, MlaShape
+from octavo._bench.shapes import MlaShape
 
-_BLOCK_SIZE = 16
 SCALE = 192**-0.5
-# Lists of keys for sparse MLA. There are so many that, by the time a layer is read with the same
-# list again, those keys have left all caches.
-_LISTS = 61
-_DTYPES = {"": torch.bfloat16, ", fp32": torch.float32}
 
 
-def _bind_decode(spec: Any, shape: MlaShape | IndexerShape, pool: Pool) -> tuple[Any, torch.Tensor]:
-    """The binding, and the pages of the last sequence."""
-    batch, blocks = shape.batch, shape.batch * shape.context // _BLOCK_SIZE
-    table = torch.randperm(blocks, generator=seeded(2), dtype=torch.int32).view(batch, -1)
-    limits = {"max_tokens": batch, "max_seqs": batch, "max_kv_len": shape.context}
-    plan = octavo.Plan(spec, num_blocks=blocks, device=pool.device, **limits)
-    step = octavo.Batch([1] * batch, [shape.context] * batch, table)
-    return bind(plan, step, pool.device), table[-1]
+def _layers(shape: MlaShape, pool: Pool) -> list[torch.Tensor]:
+    return pool.arrays(shape.batch * shape.context // BLOCK_SIZE, BLOCK_SIZE, shape.head_dim)
 
 
-def _layers(shape: MlaShape | IndexerShape, pool: Pool) -> list[torch.Tensor]:
-    return pool.arrays(shape.batch * shape.context // _BLOCK_SIZE, _BLOCK_SIZE, shape.head_dim)
-
-
-def query(shape: MlaShape | IndexerShape) -> torch.Tensor:
+def query(shape: MlaShape) -> torch.Tensor:
     return torch.randn(shape.batch, shape.heads, shape.head_dim, generator=seeded(1)).bfloat16()
 
 
@@ -43,7 +37,7 @@ def lists(shape: MlaShape, pool: Pool) -> list[Any]:
     """Lists of keys in ascending order, as the indexer gives them. All sequences use the same."""
     if shape.topk is None:
         return [None]
-    shuffled = (torch.randperm(shape.context, generator=seeded(i)) for i in range(_LISTS))
+    shuffled = (torch.randperm(shape.context, generator=seeded(i)) for i in range(LISTS))
     chosen = (keys[: shape.topk].sort().values.int() for keys in shuffled)
     return [keys.repeat(shape.batch, 1).to(pool.device) for keys in chosen]
 
@@ -63,11 +57,11 @@ def check_mla(
 
 
 def octavo_mla(shape: MlaShape, pool: Pool) -> Call:
-    spec = octavo.MlaSpec(shape.heads, _BLOCK_SIZE, "bfloat16", topk=shape.topk)
-    binding, pages = _bind_decode(spec, shape, pool)
+    spec = octavo.MlaSpec(shape.heads, BLOCK_SIZE, "bfloat16", topk=shape.topk)
+    binding, pages = bind_decode(spec, shape.batch, shape.context, shape.context, pool.device)
     q, layers, choices = query(shape).to(pool.device), _layers(shape, pool), lists(shape, pool)
     out = binding.run(q, layers[0], scale=SCALE, indices=choices[0])
-    check_mla("octavo", shape, out, layers[0][pages], choices[0])
+    check_mla("octavo", shape, out, layers[0][pages[-1]], choices[0])
     layer, indices = itertools.cycle(layers), itertools.cycle(choices)
     return lambda: binding.run(q, next(layer), scale=SCALE, indices=next(indices), out=out)
 
@@ -86,7 +80,7 @@ def torch_mla(shape: MlaShape, pool: Pool) -> dict[str, Call]:
 
     calls: dict[str, Call] = {}
     layer, indices = itertools.cycle(layers), itertools.cycle(choices)
-    for width, (suffix, dtype) in itertools.product((shape.head_dim, shape.v_dim), _DTYPES.items()):
+    for width, (suffix, dtype) in itertools.product((shape.head_dim, shape.v_dim), DTYPES.items()):
         name, call = (
             f"folded, V of {width}{suffix}",
             partial(attend, query(shape)[None].to(dtype), width),
@@ -125,49 +119,3 @@ def torch_mla_on_gpu(shape: MlaShape, pool: Pool) -> Iterator[Offer]:
         name = f"folded, V of {width}"
         yield name, partial(prepare, name, partial(fused, width))
     yield "two products", partial(prepare, "two products", products)
-
-
-def _weights(shape: IndexerShape) -> torch.Tensor:
-    return torch.randn(1, shape.heads, generator=seeded(3))
-
-
-def _check_choice(
-    name: str, shape: IndexerShape, chosen: torch.Tensor, cache: torch.Tensor
-) -> None:
-    products = query(shape)[0].double() @ cache.flatten(0, 1).double().T
-    scores = _weights(shape)[0].double() @ products.relu()
-    if len(chosen.unique()) != shape.topk:
-        raise WrongResultError(f"{name} repeats a key on {shape}")
-    check_close(name, shape, scores[chosen].sort().values, scores.sort().values[-shape.topk :])
-
-
-def octavo_indexer(shape: IndexerShape, pool: Pool) -> Call:
-    spec = octavo.IndexerSpec(shape.heads, shape.head_dim, _BLOCK_SIZE, "bfloat16", topk=shape.topk)
-    binding, pages = _bind_decode(spec, shape, pool)
-    q, weights, layers = query(shape), _weights(shape), _layers(shape, pool)
-    out = binding.run(q, weights, layers[0])
-    _check_choice("octavo", shape, out[0], layers[0][pages])
-    layer = itertools.cycle(layers)
-    return lambda: binding.run(q, weights, next(layer), out=out)
-
-
-def torch_indexer(shape: IndexerShape, pool: Pool) -> dict[str, Call]:
-    """A matmul and an unsorted `topk`, on all keys at once or on slices that stay in cache."""
-    layers = _layers(shape, pool)
-
-    def chooser(dtype: torch.dtype, step: int) -> Callable[[torch.Tensor], torch.Tensor]:
-        q, weights = query(shape)[0].to(dtype), _weights(shape)[0].to(dtype)
-
-        def choose(cache: torch.Tensor) -> torch.Tensor:
-            parts = [(k.to(dtype) @ q.T).relu_() @ weights for k in cache.flatten(0, 1).split(step)]
-            return torch.cat(parts).topk(shape.topk, sorted=False).indices
-
-        return choose
-
-    calls: dict[str, Call] = {}
-    layer = itertools.cycle(layers)
-    for step, (suffix, dtype) in itertools.product((shape.context, 4096), _DTYPES.items()):
-        name, choose = f"{step} keys at a time{suffix}", chooser(dtype, step)
-        _check_choice(f"torch ({name})", shape, choose(layers[0]), layers[0])
-        calls[name] = partial(lambda choose: choose(next(layer)), choose)
-    return calls

@@ -11,7 +11,7 @@ from typing import Any
 
 import octavo
 from octavo import _core
-from octavo._bench import attention, block_pool, latent, linear, recurrent, shapes
+from octavo._bench import attention, block_pool, indexer, latent, linear, recurrent, shapes, sparse
 from octavo._bench.cases import Case
 from octavo._bench.contenders import Call
 from octavo._bench.pool import Pool
@@ -28,7 +28,9 @@ _CONTENDERS: dict[
 ] = {
     shapes.Shape: (attention.octavo_attention, attention.torch_attention),
     shapes.MlaShape: (latent.octavo_mla, latent.torch_mla),
-    shapes.IndexerShape: (latent.octavo_indexer, latent.torch_indexer),
+    shapes.IndexerShape: (indexer.octavo_indexer, indexer.torch_indexer),
+    shapes.SparseShape: (sparse.octavo_sparse, sparse.torch_sparse),
+    shapes.ExtraKeysShape: (sparse.octavo_extra_keys, sparse.torch_extra_keys),
     shapes.RecurrentShape: (recurrent.octavo_recurrent, recurrent.torch_recurrent),
     shapes.LinearShape: (linear.octavo_linear, linear.torch_linear),
     shapes.PoolShape: (block_pool.octavo_pool, lambda *_: {}),

@@ -100,24 +100,89 @@ class MlaShape:
 
 
 @dataclass(frozen=True)
+class SparseShape:
+    """One token of sparse GQA, in bfloat16 on shuffled pages."""
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    topk: int
+    block: int | None = None
+    per_head: bool = False
+
+    written_bytes = 0
+
+    @property
+    def span(self) -> int:
+        """The positions of one entry."""
+        return self.block or 1
+
+    @property
+    def bytes(self) -> int:
+        return self.topk * self.span * self.kv_heads * self.head_dim * 2 * 2
+
+    @property
+    def flops(self) -> int:
+        return self.topk * self.span * self.q_heads * self.head_dim * 4
+
+
+@dataclass(frozen=True)
+class ExtraKeysShape:
+    """One token of DeepSeek V4: its window, and `topk` or all of its compressed keys."""
+
+    context: int
+    compress_ratio: int
+    topk: int | None = None
+    heads: int = 64
+
+    window = 128
+    head_dim = 512
+    written_bytes = 0
+
+    @property
+    def compressed(self) -> int:
+        return self.context // self.compress_ratio
+
+    @property
+    def keys(self) -> int:
+        return self.window + (self.topk or self.compressed)
+
+    @property
+    def bytes(self) -> int:
+        return self.keys * self.head_dim * 2
+
+    @property
+    def flops(self) -> int:
+        return self.keys * self.heads * self.head_dim * 4
+
+
+@dataclass(frozen=True)
 class IndexerShape:
-    """The choice of one token's keys."""
+    """The choice of one token's keys. With `block`, each head also keeps its local block."""
 
     heads: int
     context: int
     topk: int
+    head_dim: int = 128
+    weighted: bool = True
+    compress_ratio: int = 1
+    tail: bool = False
+    block: int | None = None
 
-    batch = 1
-    head_dim = 128
     written_bytes = 0
 
     @property
+    def keys(self) -> int:
+        return self.context // self.compress_ratio
+
+    @property
     def bytes(self) -> int:
-        return self.context * self.head_dim * 2
+        return self.keys * self.head_dim * 2
 
     @property
     def flops(self) -> int:
-        return self.context * self.heads * self.head_dim * 2
+        return self.keys * self.heads * self.head_dim * 2
 
 
 @dataclass(frozen=True)
@@ -200,4 +265,14 @@ class BindShape:
     flops = 0
 
 
-AnyShape = Shape | MlaShape | IndexerShape | RecurrentShape | LinearShape | PoolShape | BindShape
+AnyShape = (
+    Shape
+    | MlaShape
+    | SparseShape
+    | ExtraKeysShape
+    | IndexerShape
+    | RecurrentShape
+    | LinearShape
+    | PoolShape
+    | BindShape
+)
