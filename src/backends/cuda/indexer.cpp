@@ -19,7 +19,7 @@ std::int32_t bundle_tokens_of(const IndexerSpec& spec) {
 // Two tokens for each worker fill the GPU in the top-k, where a block takes a whole list.
 std::int32_t wave_tokens_of(const DeviceStep& step, std::int64_t token_ranks) {
   constexpr std::int64_t kMostRanks = (std::int64_t{256} << 20) / sizeof(Rank);
-  const std::int64_t most = std::min<std::int64_t>(
+  const auto most = std::min<std::int64_t>(
       {step.max_tokens, 2 * step.workers, kMostRanks / std::max<std::int64_t>(token_ranks, 1)});
   return static_cast<std::int32_t>(std::max<std::int64_t>(most, 1));
 }

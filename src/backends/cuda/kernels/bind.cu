@@ -120,10 +120,10 @@ struct BundleQueries : TeamBody<IndexerScheduleArguments, 256> {
     const Visibility visibility = step.visibility(sequence);
     const std::int32_t number = token - sequence.first_token;
     query.keys = visibility.reach(number);
+    const std::int32_t queries =
+        std::min(round_up(number + 1, step.bundle_tokens), sequence.lengths.query_len);
     query.bundle_end =
-        std::min(std::min(sequence.first_token + round_up(number + 1, step.bundle_tokens),
-                          sequence.end_token()),
-                 round_up(token + 1, step.wave_tokens));
+        std::min(sequence.first_token + queries, round_up(token + 1, step.wave_tokens));
     query.tail = tail_of(step.spec.variant, visibility, number);
     // Only the ranks say which keys a tree hides.
     query.ranked = step.candidates(query.keys).size() > step.spec.topk ||
