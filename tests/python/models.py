@@ -28,8 +28,8 @@ OUTER_TYPES = [name for name in MODEL_TYPES if not name.endswith("_text")]
 TEXT_TYPES = [name for name in MODEL_TYPES if f"{name}_text" not in MODEL_TYPES]
 # One model type for each way in which the runner mixes tokens.
 KINDS = (
-    *("bamba", "deepseek_v3", "gemma4_text", "glm_moe_dsa", "gpt2", "gpt_oss", "lfm2", "llama"),
-    *("qwen3_5_moe", "qwen3_next"),
+    *("bamba", "deepseek_v4", "gemma4_text", "glm_moe_dsa", "gpt2", "gpt_oss", "kimi_linear"),
+    *("lfm2", "minimax_m3_vl_text", "qwen3_next", "qwen4_exp_text"),
 )
 _MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -77,10 +77,51 @@ _GEMMA4 = {
     "final_logit_softcapping": 30.0,
     "pad_token_id": 0,
 }
+# Of up to 20 groups, a token chooses 3. As in `_SPARSE`, many heads keep scores from tying.
+_QWEN4 = {
+    **_GATED_DELTA,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "hc_lowrank": 8,
+}
+_QWEN4_MOE = {
+    **_GATED_DELTA_MOE,
+    **_QWEN4,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "eos_token_id": 25,  # It stands in the prompts, and cuts an n-gram short.
+}
 _SIZES = {
     "bamba": {**_MAMBA2, "num_hidden_layers": 3, "attn_layer_indices": [1]},
     "deepseek_v3": _LATENT,
     "deepseek_v32": _SPARSE,
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 12},
+        "sliding_window": 9,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 24,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "hc_sinkhorn_iters": 2,
+        "index_n_heads": 24,
+        "index_head_dim": 16,
+        "index_topk": 3,
+    },
     "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3": _MIXED,
     "gemma4": {
@@ -104,8 +145,27 @@ _SIZES = {
         "layer_types": ["linear_attention", "full_attention"],
         "shared_intermediate_size": 32,
     },
+    "kimi_linear": {
+        **_LATENT,
+        **_LOCAL_EXPERTS,
+        "q_lora_rank": None,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_heads": 2,
+        "linear_head_dim": 16,
+    },
     "lfm2": {**_LFM2, "conv_bias": True, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {**_LFM2, **_EXPERTS, "num_dense_layers": 1},
+    "minimax_m3_vl": {
+        **_LOCAL_EXPERTS,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
+        "mlp_layer_types": ["dense", "sparse"],
+        "dense_intermediate_size": 96,
+        "shared_intermediate_size": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 6,
+        "index_topk_blocks": 3,
+    },
     "mistral": {"sliding_window": 9},
     "mixtral": _LOCAL_EXPERTS,
     "nemotron_h": {
@@ -125,8 +185,15 @@ _SIZES = {
     "qwen3_5_moe": _GATED_DELTA_MOE,
     "qwen3_moe": _EXPERTS,
     "qwen3_next": _GATED_DELTA_MOE,
+    "qwen4": _QWEN4,
+    "qwen4_exp": {**_QWEN4_MOE, "output_gate_type": "sigmoid"},
+    "qwen4_moe": _QWEN4_MOE,
     "smollm3": {"no_rope_layers": [1, 0]},
 }
+_CONSTANT_AT_FIRST = (
+    *(".dt_bias", ".D", ".conv1d.bias", ".conv.bias"),
+    *(".position_bias", ".sinks", ".ple.conv1d.weight"),
+)
 # Under the names of all the towers.
 _VISION = {
     "hidden_size": 8,
@@ -162,10 +229,13 @@ def tiny_model(model_type, **changes):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # As they come, states forget a token in a step or two.
             torch.nn.init.uniform_(weight, -5, -1)
-        elif name.endswith((".dt_bias", ".D", ".conv1d.bias", ".conv.bias")):
+        elif name.endswith(_CONSTANT_AT_FIRST):
             torch.nn.init.normal_(weight)
         elif model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
             torch.nn.init.constant_(weight, 2 / len(weight) ** 0.5)  # Its scores have no scale.
+    for name, table in model.named_buffers():
+        if name.endswith(".tid2eid"):  # Each token's experts.
+            table.copy_(torch.rand(len(table), 4).argsort()[:, : table.shape[1]])
     return model.eval()
 
 

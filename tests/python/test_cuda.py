@@ -442,7 +442,9 @@ def test_the_emulator_shows_each_barrier_and_wait_that_attention_loses(kernel):
 
 
 @only_on("emulated")
-@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v32", "bamba", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "model_type", ["gpt_oss", "deepseek_v32", "deepseek_v4", "bamba", "qwen4_exp_text"]
+)
 def test_a_model_runs_on_the_kernels(model_type, logits, monkeypatch):
     import test_gpu
 

@@ -238,6 +238,14 @@ def test_the_cpu_takes_a_checkpoint_in_its_own_dtype(saved, option, loaded, toke
     assert load(str(tmp_path), option)[0].dtype == getattr(torch, loaded)
 
 
+def test_a_checkpoint_with_images_and_no_causal_class_is_loaded(cli, tokenizer, tmp_path):
+    model = tiny_model("minimax_m3_vl", vocab_size=256)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    report = json.loads(cli("generate", "abc", "-m", tmp_path, "-n", 3, "--no-chat", "--json")[1])
+    assert [report["results"][0]["tokens"]] == Runner(model).generate([tokenizer.encode("abc")], 3)
+
+
 def test_score_gives_the_logprobs_of_generate(cli, answer_lines, folder, tmp_path):
     lines = [{"id": "x", "prompt": "Why?"}, {"prompt": "No", "max_tokens": 0}]
     out = answer_lines(lines, "-n", 5, "--temperature", 1, "--logprobs", "--json")[1]

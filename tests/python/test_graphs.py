@@ -22,7 +22,11 @@ def capturable(model_type, **changes):
 
 @pytest.mark.parametrize(
     "model_type",
-    [pytest.param(name, marks=() if name in ("gpt_oss", "bamba") else slow) for name in KINDS],
+    [
+        pytest.param(name, marks=() if name in ("gpt_oss", "bamba") else slow)
+        for name in KINDS
+        if name != "deepseek_v4"
+    ],
 )
 def test_every_step_is_a_replay(model_type, fake, logits):
     model = capturable(model_type)
@@ -78,6 +82,15 @@ def test_a_model_that_waits_for_the_gpu_runs_eagerly_and_says_so_once(fake, logi
     assert (runner.stats["replayed_steps"], fake.graphs) == (0, [])
     [message] = caplog.messages
     assert "Qwen3MoeForCausalLM runs without CUDA graphs, because it waits for the GPU" in message
+
+
+def test_deepseek_v4_runs_without_graphs_and_says_so(fake, logits, caplog):
+    model = tiny_model("deepseek_v4")
+    with torch.device("meta"):
+        outputs = Runner(model).generate(PROMPTS, 2)
+    check_against_eager(model, PROMPTS, outputs, logits)
+    assert fake.graphs == []
+    assert "without CUDA graphs, because it compresses another number of groups" in caplog.text
 
 
 def test_a_wait_is_found_by_the_debug_mode_whatever_its_message(fake):

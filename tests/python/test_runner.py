@@ -19,6 +19,7 @@ from octavo.runner._invariant import InvariantFunctions, replace_forwards
 from octavo.runner._scheduler import Chunk, Request
 
 PROMPTS = random_prompts(1, 70, 16, 33, 5)
+LONG_GROUPS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
 
 
@@ -54,6 +55,10 @@ def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
+        ("deepseek_v4", {"compress_rates": LONG_GROUPS}),
+        ("minimax_m3_vl_text", {"index_local_blocks": 0, "index_block_size": 20}),
+        ("qwen4_text", {"indexer_compress_ratio": 3}),
+        ("qwen4_exp_text", {"indexer_compress_ratio": 1, "ngram_size": 2, "ple_layer_ids": [3]}),
         ("gemma4_text", {"global_head_dim": 512, "num_kv_shared_layers": 0}),
         ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 5}),
@@ -79,7 +84,9 @@ def test_other_configurations(model_type, changes, logits):
     [
         ("llama", {}),
         ("bamba", {}),
-        ("qwen3_5_text", {}),
+        ("qwen4_text", {"indexer_budget": 96}),
+        ("kimi_linear", {"first_k_dense_replace": 2}),
+        ("deepseek_v4", {"index_topk": 24, "mlp_layer_types": ["hash_moe"] * 3}),
         # Rounding must not decide between experts, or between keys.
         ("deepseek_v32", {"first_k_dense_replace": 2, "index_topk": 96}),
     ],
@@ -402,6 +409,9 @@ def test_bad_requests_are_refused_up_front(llama, prompt, options, error, messag
         ("gpt2", {"add_cross_attention": True}, "gpt2 model uses cross-attention"),
         ("llama", {"is_causal": False}, "llama model uses bidirectional attention"),
         ("bamba", {"attn_layer_indices": None}, "bamba model uses recurrent layers alone"),
+        ("llama", {"layer_types": ["full_attention", "chunked_attention"]}, "uses chunked_att"),
+        ("minimax_m3_vl_text", {"index_n_heads": 4}, "4 indexer heads, but must have one for each"),
+        ("gemma4_text", {"num_kv_shared_layers": 5}, "no sliding_attention layer computes any"),
         ("llama", {"head_dim": 12}, "head_dim is 12"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "uses bidirectional attention"),
     ],

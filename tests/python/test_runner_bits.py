@@ -14,7 +14,7 @@ from octavo.runner import Runner, _invariant
 
 PROMPT, *OTHERS = random_prompts(41, 19, 3, 26)
 SAMPLING = {"temperature": 0.9, "top_p": 0.95}
-QUICK = ("llama", "gpt2", "gpt_oss", "deepseek_v32", "qwen3_next", "bamba")
+QUICK = ("llama", "gpt2", "gpt_oss", "deepseek_v4", "qwen4_exp_text", "bamba")
 
 
 @pytest.fixture
@@ -34,6 +34,8 @@ def odd_model(model_type, dtype):
     sizes |= {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 21}
     if model_type == "gpt2":
         sizes = {"hidden_size": 96, "n_inner": 85}
+    elif model_type.startswith("qwen4"):
+        sizes |= {"hc_lowrank": 5}
     model = tiny_model(model_type, **sizes)
     for name, module in model.named_modules():
         if name.endswith((".gate", ".router")):
@@ -118,6 +120,7 @@ def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, thre
         ("gpt_oss", {"hidden_size": 2880, "num_local_experts": 32, "intermediate_size": 21}),
         ("qwen3_next", {"hidden_size": 2052, "num_experts": 128, "moe_intermediate_size": 5}),
         ("deepseek_v3", {"hidden_size": 1028, "kv_lora_rank": 512, "n_routed_experts": 64}),
+        ("deepseek_v4", {"hidden_size": 1028, "head_dim": 512, "index_head_dim": 128}),
         ("bamba", {"hidden_size": 1024, "mamba_n_groups": 1}),
     ],
 )
@@ -161,6 +164,10 @@ KEPT_FROM_TORCH = {
     "tanh": torch.tanh,
     "rsqrt": lambda x: (x.float().pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(),
     "sum": lambda x: x / x.sum(-1, keepdim=True),
+    "power": lambda x: x.float().abs().pow(-0.5),
+    "sqrt": lambda x: x.abs().sqrt(),
+    "sum of 4 streams": lambda x: torch.stack([x, x * 0.3, x * x, -x], 1).sum(1),
+    "mean of 7 streams": lambda x: torch.stack([x * x + i * x for i in range(7)], 1).mean(1),
     "arithmetic": lambda x: (x * 1.702 + x / 30).clamp(-2, 2) * x + 1,
     "layer_norm": lambda x: functional.layer_norm(x, x.shape[1:]),
     "softmax": lambda x: x.softmax(-1),

@@ -5,6 +5,7 @@ import logging
 import pickle
 import re
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -59,7 +60,8 @@ FEW_SLOTS, ONE_REQUESTS_SLOTS = (60, 9, "itself"), (14, 4, "lookup")
         ("bamba", *PREEMPTED),
         ("bamba", *ONE_REQUESTS_SLOTS),
         ("lfm2", *ROOMY),
-        pytest.param("qwen3_next", *FEW_SLOTS, marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", *PREEMPTED, marks=pytest.mark.slow),
+        pytest.param("qwen4_exp_text", *FEW_SLOTS, marks=pytest.mark.slow),
         pytest.param("gemma4_text", *PREEMPTED, marks=pytest.mark.slow),
     ],
 )
@@ -99,13 +101,28 @@ def test_a_draft_model_has_its_own_prefix_cache(llama):
     assert [count for count in rows if count > 2] == [43, 43 - 32]
 
 
+def test_layers_that_share_keys_or_compress_them_take_less_of_the_cache():
+    def pools(model_type):
+        """For each window, the floats that a token takes."""
+        runner, sizes = Runner(tiny_model(model_type)), Counter()
+        runner.generate([START], 1)
+        [cache] = idle_caches(runner)
+        for layer, storage in zip(cache._layers, cache._storage, strict=True):
+            sizes[layer.window] += sum(tensor[0].numel() for tensor in storage) / 16
+        return sizes
+
+    assert pools("gemma4_text") == {9: 2 * (2 * 2 * 24), None: 2 * 32}  # 3 of its 5 layers.
+    # Only compressed keys outlast a window: 4 and 2 to a page, and 4 of the indexer's.
+    assert pools("deepseek_v4")[None] == (6 * 24 + 4 * 16) / 16
+
+
 def test_without_the_prefix_cache_nothing_is_kept(llama):
     runner = Runner(llama, prefix_cache=False, max_seqs=1)
     assert runner.generate(PROMPTS, 3) == Runner(llama).generate(PROMPTS, 3)
     assert (runner.stats["cached_tokens"], idle_caches(runner)) == (0, [])
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "bamba"])
+@pytest.mark.parametrize("model_type", ["gemma4_text", "deepseek_v4", "bamba"])
 def test_a_cache_that_grows_keeps_what_it_holds(model_type, logits, monkeypatch):
     monkeypatch.setattr("octavo.runner._sizing._KEPT_TOKENS", 16)
     model = tiny_model(model_type)

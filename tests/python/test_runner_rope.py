@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import octavo
-from models import random_prompts, rollout, tiny_model
+from models import eager_logits, random_prompts, rollout, tiny_model
 from octavo.runner import Runner
 
 [TEXT] = random_prompts(100)
@@ -83,7 +83,11 @@ def test_phi3_computes_a_sequence_again_when_it_outgrows_the_original_context(lo
     prompts = [TEXT[:29], TEXT[:32], TEXT[:32], TEXT[:40]]
     runner = Runner(model, speculate=3, draft_model=model, max_tokens=24)
     outputs, logprobs = rollout(runner, prompts, 7)
-    check_against_generate(model, prompts, outputs, logits)
+    for request, (prompt, new) in enumerate(zip(prompts, outputs, strict=True)):
+        # Without a cache, each length is rotated by its own frequencies.
+        expected = torch.cat([eager_logits(model, prompt + new[:i], [0]) for i in range(7)])
+        atol = 2e-5 * float(expected.abs().max())
+        torch.testing.assert_close(logits(request, prompt, new), expected, rtol=0, atol=atol)
     assert runner.score([prompts[0] + outputs[0]])[0][28:] == logprobs[0]
 
 

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from octavo._errors import first_line
 from octavo.runner import Runner
@@ -64,9 +71,11 @@ def _load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
             what = "it is not a folder, and could not be fetched from the Hugging Face hub"
         raise OSError(f"cannot load model {name!r}: {what} ({first_line(error)})") from error
     check_config(config)
+    has_own_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING  # MiniMax-M3 with images has none.
+    auto = AutoModelForCausalLM if has_own_class else AutoModelForImageTextToText
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto.from_pretrained(
             name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:

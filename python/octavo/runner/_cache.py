@@ -41,11 +41,14 @@ class KvCache:
         self.rope_limit = min(map(original_context, dynamic_ropes(model)), default=None)
         # The same, if a sequence that grows past it is computed again with the new frequencies.
         self.restart_length = self.rope_limit if family_of(model.config).restarts else None
-        if self.rope_limit is not None and settings.captures:
-            _log.warning("%s runs without CUDA graphs, because its RoPE is dynamic", self._name)
+        self._layers = list_layers(model, settings)
+        reason = "its RoPE is dynamic" if self.rope_limit is not None else None
+        if not all(layer.capturable for layer in self._layers):
+            reason = "it compresses another number of groups in each step"
+        if reason and settings.captures:
+            _log.warning("%s runs without CUDA graphs, because %s", self._name, reason)
             settings = replace(settings, graphs=False)
         self.settings = settings
-        self._layers = list_layers(model, settings)
         self._memory = free_memory(settings)  # What the sizes were chosen from.
         self._set_sizes(self._sizing(lengths, prompts).grown({}, self._memory))
         self._storage = [self._allocate(layer) for layer in self._layers]
@@ -153,8 +156,8 @@ class KvCache:
         for layer in dict.fromkeys(self._layers):
             count = self.state_slots if layer.recurrent else self.layouts[layer.window].live_blocks
             plan = layer.plan(settings, count, longest)
-            scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=settings.device)
-            plans[layer] = plan, scratch
+            size = plan.scratch_bytes if plan else 0
+            plans[layer] = plan, torch.empty(size, dtype=torch.uint8, device=settings.device)
         self._plans, self._longest = plans, longest
         self.graphs = Graphs(self._name, settings.device) if settings.captures else None
 
@@ -250,12 +253,11 @@ class KvCache:
             states = octavo.Batch(
                 query_lens, state_slots=slots, has_state=has_state, save_slots=saves
             )
-        batches = {
-            window: octavo.Batch(query_lens, kv_lens, table)
-            for window, table in zip(self.pools, tables, strict=True)
-        }
+        table_of = dict(zip(self.pools, tables, strict=True))
         bindings = {
-            layer: plan.bind(scratch, states if layer.recurrent else batches[layer.window])
+            layer: plan.bind(scratch, states)
+            if layer.recurrent
+            else layer.bind(plan, scratch, query_lens, kv_lens, table_of[layer.window])
             for layer, (plan, scratch) in self._plans.items()
         }
         result: list[BoundLayer] = []
@@ -263,5 +265,6 @@ class KvCache:
         for layer, own in zip(self._layers, self._storage, strict=True):
             storage = [*own, latest[layer.reads]] if layer.reads else own
             latest[layer] = BoundLayer(layer, bindings[layer], storage)
-            result.append(latest[layer])
+            if layer.called:
+                result.append(latest[layer])
         return result

@@ -103,7 +103,7 @@ class CompiledDecoder(torch.nn.Module):
                 input_ids=input_ids,
                 position_ids=position_ids,
                 use_cache=False,
-                octavo_layers=deque(partial(cut, layer) for layer in layers),
+                octavo_layers=deque(partial(cut, layer) for layer in layers if layer.called),
             )
             self._output_type = type(output)
             return output.last_hidden_state

@@ -25,8 +25,10 @@ class Family:
 
 
 _GATED_DELTA = {"linear_attention": specs.gated_delta}
+_KDA = {"linear_attention": specs.kda}
 _MAMBA2 = {"linear_attention": specs.mamba2}
 _NEMOTRON = {"linear_attention": specs.nemotron_mamba2, "mlp": specs.nothing, "moe": specs.nothing}
+_QWEN4 = {"linear_attention": specs.qwen4_gated_delta}
 _SHORT_CONV = {"conv": specs.short_convolution}
 
 # By the name of transformers' module. A model with images has a second type, ending in "_text".
@@ -34,6 +36,7 @@ FAMILIES = {
     "bamba": Family("Bamba", others=_MAMBA2),
     "deepseek_v3": Family("DeepseekV3", attention=specs.latent),
     "deepseek_v32": Family("DeepseekV32", attention=specs.sparse_latent),
+    "deepseek_v4": Family("DeepseekV4", None, specs.deepseek_v4),
     "gemma2": Family("Gemma2", "gemma", specs.softcapped, fused=True),
     "gemma3": Family("Gemma3", "gemma", fused=True),
     "gemma4": Family("Gemma4", None, specs.gemma4),
@@ -46,9 +49,11 @@ FAMILIES = {
     "granite": Family("Granite"),
     "granitemoe": Family("GraniteMoe"),
     "granitemoehybrid": Family("GraniteMoeHybrid", others=_MAMBA2),
+    "kimi_linear": Family("KimiLinear", attention=specs.latent, others=_KDA),
     "lfm2": Family("Lfm2", others=_SHORT_CONV),
     "lfm2_moe": Family("Lfm2Moe", others=_SHORT_CONV),
     "llama": Family("Llama", fused=True),
+    "minimax_m3_vl": Family("MiniMaxM3VL", "gemma", specs.minimax),
     "mistral": Family("Mistral", attention=specs.sliding, fused=True),
     "mixtral": Family("Mixtral", attention=specs.sliding),
     "nemotron_h": Family("NemotronH", None, others=_NEMOTRON),
@@ -60,6 +65,9 @@ FAMILIES = {
     "qwen3_5_moe": Family("Qwen3_5Moe", "gemma", others=_GATED_DELTA),
     "qwen3_moe": Family("Qwen3Moe", attention=specs.sliding),
     "qwen3_next": Family("Qwen3Next", "gemma", others=_GATED_DELTA),
+    "qwen4": Family("Qwen4", None, specs.qwen4, _QWEN4),
+    "qwen4_exp": Family("Qwen4Exp", None, specs.qwen4, _QWEN4),
+    "qwen4_moe": Family("Qwen4Moe", None, specs.qwen4, _QWEN4),
     "smollm3": Family("SmolLM3"),
 }
 # Those that the installed release of transformers has.

@@ -27,6 +27,7 @@ from octavo.runner._families import FAMILIES
 Warn = Callable[[str], None]  # Takes the reason why equal bits are not promised.
 
 _PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+_MOST_STREAMS = 16
 
 
 def _by_rows(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +49,14 @@ def _bmm(x: Tensor, weight: Tensor) -> Tensor:
     return torch.stack([_linear(*pair) for pair in zip(x, weight.mT, strict=True)])
 
 
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """DeepSeek V4 mixes each token's few residual streams with a matrix of the token's own."""
+    if not (a.ndim == b.ndim == 4 and 0 < a.shape[3] == b.shape[2] <= _MOST_STREAMS):
+        return torch.matmul(a, b)
+    terms = zip(a.float()[..., None].unbind(3), b.float()[:, :, None].unbind(3), strict=True)
+    return reduce(torch.add, (column * row for column, row in terms)).to(a.dtype)
+
+
 def _activate(kind: str, x: Tensor, *, inplace: bool = False) -> Any:
     result = _by_rows(_core._activate, x, kind)
     return x.copy_(result) if inplace else result
@@ -57,6 +66,7 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
     torch.bmm: _bmm,
+    torch.matmul: _matmul,
     functional.silu: partial(_activate, "silu"),
     functional.softplus: partial(_activate, "softplus"),
     torch.sigmoid: partial(_activate, "sigmoid"),
@@ -155,7 +165,8 @@ def replace_forwards(twin: nn.Module) -> None:
 _KNOWN_CLASSES = frozenset(
     {
         *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleList, Conv1D),
-        *(nn.Identity, nn.ReLU, activations.ReLUSquaredActivation, *ACTIVATIONS),
+        *(nn.Identity, nn.ReLU, nn.Sigmoid, *ACTIVATIONS),
+        *(activations.ReLUSquaredActivation, activations.SqrtSoftplusActivation),
     }
 )
 # In some releases, Nemotron-H takes a norm from Zamba 2.

@@ -28,6 +28,8 @@ class Layer(ABC):
     # `run` gets the latest `BoundLayer` of this other layer as the last item of its storage.
     reads: "Layer | None" = None
     recurrent: ClassVar[bool] = False
+    called: ClassVar[bool] = True  # If not, it only holds a cache for the layer that `reads` it.
+    capturable: ClassVar[bool] = True  # Whether a CUDA graph can replay it.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,7 +41,7 @@ class Layer(ABC):
         """The bytes of one kernel block, or of one state slot."""
         return sum(tensor.nbytes for tensor in self.allocate(1, torch.device("meta")))
 
-    def plan(self, settings: Settings, count: int, longest: int) -> "octavo.Plan[Any, Any]":
+    def plan(self, settings: Settings, count: int, longest: int) -> Any:
         """For a cache of `count` blocks or slots, and requests of up to `longest` tokens."""
         own = (
             {"num_slots": count} if self.recurrent else {"num_blocks": count, "max_kv_len": longest}
@@ -51,6 +53,10 @@ class Layer(ABC):
             device=settings.device,
             **own,
         )
+
+    def bind(self, plan: Any, scratch: Tensor, /, *step: Any) -> Any:
+        """`step` has the query lengths, the KV lengths, and the table of this layer's pool."""
+        return plan.bind(scratch, octavo.Batch(*step))
 
     def allocate(self, count: int, device: torch.device) -> Storage:
         """`count` blocks or slots, along each tensor's first axis. None is read unwritten."""
@@ -114,6 +120,13 @@ class SharedAttention(Attention):
         self._attend(binding, owner.storage, out, *inputs)
 
 
+class SparseAttention(Attention):
+    def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
+        q, k, v, indices, scale = inputs
+        binding.append(k.to(self.dtype), v.to(self.dtype), *storage)
+        binding.run(q.to(self.dtype), *storage, out=out, scale=scale, indices=indices)
+
+
 class Latent(Layer):
     spec: octavo.MlaSpec
 
@@ -136,7 +149,8 @@ class Indexer(Layer):
         return (self.spec.block_size, self.spec.head_dim), self.dtype
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
-        return q.new_empty((len(q), self.spec.topk), dtype=torch.int32)
+        heads = [self.spec.heads] if self.spec.index_block_size else []
+        return q.new_empty((len(q), *heads, self.spec.topk + self.spec.tail), dtype=torch.int32)
 
     def run(self, binding: Any, storage: Storage, out: Tensor, /, *inputs: Any) -> None:
         q, k, weights = inputs

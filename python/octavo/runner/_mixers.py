@@ -2,12 +2,13 @@
 
 Ordinary attention goes through transformers' own interface. Latent attention and recurrent layers
 have none, so their ``forward`` is replaced by one that uses the same projections and norms. Each
-takes its operations from the front of ``octavo_layers``, in the order that `_families` lists them.
+takes its operations from the front of ``octavo_layers``, in the order that `_specs` lists them.
 """
 
 import sys
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ def _by_head(x: Tensor, weight: Tensor) -> Tensor:
 def _latent_attention(
     self: Any,
     hidden_states: Tensor,
-    position_embeddings: Angles,
+    position_embeddings: Angles | None = None,
     *,
     octavo_layers: Calls,
     prev_topk_indices: Tensor | None = None,
@@ -92,8 +93,9 @@ def _latent_attention(
         q = self.q_b_proj(q_latent)
     q_nope, q_rope = q.unflatten(1, (self.num_heads, -1)).split([nope, rope], -1)
     latent, k_rope = self.kv_a_proj_with_mqa(x).split([self.kv_lora_rank, rope], -1)
-    interleaved = self.config.model_type != "deepseek_v3" or self.config.rope_interleave
-    q_rope, k_rope = _rotate(self, q_rope, k_rope, position_embeddings, interleaved)
+    if position_embeddings is not None:  # Kimi Linear has no RoPE.
+        interleaved = self.config.model_type != "deepseek_v3" or self.config.rope_interleave
+        q_rope, k_rope = _rotate(self, q_rope, k_rope, position_embeddings, interleaved)
 
     def per_head() -> Any:
         return self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
@@ -101,7 +103,7 @@ def _latent_attention(
     q = torch.cat([_by_head(q_nope, per_head()[:, :nope]), q_rope], -1)
     kv = torch.cat([self.kv_a_layernorm(latent), k_rope], -1)
     indices = prev_topk_indices
-    if getattr(self, "indexer", None) is not None:
+    if position_embeddings is not None and getattr(self, "indexer", None) is not None:
         inputs = _index_inputs(self.indexer, x, q_latent, position_embeddings)
         indices = octavo_layers.popleft()(*inputs)
     out = octavo_layers.popleft()(q, kv, indices, self.scaling).to(x.dtype)
@@ -132,6 +134,19 @@ def _qwen3_5(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any
     return _gated_delta(self, qkv, z, b, a, octavo_layers)
 
 
+def _kimi_delta(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any) -> Any:
+    """KDA: the gated delta rule with a decay for each key channel."""
+    x, forget, heads = hidden_states[0], self.forget_gate, (self.num_heads, self.head_dim)
+    a = forget.f_b_proj(forget.f_a_proj(x)).float() + forget.dt_bias
+    g = -forget.A_log.float().exp().view(-1, 1) * softplus(a).unflatten(1, heads)
+    beta = self.b_proj(x).sigmoid().float()
+    qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], 1)
+    qkv = octavo_layers.popleft()(qkv, self.conv1d.weight[:, 0], self.conv1d.bias)
+    out = octavo_layers.popleft()(qkv, g, beta)
+    gate = self.g_b_proj(self.g_a_proj(x)).unflatten(1, heads)
+    return self.o_proj(self.o_norm(out, gate).flatten(1))[None]
+
+
 def _mamba2(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any) -> Tensor:
     sizes = [self.intermediate_size, self.conv_dim, self.num_heads]
     gate, xbc, dt = self.in_proj(hidden_states[0]).split(sizes, 1)
@@ -143,10 +158,17 @@ def _mamba2(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any)
     return result
 
 
-def _short_convolution(self: Any, hidden_states: Tensor, *, octavo_layers: Calls, **_: Any) -> Any:
+def _short_convolution(self: Any, calls: Calls, hidden_states: Tensor, **_: Any) -> Any:
     before, after, x = self.in_proj(hidden_states[0]).chunk(3, 1)
-    x = octavo_layers.popleft()(before * x, self.conv.weight[:, 0], self.conv.bias)
+    x = calls.popleft()(before * x, self.conv.weight[:, 0], self.conv.bias)
     return self.out_proj(after * x)[None]
+
+
+def _lfm2_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Not every release of transformers hands the keywords on to the convolution."""
+    if not self.is_attention_layer:
+        self.conv.forward = partial(_short_convolution, self.conv, kwargs["octavo_layers"])
+    return type(self).forward(self, *args, **kwargs)
 
 
 FORWARDS: dict[str, Callable[..., Any]] = {
@@ -155,10 +177,15 @@ FORWARDS: dict[str, Callable[..., Any]] = {
     "DeepseekV32Attention": _latent_attention,
     "GlmMoeDsaAttention": _latent_attention,
     "GraniteMoeHybridMambaLayer": _mamba2,
-    "Lfm2MoeShortConv": _short_convolution,
-    "Lfm2ShortConv": _short_convolution,
+    "KimiLinearAttention": _latent_attention,
+    "KimiLinearDeltaAttention": _kimi_delta,
+    "Lfm2DecoderLayer": _lfm2_layer,
+    "Lfm2MoeDecoderLayer": _lfm2_layer,
     "NemotronHMamba2Mixer": _mamba2,
     "Qwen3NextGatedDeltaNet": _qwen3_next,
     "Qwen3_5GatedDeltaNet": _qwen3_5,
     "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
+    "Qwen4ExpTextGatedDeltaNet": _qwen3_5,
+    "Qwen4MoeTextGatedDeltaNet": _qwen3_5,
+    "Qwen4TextGatedDeltaNet": _qwen3_5,
 }

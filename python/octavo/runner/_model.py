@@ -21,7 +21,10 @@ from octavo.runner._mixers import FORWARDS, IMPLEMENTATION
 from octavo.runner._rope import RopePerRequest, dynamic_ropes
 from octavo.runner._scheduler import Chunk
 from octavo.runner._settings import MAX_GRAPH_TOKENS
+from octavo.runner._sparse_mixers import SPARSE_FORWARDS
 from octavo.runner._support import DTYPES
+
+_FORWARDS = FORWARDS | SPARSE_FORWARDS
 
 
 def twin(model: PreTrainedModel) -> Any:
@@ -50,8 +53,8 @@ def twin(model: PreTrainedModel) -> Any:
                 if getattr(own.config, name, False):
                     setattr(own.config, name, False)
         for kind in type(module).__mro__:
-            if kind.__name__ in FORWARDS:
-                own.forward = MethodType(FORWARDS[kind.__name__], own)
+            if kind.__name__ in _FORWARDS:
+                own.forward = MethodType(_FORWARDS[kind.__name__], own)
         return own
 
     result = clone(model)

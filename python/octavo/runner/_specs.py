@@ -1,13 +1,14 @@
 """Octavo's layers for one layer of a model, from the model's configuration."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from transformers import PreTrainedModel
 
 import octavo
 from octavo._kv_dtypes import KV_FORMATS, PLAIN_KV_DTYPES
+from octavo.runner import _groups as groups
 from octavo.runner import _layers as layers
 from octavo.runner._layers import Layer
 from octavo.runner._settings import Settings
@@ -58,7 +59,7 @@ def _attention(source: Source, config: Any, window: int | None, **variant: Any) 
         window=window,
         **variant,
     )
-    return source.make(layers.Attention, spec, window)
+    return source.make(layers.SparseAttention if spec.topk else layers.Attention, spec, window)
 
 
 def _window(config: Any, index: int) -> int | None:
@@ -96,6 +97,79 @@ def gemma4(source: Source, index: int) -> list[Layer]:
     if index < len(owners):
         return [layer]
     return [source.make(layers.SharedAttention, layer.spec, layer.window, reads=layer)]
+
+
+def minimax(source: Source, index: int) -> list[Layer]:
+    """In a sparse layer, each KV head attends to the blocks that its own indexer head chooses."""
+    config = source.config
+    if config.layer_types[index] == "full_attention":
+        return attention(source, index)
+    if config.index_n_heads != config.num_key_value_heads:
+        raise ValueError(
+            f"this {config.model_type} model has {config.index_n_heads} indexer heads, but must "
+            f"have one for each of its {config.num_key_value_heads} KV heads"
+        )
+    lists = {"topk": config.index_topk_blocks, "index_block_size": config.index_block_size}
+    sizes = config.index_n_heads, config.index_head_dim, source.block_size
+    spec = octavo.IndexerSpec(
+        *sizes, source.cache_dtype, local_blocks=config.index_local_blocks, **lists
+    )
+    return [source.make(layers.Indexer, spec), _attention(source, config, None, **lists)]
+
+
+def _group_indexer(source: Source, heads: int, head_dim: int, ratio: int, **lists: Any) -> Layer:
+    size = groups.keys_per_block(source.block_size, ratio)
+    spec = octavo.IndexerSpec(
+        heads, head_dim, size, source.cache_dtype, compress_ratio=ratio, **lists
+    )
+    return source.make(groups.GroupIndexer, spec, page_size=source.block_size, ratio=ratio)
+
+
+def qwen4(source: Source, _index: int) -> list[Layer]:
+    """A token attends to the groups that the indexer chooses, and to its own unfinished one."""
+    config = source.config
+    dim, ratio = config.indexer_head_dim, config.indexer_compress_ratio
+    topk, tail = config.indexer_budget // ratio, ratio > 1
+    rotated = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+    return [
+        _convolution(source, dim + 2 * rotated, ratio),
+        _group_indexer(source, config.indexer_n_heads, dim, ratio, topk=topk, tail=tail),
+        _attention(source, config, None, topk=topk + tail, index_block_size=ratio),
+    ]
+
+
+def _compressor(source: Source, head_dim: int, ratio: int, overlaps: bool) -> Layer:
+    dtype = str(source.dtype).removeprefix("torch.")
+    spec = groups.CompressorSpec(head_dim, ratio, overlaps, source.block_size, dtype)
+    return source.make(groups.Compressor, spec, (1 + overlaps) * ratio)
+
+
+def deepseek_v4(source: Source, index: int) -> list[Layer]:
+    """Beside its window, a layer sees no compressed keys, all of them, or those of an indexer."""
+    config, kind = source.config, source.config.layer_types[index]
+    dim, window, heads = config.head_dim, config.sliding_window, config.num_attention_heads
+    spec = partial(
+        octavo.MlaSpec,
+        dtype=source.cache_dtype,
+        head_dim=dim,
+        v_dim=dim,
+        kv_format=source.latent_format(),
+    )
+    own = partial(spec, heads, source.block_size, window=window)
+    if kind == "sliding_attention":
+        return [source.make(groups.WindowLatent, own(), window)]
+    ratio = config.compress_rates[kind]
+    topk = config.index_topk if kind == "compressed_sparse_attention" else None
+    result = [_compressor(source, dim, ratio, overlaps=topk is not None)]
+    if topk is not None:
+        result += [
+            _compressor(source, config.index_head_dim, ratio, overlaps=True),
+            _group_indexer(source, config.index_n_heads, config.index_head_dim, ratio, topk=topk),
+        ]
+    ends = spec(1, groups.keys_per_block(source.block_size, ratio), shard=(ratio - 1, ratio, 1))
+    keys = source.make(groups.CompressedKeys, ends, page_size=source.block_size, ratio=ratio)
+    both = own(compress_ratio=ratio, extra_topk=topk)
+    return [*result, keys, source.make(groups.WindowLatent, both, window, reads=keys)]
 
 
 def latent(source: Source, _index: int, topk: int | None = None) -> list[Layer]:
@@ -146,10 +220,28 @@ def gated_delta(source: Source, _index: int) -> list[Layer]:
     return _gated_delta(source, *heads, config.linear_key_head_dim, config.linear_value_head_dim)
 
 
-def _mamba2(source: Source, sizes: tuple[int, int, int, int], width: int, act: str) -> list[Layer]:
-    heads, groups, head_dim, state_dim = sizes
+def kda(source: Source, _index: int) -> list[Layer]:
+    heads, dim = source.config.linear_num_heads, source.config.linear_head_dim
+    return _gated_delta(source, heads, heads, dim, dim)
+
+
+def qwen4_gated_delta(source: Source, index: int) -> list[Layer]:
+    """Some layers first embed the last few ids, and pass that through a dilated convolution."""
+    config = source.config
+    if index + 1 not in getattr(config, "ple_layer_ids", ()):
+        return gated_delta(source, index)
+    ids, width = config.ngram_size, (config.ple_conv_kernel_size - 1) * config.ngram_size + 1
     return [
-        _convolution(source, heads * head_dim + 2 * groups * state_dim, width, act),
+        source.make(layers.Convolution, octavo.Conv1dSpec(ids, ids, "float32")),
+        _convolution(source, config.hc_count * config.hidden_size, width, "silu"),
+        *gated_delta(source, index),
+    ]
+
+
+def _mamba2(source: Source, sizes: tuple[int, int, int, int], width: int, act: str) -> list[Layer]:
+    heads, n_groups, head_dim, state_dim = sizes
+    return [
+        _convolution(source, heads * head_dim + 2 * n_groups * state_dim, width, act),
         source.make(layers.Mamba2, octavo.Mamba2Spec(*sizes, source.dtype)),
     ]
 
