@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <limits>
+#include <numeric>
 #include <span>
 #include <string>
 
@@ -146,9 +147,14 @@ std::int32_t* copy_keys(const ListPart& part, std::int32_t* keys) {
   for (std::int64_t column = 0; column < part.width(); ++column) {
     const KeyRange range = part.keys_of(part.entry(column));
     for (std::int32_t first = range.begin; first < range.end; first += kMaskKeys) {
-      for (KeyMask seen = part.seen(range & KeyRange{first, first + kMaskKeys}); seen != 0;
-           seen &= seen - 1)
-        *keys++ = first + std::countr_zero(seen);
+      const KeyRange some = range & KeyRange{first, first + kMaskKeys};
+      KeyMask seen = part.seen(some);
+      if (seen == mask_of(some, some)) {
+        std::iota(keys, keys + some.size(), first);
+        keys += some.size();
+        continue;
+      }
+      for (; seen != 0; seen &= seen - 1) *keys++ = first + std::countr_zero(seen);
     }
   }
   return keys;

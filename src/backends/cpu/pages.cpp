@@ -38,10 +38,16 @@ void Pages::follow(const KeyList& list, const ListArrays& arrays, KeyRange keys,
   const auto find = [&, table_row = table_row_, numbers = list.keys](
                         KeyRange part, const View table, const View k_cache, const View v_cache) {
     const auto block_size = static_cast<std::int32_t>(k_cache.shape[1]);
-    for (std::int32_t i = part.begin; i < part.end; ++i) {
+    const std::int64_t k_stride = stride_bytes(k_cache, 1);
+    const std::int64_t v_stride = stride_bytes(v_cache, 1);
+    for (std::int32_t i = part.begin; i < part.end;) {
       const std::int64_t page = integer_at(table, table_row, numbers[i] / block_size);
-      const std::int32_t row = numbers[i] % block_size;
-      rows[i] = {.k = address(k_cache, page, row), .v = address(v_cache, page, row)};
+      std::int32_t row = numbers[i] % block_size;
+      ListedRow at{.k = address(k_cache, page, row), .v = address(v_cache, page, row)};
+      rows[i++] = at;
+      // The keys of a block or a window follow each other in their page.
+      for (; i < part.end && numbers[i] == numbers[i - 1] + 1 && ++row < block_size; ++i)
+        rows[i] = at = {.k = at.k + k_stride, .v = at.v + v_stride};
     }
   };
   find(keys & KeyRange{0, list.first_extra}, table_, k_cache_, v_cache_);
@@ -89,11 +95,12 @@ void Pages::read_list(KeyAddresses& tile) const {
   touch({.begin = tile.keys.begin + kTouchAhead, .end = tile.keys.end + kTouchAhead});
 }
 
-// Each listed key lies on another page of memory. Fetching its first line early, and many at once,
-// lets the walks of the page tables overlap.
+// Each run of listed keys lies on another page of memory. Fetching its first line early, and many
+// at once, lets the walks of the page tables overlap.
 void Pages::touch(KeyRange keys) const {
   for (std::int32_t i = keys.begin; i < keys.end && i < std::ssize(listed_); ++i) {
     const auto [key, value] = listed_[i];
+    if (i > keys.begin && key == listed_[i - 1].k + k.token) continue;
     Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(key) + (first_head_ * k.head));
     if (value != key)
       Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(value) + (first_head_ * v.head));

@@ -60,6 +60,8 @@ TileShape tile_shape(const AttentionLayer& spec, std::int32_t queries) {
     tile.rows = static_cast<std::int32_t>(std::min(even, rows));
     tile.max_heads = 1;
   }
+  // Each KV head may list its own blocks, and then shares nothing with the others.
+  if (spec.listing.block > 0) tile.max_heads = 1;
   tile.row_step = is_wide(tile) ? kernels.lanes : kNarrowPanelRows;
   const auto last_panel = static_cast<int>(rows % tile.panel_rows);
   tile.padded_rows = last_panel == 0 ? 0 : panel_width(kernels, tile, last_panel) - last_panel;
@@ -102,6 +104,12 @@ void schedule_attention(const HostStep& step) {
   for (Cohort& cohort : std::span(step.schedule.cohorts, step.header->cohorts))
     cohort.tile = tile_shape(spec, cohort.queries);
   step.header->totals = cut_into_tasks(spec, step, step.schedule, policy);
+  // A tile that has been cut may need other panels.
+  for (Cohort& cohort : std::span(step.schedule.cohorts, step.header->cohorts)) {
+    if (is_wide(cohort.tile))
+      cohort.tile.panel_rows =
+          wide_panel_rows(kernels_for(spec.dtype, spec.kv_format), cohort.tile.rows);
+  }
 }
 
 int panel_width(const Kernels& kernels, const TileShape& tile, int rows) {
