@@ -56,6 +56,21 @@ TEST_F(Allocation, NoneInASparseStep) {
   EXPECT_EQ(allocations, before);
 }
 
+TEST_F(Allocation, NoneWithExtraKeys) {
+  const Guarded q(DType::kFloat32, {1, 2, 8}), out(DType::kFloat32, {1, 2, 8});
+  const Guarded keys(DType::kFloat32, {1, 9, 8});
+  const OneQuery step(9);
+  const MlaPlan plan(
+      {.heads = 2, .head_dim = 8, .v_dim = 8, .block_size = 9, .window = 3, .compress_ratio = 2},
+      step.limits);
+  std::vector<std::byte> scratch(plan.scratch_bytes());
+  const std::int64_t before = allocations;
+  plan.bind(scratch, step.batch)
+      .run(q.view, keys.view, out.view,
+           {.scale = 1, .extra = ExtraKeys{keys.view, step.batch.block_table}});
+  EXPECT_EQ(allocations, before);
+}
+
 TEST_F(Allocation, NoneInARecurrentStep) {
   const Guarded rows(DType::kFloat32, {3, 1, 8}), gates(DType::kFloat32, {3, 1});
   const Guarded state(DType::kFloat32, {1, 1, 8, 8}), out(DType::kFloat32, {3, 1, 8});

@@ -92,6 +92,32 @@ TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {
   }
 }
 
+// Key h * 24 + 5 is the best of head h, and of the other keys, the later the worse.
+TEST_P(Latent, EachHeadOfAnIndexerChoosesItsOwnBlocks) {
+  constexpr std::int64_t kKeys = 150;
+  constexpr std::int64_t kDim = 38;
+  constexpr std::int64_t kHeads = 6;
+  const DType dtype = GetParam().dtype;
+  const Guarded q(dtype, {1, kHeads, kDim}), keys(dtype, {1, kKeys + 9, kDim});
+  const Guarded out(DType::kInt32, {1, kHeads, 3});
+  std::vector<std::int32_t> expected;
+  for (std::int64_t i = 0; i < kHeads * kDim; ++i)
+    put(q.view.data, dtype, i, i % kDim == i / kDim || i % kDim == kDim - 1 ? 1 : 0);
+  for (std::int64_t key = 0; key < kKeys; ++key) {
+    for (std::int64_t channel = 0; channel < kDim; ++channel) {
+      const int value = key == (channel * 24) + 5 ? 200 : 0;
+      put(keys.view.data, dtype, (key * kDim) + channel, channel == kDim - 1 ? -key : value);
+    }
+  }
+  for (int head = 0; head < kHeads; ++head)
+    expected.insert(expected.end(), {0, std::max(head, 1), 6});
+
+  indexer_topk(q.view, {}, keys.view, OneQuery(kKeys).batch, out.view,
+               {.index_block_size = 24, .local_blocks = 1});
+  const auto* chosen = static_cast<const std::int32_t*>(out.view.data);
+  EXPECT_EQ(std::vector(chosen, chosen + expected.size()), expected);
+}
+
 INSTANTIATE_TEST_SUITE_P(DTypes, Latent, each_precision(), testing::PrintToStringParamName());
 
 }  // namespace

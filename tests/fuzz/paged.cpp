@@ -1,6 +1,7 @@
 // The operations on a paged cache.
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 #include "base/arithmetic.h"
@@ -49,28 +50,42 @@ AttentionSpec draw_attention(Source& source) {
     return source.twist(source.one_in(32) ? kMaxHeadDim : step * source.pick({1, 1, 2, 3, 9}));
   };
   const std::int64_t kv_heads = source.number(1, 3), block_size = draw_block_size(source);
-  return {.q_heads = source.twist(kv_heads * source.pick({1, 1, 2, 5, 25})),
-          .kv_heads = source.twist(kv_heads),
-          .head_dim = dim(),
-          .v_head_dim = source.maybe(dim),
-          .block_size = block_size,
-          .dtype = source.dtype(),
-          .kv_format = source.twist(format),
-          .variant = draw_variant(source),
-          .shard = draw_shard(source, block_size)};
+  AttentionSpec spec{.q_heads = source.twist(kv_heads * source.pick({1, 1, 2, 5, 25})),
+                     .kv_heads = source.twist(kv_heads),
+                     .head_dim = dim(),
+                     .v_head_dim = source.maybe(dim),
+                     .block_size = block_size,
+                     .dtype = source.dtype(),
+                     .kv_format = source.twist(format),
+                     .variant = draw_variant(source),
+                     .shard = draw_shard(source, block_size),
+                     .topk = source.maybe([&] { return source.size({1, 5, 70, 600}); })};
+  if (spec.topk) {
+    spec.variant = {.softcap = spec.variant.softcap};
+    if (source.one_in(2)) spec.index_block_size = source.size({1, 4, 24, 128});
+  }
+  return spec;
 }
 
 MlaSpec draw_mla(Source& source) {
   const std::int64_t head_dim = source.one_in(32) ? kMaxMlaDim : source.pick({2, 6, 22, 40, 138});
   const std::int64_t block_size = draw_block_size(source);
-  return {.heads = source.size({1, 3, 12, 50}),
-          .head_dim = source.twist(head_dim),
-          .v_dim = source.twist(head_dim + 1 - source.number(1, head_dim)),
-          .block_size = block_size,
-          .dtype = source.dtype(),
-          .kv_format = source.twist(source.pick<KvFormat>({KvFormat::kPlain, KvFormat::kFp8DsMla})),
-          .topk = source.maybe([&] { return source.size({1, 5, 70, 1100}); }),
-          .shard = draw_shard(source, block_size)};
+  MlaSpec spec{
+      .heads = source.size({1, 3, 12, 50}),
+      .head_dim = source.twist(head_dim),
+      .v_dim = source.twist(head_dim + 1 - source.number(1, head_dim)),
+      .block_size = block_size,
+      .dtype = source.dtype(),
+      .kv_format = source.twist(source.pick<KvFormat>({KvFormat::kPlain, KvFormat::kFp8DsMla})),
+      .topk = source.maybe([&] { return source.size({1, 5, 70, 1100}); })};
+  if (!spec.topk && source.one_in(2)) spec.window = source.size({1, 20, 600});
+  if ((spec.topk || spec.window) && source.one_in(2)) {
+    if (source.one_in(2)) spec.extra_topk = source.size({1, 5, 600});
+    if (!spec.extra_topk || source.one_in(2)) spec.compress_ratio = source.size({2, 4, 128});
+  } else {
+    spec.shard = draw_shard(source, block_size);
+  }
+  return spec;
 }
 
 KvScales draw_scales(Source& source, const AttentionSpec& spec) {
@@ -162,10 +177,41 @@ struct Step : Queries {
       const std::int64_t len = entry(batch.query_lens, i), end = entry(batch.kv_lens, i);
       if (len <= 0 || len > kMaxTokens || end < 0 || end > kMaxKvLen) continue;
       const std::int64_t start = from_kv_starts && batch.kv_starts ? entry(*batch.kv_starts, i) : 0;
-      pairs += len * (1 + (spec.sparse() ? spec.listing.topk
+      pairs += len * (1 + (spec.sparse() ? spec.listing.most_keys(end)
                                          : end - std::clamp<std::int64_t>(start, 0, end)));
     }
     return pairs * static_cast<double>(spec.q_heads * spec.head_dim);
+  }
+
+  // Lists for up to `topk` entries, each of which stands for `span` positions. A list's last entry
+  // is its sequence's last, which with `rounds_up` need not be whole. Without `heads`, a token has
+  // one list.
+  MutableView lists(std::int64_t topk, std::int64_t span, bool rounds_up,
+                    std::optional<std::int64_t> heads = std::nullopt) {
+    const std::int64_t width = topk - source.pick({0, 0, 1});
+    std::int64_t n = 0;
+    const auto entry_of = [&, stride = source.number(1, 99)](auto seq, auto) {
+      const std::int64_t end = (kv_lens[seq] + (rounds_up ? span - 1 : 0)) / span;
+      return end - 1 - (n++ * stride % (end + 2));
+    };
+    const Integers entries = per_token(entry_of, width * heads.value_or(1));
+    return heads ? source.integers(entries, {rows, *heads, width})
+                 : source.integers(entries, {rows, width});
+  }
+
+  // The extra cache has a key for each group of `ratio` positions.
+  ExtraKeys extra_keys(std::int64_t ratio, std::optional<std::int64_t> topk) {
+    const std::int64_t block_size = std::clamp<std::int64_t>(draw_block_size(source), 1, kMaxKvLen);
+    const std::int64_t seqs = std::ssize(lens);
+    const std::int64_t columns = std::clamp<std::int64_t>(
+        ceil_div(std::min(limits.max_kv_len, kMaxKvLen) / ratio, block_size), 0, kMaxColumns);
+    Integers ids(seqs * columns);
+    std::iota(ids.begin(), ids.end(), 0);
+    ExtraKeys extra{
+        .kv_cache = source.array(spec.cache_dtype(), {seqs * columns, block_size, spec.k_size()}),
+        .block_table = source.integers(ids, {seqs, columns})};
+    if (topk) extra.indices = lists(*topk, ratio, /*rounds_up=*/false);
+    return extra;
   }
 
   // Takes the step through a plan or through the one-call function, unless it would take long.
@@ -232,11 +278,17 @@ bool attention(Source& source) {
                     v_cache = step.cache(step.spec.v_size());
   const MutableView q = step.q(), out = step.out();
   const auto per_head = [&] { return source.floats(0.5F, spec.q_heads); };
-  const RunOptions options{.scale = source.maybe([&] { return source.twist(0.1F); }),
-                           .lse = step.lse(),
-                           .sinks = source.maybe(per_head),
-                           .alibi_slopes = source.maybe(per_head),
-                           .kv_scales = draw_scales(source, spec)};
+  RunOptions options{.scale = source.maybe([&] { return source.twist(0.1F); }),
+                     .lse = step.lse(),
+                     .sinks = source.maybe(per_head),
+                     .alibi_slopes = source.maybe(per_head),
+                     .kv_scales = draw_scales(source, spec)};
+  if (spec.topk) {
+    if (step.products(true) > kMaxProducts) return false;
+    options.alibi_slopes.reset();
+    options.indices = step.lists(*spec.topk, spec.index_block_size.value_or(1), /*rounds_up=*/true,
+                                 source.maybe([&] { return spec.kv_heads; }));
+  }
   return step.run<Plan>(
       spec,
       [&](const Binding& binding) {
@@ -245,23 +297,23 @@ bool attention(Source& source) {
         binding.run(q, k_cache, v_cache, out, options);
         static_cast<void>(binding.describe());
       },
-      [&] { octavo::attention(q, k_cache, v_cache, step.batch, out, options, spec.variant); });
+      [&] {
+        octavo::attention(q, k_cache, v_cache, step.batch, out, options, spec.variant, std::nullopt,
+                          spec.index_block_size);
+      });
 }
 
 bool mla(Source& source) {
   const MlaSpec spec = draw_mla(source);
   Step step(source, checked<MlaPlan>(spec));
   const MutableView cache = step.cache(spec.row_size()), q = step.q(), out = step.out();
-  MlaOptions options{.scale = source.twist(0.1F), .lse = step.lse()};
-  if (spec.topk) {
-    if (step.products(true) > kMaxProducts) return false;
-    const std::int64_t width = *spec.topk - source.pick({0, 0, 1});
-    std::int64_t n = 0;
-    const auto position = [&, stride = source.number(1, 99)](auto seq, auto) {
-      return step.kv_lens[seq] - 1 - (n++ * stride % (step.kv_lens[seq] + 2));
-    };
-    options.indices = source.integers(step.per_token(position, width), {step.rows, width});
-  }
+  MlaOptions options{.scale = source.twist(0.1F), .lse = step.lse(), .sinks = source.maybe([&] {
+                       return source.floats(0.5F, spec.heads);
+                     })};
+  if (step.spec.sparse() && step.products(true) > kMaxProducts) return false;
+  if (spec.topk) options.indices = step.lists(*spec.topk, 1, /*rounds_up=*/true);
+  if (step.spec.listing.has_extra())
+    options.extra = step.extra_keys(spec.compress_ratio.value_or(1), spec.extra_topk);
   return step.run<MlaPlan>(
       spec,
       [&](const MlaBinding& binding) {
@@ -269,28 +321,49 @@ bool mla(Source& source) {
         binding.run(q, cache, out, options);
         static_cast<void>(binding.describe());
       },
-      [&] { mla_attention(q, cache, step.batch, out, options); });
+      [&] {
+        mla_attention(q, cache, step.batch, out, options, std::nullopt, spec.window,
+                      spec.compress_ratio);
+      });
 }
 
 bool indexer(Source& source) {
+  IndexerVariant variant;
+  if (source.one_in(3)) {
+    variant.index_block_size = source.size({1, 4, 24, 128});
+    variant.local_blocks = source.size({0, 1, 1});
+  } else if (source.one_in(2)) {
+    variant.compress_ratio = source.size({2, 4, 128});
+    variant.tail = source.one_in(2);
+  }
   const IndexerSpec spec{.heads = source.size({1, 3, 13, 50}),
                          .head_dim = source.size({2, 8, 38}),
                          .block_size = draw_block_size(source),
                          .dtype = source.dtype(),
-                         .topk = source.size({1, 4, 20, 300})};
+                         .topk = source.size({1, 4, 20, 300}),
+                         .variant = variant};
   const IndexerPlan checked_spec(spec, {});
-  Step step(source, MlaSpec{spec.heads, spec.head_dim, spec.head_dim, spec.block_size, spec.dtype});
+  Step step(source, MlaSpec{.heads = spec.heads,
+                            .head_dim = spec.head_dim,
+                            .v_dim = spec.head_dim,
+                            .block_size = spec.block_size,
+                            .dtype = spec.dtype,
+                            .shard = last_of_each(variant.compress_ratio)});
   const MutableView cache = step.cache(spec.head_dim), q = step.q();
-  const View weights =
-      source.array(source.pick<DType>({spec.dtype, DType::kFloat32}), {step.rows, spec.heads});
-  const MutableView out = source.array(DType::kInt32, {step.rows, spec.topk});
+  View weights;
+  if (!variant.index_block_size && !source.one_in(4))
+    weights =
+        source.array(source.pick<DType>({spec.dtype, DType::kFloat32}), {step.rows, spec.heads});
+  const MutableView out = variant.index_block_size
+                              ? source.array(DType::kInt32, {step.rows, spec.heads, spec.topk})
+                              : source.array(DType::kInt32, {step.rows, spec.width()});
   return step.run<IndexerPlan>(
       spec,
       [&](const IndexerBinding& binding) {
         Step::try_append(binding, step.own(spec.head_dim), cache);
         binding.run(q, weights, cache, out);
       },
-      [&] { indexer_topk(q, weights, cache, step.batch, out); });
+      [&] { indexer_topk(q, weights, cache, step.batch, out, variant); });
 }
 
 bool append(Source& source) {
