@@ -13,7 +13,6 @@ from transformers import (
 )
 
 import octavo
-from octavo.runner._families import MODEL_TYPES
 
 # Where fla is installed, transformers would call its GPU kernels for the reference on the CPU.
 sys.modules.setdefault("fla", None)
@@ -23,13 +22,10 @@ needs_gpu = pytest.mark.skipif(
 )
 
 VOCAB = 97
-# Where a family has two types, the model with images runs the text model inside it.
-OUTER_TYPES = [name for name in MODEL_TYPES if not name.endswith("_text")]
-TEXT_TYPES = [name for name in MODEL_TYPES if f"{name}_text" not in MODEL_TYPES]
 # One model type for each way in which the runner mixes tokens.
 KINDS = (
-    *("bamba", "deepseek_v4", "gemma4_text", "glm_moe_dsa", "gpt2", "gpt_oss", "kimi_linear"),
-    *("lfm2", "minimax_m3_vl_text", "qwen3_next", "qwen4_exp_text"),
+    *("bamba", "deepseek_v4", "gemma4_unified_text", "glm_moe_dsa", "gpt2", "gpt_oss"),
+    *("kimi_linear", "lfm2", "minimax_m3_vl_text", "qwen4_exp_text"),
 )
 _MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -80,6 +76,8 @@ _GEMMA4 = {
 # Of up to 20 groups, a token chooses 3. As in `_SPARSE`, many heads keep scores from tying.
 _QWEN4 = {
     **_GATED_DELTA,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
     "indexer_n_heads": 24,
     "indexer_kv_heads": 1,
@@ -237,6 +235,20 @@ def tiny_model(model_type, **changes):
         if name.endswith(".tid2eid"):  # Each token's experts.
             table.copy_(torch.rand(len(table), 4).argsort()[:, : table.shape[1]])
     return model.eval()
+
+
+def odd_model(model_type):
+    """Few sizes are whole vectors, so that a row's place in a step decides what a tail gets.
+
+    A token sums three experts.
+    """
+    sizes = {"hidden_size": 72, "intermediate_size": 85, "moe_intermediate_size": 37}
+    sizes |= {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 21, "hc_lowrank": 5}
+    if model_type == "gpt2":
+        sizes = {"hidden_size": 96, "n_inner": 85}
+    model = tiny_model(model_type, **sizes)
+    model.config.get_text_config()._experts_implementation = "eager"  # The others refuse the sizes.
+    return model
 
 
 def random_prompts(*lengths):

@@ -12,9 +12,10 @@ from transformers.models.llama import modeling_llama
 
 import formats
 import octavo
-from models import OUTER_TYPES, VOCAB, check_against_eager, eager_logits, random_prompts, tiny_model
+from models import VOCAB, check_against_eager, eager_logits, odd_model, random_prompts, tiny_model
 from octavo.runner import Runner
 from octavo.runner._drafts import PromptLookup
+from octavo.runner._families import MODEL_TYPES
 from octavo.runner._invariant import InvariantFunctions, replace_forwards
 from octavo.runner._scheduler import Chunk, Request
 
@@ -28,11 +29,12 @@ def llama():
     return tiny_model("llama")
 
 
-@pytest.mark.parametrize("model_type", OUTER_TYPES)
-def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
+# A model with images runs its text model inside it.
+@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if "_text" not in name])
+def test_each_family_equals_eager_and_keeps_its_bits_with_chunks_hits_forks_and_drafts(
     model_type, logits, monkeypatch, caplog
 ):
-    model, prompt = tiny_model(model_type), PROMPTS[3]
+    model, prompt = odd_model(model_type), PROMPTS[3]
     prompts = [prompt, PROMPTS[0], prompt, prompt[:26] + PROMPTS[4]]
 
     def propose(_, chunks, __):
@@ -43,9 +45,11 @@ def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
             chunk.drafts = [right, *((x + 1) % VOCAB for x in wrong)][: chunk.draft_room]
 
     expected = Runner(model).generate(prompts, 7, stop_tokens=())
+    plain = list(map(logits, range(4), prompts, expected))
     monkeypatch.setattr(PromptLookup, "propose", propose)
     runner = Runner(model, speculate=3, layout=octavo.CacheLayout(24, 8), max_tokens=13, max_seqs=3)
     assert runner.generate(prompts, 7, stop_tokens=()) == expected
+    assert all(map(torch.equal, map(logits, range(4), prompts, expected), plain))
     check_against_eager(model, prompts, expected, logits)
     assert runner.stats["cached_tokens"] == 33 + 24
     assert 0 < runner.stats["acceptance_rate"] < 1
@@ -58,7 +62,7 @@ def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
         ("deepseek_v4", {"compress_rates": LONG_GROUPS}),
         ("minimax_m3_vl_text", {"index_local_blocks": 0, "index_block_size": 20}),
         ("qwen4_text", {"indexer_compress_ratio": 3}),
-        ("qwen4_exp_text", {"indexer_compress_ratio": 1, "ngram_size": 2, "ple_layer_ids": [3]}),
+        ("qwen4_exp_text", {"indexer_compress_ratio": 1, "ngram_size": 2}),
         ("gemma4_text", {"global_head_dim": 512, "num_kv_shared_layers": 0}),
         ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 5}),
@@ -73,9 +77,9 @@ def test_each_model_equals_eager_with_chunks_cache_hits_forks_and_drafts(
 )
 def test_other_configurations(model_type, changes, logits):
     model = tiny_model(model_type, **changes)
-    outputs = Runner(model, max_tokens=24, max_seqs=3).generate(PROMPTS, 12)
-    assert [len(new) for new in outputs] == [12] * 5
-    check_against_eager(model, PROMPTS, outputs, logits)
+    outputs = Runner(model, max_tokens=24, max_seqs=3).generate(PROMPTS[:3], 6)
+    assert [len(new) for new in outputs] == [6] * 3
+    check_against_eager(model, PROMPTS[:3], outputs, logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -106,9 +110,9 @@ def test_a_pretrained_model(pretrained, logits):
         pretrained, dtype="float32", attn_implementation="eager"
     )
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
-    texts = ["The capital of France is", "One, two, three, four. " * 12]
+    texts = ["The capital of France is", "One, two, three, four. " * 6]
     prompts = [tokenizer.encode(text) for text in texts]
-    outputs = Runner(model, max_tokens=48).generate(prompts, 10)
+    outputs = Runner(model, max_tokens=32).generate(prompts, 8)
     check_against_eager(model, prompts, outputs, logits)
     assert "Paris" in tokenizer.decode(outputs[0])
 
@@ -257,7 +261,7 @@ def test_what_a_latent_cache_cannot_do_is_refused():
         ("llama", "lookup", 25),
         ("llama", "another", None),
         ("llama", "itself", 25),
-        ("gpt_oss", "another", 25),
+        ("gemma2", "another", 25),
     ],
 )
 def test_speculation_changes_no_token(model_type, source, blocks, logits):

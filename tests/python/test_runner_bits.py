@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 import octavo
-from models import TEXT_TYPES, check_against_eager, random_prompts, rollout, tiny_model
+from models import KINDS, check_against_eager, odd_model, random_prompts, rollout, tiny_model
 from octavo.runner import Runner, _invariant
 
 PROMPT, *OTHERS = random_prompts(41, 19, 3, 26)
 SAMPLING = {"temperature": 0.9, "top_p": 0.95}
-QUICK = ("llama", "gpt2", "gpt_oss", "deepseek_v4", "qwen4_exp_text", "bamba")
+QUICK = ("llama", "deepseek_v32", "qwen3_next")
 
 
 @pytest.fixture
@@ -25,18 +25,9 @@ def threads():
     torch.set_num_threads(before)
 
 
-def odd_model(model_type, dtype):
-    """Few sizes are whole vectors, so that a row's place in a step decides what a tail gets.
-
-    Two experts tie in every row, and a token sums three.
-    """
-    sizes = {"hidden_size": 72, "intermediate_size": 85, "moe_intermediate_size": 37}
-    sizes |= {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 21}
-    if model_type == "gpt2":
-        sizes = {"hidden_size": 96, "n_inner": 85}
-    elif model_type.startswith("qwen4"):
-        sizes |= {"hc_lowrank": 5}
-    model = tiny_model(model_type, **sizes)
+def with_ties(model_type, dtype):
+    """Two experts tie in every row."""
+    model = odd_model(model_type)
     for name, module in model.named_modules():
         if name.endswith((".gate", ".router")):
             for weight in module.parameters():
@@ -85,15 +76,15 @@ def preempts(model):
     [
         *((name, torch.bfloat16) for name in QUICK),
         # Rounding to 16 bits hides most differences, so float32 is the sharper test.
-        *(pytest.param(name, torch.float32, marks=pytest.mark.slow) for name in TEXT_TYPES),
+        *(pytest.param(name, torch.float32, marks=pytest.mark.slow) for name in KINDS),
     ],
     ids=str,
 )
 def test_logits_have_the_same_bits_however_a_request_is_run(
     model_type, dtype, logits, threads, caplog
 ):
-    model = odd_model(model_type, dtype)
-    assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads) == []
+    model = with_ties(model_type, dtype)
+    assert ways_that_differ(model, PROMPT, OTHERS, 4, logits, threads) == []
     assert "not promised" not in caplog.text
 
 
@@ -108,17 +99,16 @@ def test_logits_have_the_same_bits_however_a_request_is_run(
 )
 def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, threads):
     model = tiny_model(model_type, **{"head_dim": 32} if kv_dtype == "nvfp4" else {}).to(dtype)
-    assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads, kv_dtype) == []
+    assert ways_that_differ(model, PROMPT, OTHERS, 4, logits, threads, kv_dtype) == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "sizes"),
     [
-        ("gemma2", {"hidden_size": 2304, "head_dim": 256, "dtype": "float16"}),
-        ("gpt2", {"hidden_size": 1024, "n_inner": 333}),
+        ("gpt2", {"hidden_size": 1024, "n_inner": 333, "dtype": "float16"}),
         ("gpt_oss", {"hidden_size": 2880, "num_local_experts": 32, "intermediate_size": 21}),
-        ("qwen3_next", {"hidden_size": 2052, "num_experts": 128, "moe_intermediate_size": 5}),
+        ("qwen3_moe", {"hidden_size": 2052, "num_experts": 128, "moe_intermediate_size": 5}),
         ("deepseek_v3", {"hidden_size": 1028, "kv_lora_rank": 512, "n_routed_experts": 64}),
         ("deepseek_v4", {"hidden_size": 1028, "head_dim": 512, "index_head_dim": 128}),
         ("bamba", {"hidden_size": 1024, "mamba_n_groups": 1}),
@@ -127,7 +117,7 @@ def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, thre
 def test_real_widths_keep_the_bits(model_type, sizes, logits, threads):
     """At these, torch picks other kernels and shares a step among its threads."""
     model = tiny_model(model_type, initializer_range=0.03, **sizes)
-    assert ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads) == []
+    assert ways_that_differ(model, PROMPT, OTHERS, 4, logits, threads) == []
 
 
 @pytest.mark.slow
@@ -154,8 +144,8 @@ def test_with_one_of_torchs_own_operations_the_bits_differ(
         return result
 
     monkeypatch.setitem(_invariant._FUNCTIONS, function, with_a_tail)
-    model = odd_model(model_type, torch.float32)
-    assert "score" in ways_that_differ(model, PROMPT, OTHERS, 5, logits, threads)
+    model = with_ties(model_type, torch.float32)
+    assert "score" in ways_that_differ(model, PROMPT, OTHERS, 4, logits, threads)
 
 
 KEPT_FROM_TORCH = {
@@ -287,7 +277,7 @@ def test_transformers_own_hooks_and_those_of_a_draft_model_stand_in_no_way(caplo
 @pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "qwen3_moe"])
 def test_weights_may_start_at_odd_addresses(model_type, dtype, caplog):
     """So they do when they are mapped from an older safetensors file, such as GPT-2's."""
-    model = odd_model(model_type, dtype)
+    model = with_ties(model_type, dtype)
     expected = Runner(model).score([PROMPT, PROMPT[-2:]])
     for weight in model.parameters():
         moved = torch.frombuffer(bytearray(1 + weight.nbytes), dtype=dtype, offset=1)

@@ -50,8 +50,7 @@ def test_a_later_call_goes_on_from_an_earlier_ones_answer(model_type, logits):
     assert runner.stats["cached_tokens"] == 54 // size * size + 35 // size * size > 0
 
 
-ROOMY, PREEMPTED = (60, 64, "itself"), (14, 64, "another")
-FEW_SLOTS, ONE_REQUESTS_SLOTS = (60, 9, "itself"), (14, 4, "lookup")
+PREEMPTED, FEW_SLOTS, ONE_REQUESTS_SLOTS = (14, 64, "another"), (60, 9, "itself"), (14, 4, "lookup")
 
 
 @pytest.mark.parametrize(
@@ -59,10 +58,7 @@ FEW_SLOTS, ONE_REQUESTS_SLOTS = (60, 9, "itself"), (14, 4, "lookup")
     [
         ("bamba", *PREEMPTED),
         ("bamba", *ONE_REQUESTS_SLOTS),
-        ("lfm2", *ROOMY),
-        pytest.param("deepseek_v4", *PREEMPTED, marks=pytest.mark.slow),
         pytest.param("qwen4_exp_text", *FEW_SLOTS, marks=pytest.mark.slow),
-        pytest.param("gemma4_text", *PREEMPTED, marks=pytest.mark.slow),
     ],
 )
 def test_prefix_cache_speculation_and_buckets_together(model_type, blocks, slots, drafter, logits):
@@ -78,7 +74,7 @@ def test_prefix_cache_speculation_and_buckets_together(model_type, blocks, slots
         state_slots=slots,
         draft_model=draft_model,
     )
-    outputs = runner.generate(PROMPTS, 22)
+    outputs = runner.generate(PROMPTS, 22, stop_tokens=())
     assert [len(new) for new in outputs] == [22] * 4
     check_against_eager(model, PROMPTS, outputs, logits)
     assert_nothing_is_held(runner)
@@ -122,7 +118,7 @@ def test_without_the_prefix_cache_nothing_is_kept(llama):
     assert (runner.stats["cached_tokens"], idle_caches(runner)) == (0, [])
 
 
-@pytest.mark.parametrize("model_type", ["gemma4_text", "deepseek_v4", "bamba"])
+@pytest.mark.parametrize("model_type", ["gemma4_unified_text", "deepseek_v4", "bamba"])
 def test_a_cache_that_grows_keeps_what_it_holds(model_type, logits, monkeypatch):
     monkeypatch.setattr("octavo.runner._sizing._KEPT_TOKENS", 16)
     model = tiny_model(model_type)

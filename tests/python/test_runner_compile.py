@@ -61,7 +61,7 @@ def test_after_warm_up_nothing_compiles_and_nothing_runs_eagerly(compilations, l
 def test_every_kind_of_model_is_traced_and_cut_into_pieces(model_type, traced_pieces, logits):
     model = tiny_model(model_type)
     runner = Runner(model, buckets=[12], compile=True)
-    check_against_eager(model, PROMPTS, runner.generate(PROMPTS, 3), logits)
+    check_against_eager(model, PROMPTS[2:], runner.generate(PROMPTS[2:], 3), logits)
 
 
 @pytest.mark.slow

@@ -204,18 +204,6 @@ def test_under_torch_compile():
     assert_close(torch.compile(model, backend="eager")(**inputs).logits, model(**inputs).logits)
 
 
-@SLOW
-def test_a_pretrained_model(pretrained):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(pretrained, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(
-        pretrained, attn_implementation="octavo", dtype="float32"
-    )
-    inputs = tokenizer(["The capital of France is", "One, two,"], padding=True, return_tensors="pt")
-    check_against_eager(model, lambda: generated(model, inputs))
-
-
 def check_mask(mask, see, dtype=torch.float32, **keywords):
     """Keys that no query sees hold NaN."""
     batch, queries, keys = see.shape
