@@ -7,7 +7,7 @@ function(octavo_add_isa name)
   cmake_parse_arguments(PARSE_ARGV 1 ISA "" "" "DEFINITIONS;FLAGS")
   set(folder src/backends/cpu/isa)
   add_library(octavo_${name} OBJECT
-    ${folder}/kernel_set.cpp ${folder}/linear.cpp ${folder}/probes.cpp)
+    ${folder}/integers.cpp ${folder}/kernel_set.cpp ${folder}/linear.cpp ${folder}/probes.cpp)
   # These work in float32, so bf16 instructions add nothing to them.
   if(NOT OCTAVO_BF16_DOT IN_LIST ISA_DEFINITIONS)
     target_sources(octavo_${name} PRIVATE ${folder}/recurrent.cpp ${folder}/rowwise.cpp)
@@ -38,7 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   octavo_add_isa(avx2 DEFINITIONS OCTAVO_SIMD_AVX2 FLAGS ${avx2})
   octavo_add_isa(avx512 DEFINITIONS OCTAVO_SIMD_AVX512 FLAGS ${avx512})
   octavo_add_isa(avx512_bf16
-    DEFINITIONS OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT FLAGS ${avx512} -mavx512bf16)
+    DEFINITIONS OCTAVO_SIMD_AVX512 OCTAVO_BF16_DOT FLAGS ${avx512} -mavx512bf16 -mavx512vnni -mavx512vbmi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   octavo_add_isa(neon DEFINITIONS OCTAVO_SIMD_NEON)
   check_cxx_compiler_flag(-march=armv8.2-a+bf16 OCTAVO_COMPILER_HAS_BF16)

@@ -21,6 +21,11 @@ enum class KvFormat : std::int32_t {
   /// For MLA, in bytes: the latent as e4m3, a float32 that multiplies each 128 of its channels,
   /// and the rope as bfloat16. With 512 + 64 channels, that is FlashMLA's 656 bytes.
   kFp8DsMla,
+  /// For attention, in bytes: a row is rotated, and stored as int8 codes and one float32 scale.
+  /// docs/formats.md defines the rotation.
+  kInt8,
+  /// Keys as in kInt8. Values likewise, but with 4-bit codes.
+  kK8V4,
 };
 
 /// One positive number, or [kv_heads] of them in float32.
@@ -34,8 +39,15 @@ struct KvScales {
 
 namespace detail {
 
+using RowSize = std::int64_t (*)(std::int64_t channels, std::int64_t latent);
+
 constexpr std::int64_t one_for_each_channel(std::int64_t channels, std::int64_t /*latent*/) {
   return channels;
+}
+
+template <int kBits>
+constexpr std::int64_t codes_and_scale(std::int64_t channels, std::int64_t /*latent*/) {
+  return (channels * kBits / 8) + 4;
 }
 
 /// The part of a format that all back ends share; each adds its own writer and reader. It is in a
@@ -50,10 +62,17 @@ struct Format {
   std::int64_t channel_step = 8;
   /// The cache's last size, for a key or value of `channels`. For MLA, the first `latent` of those
   /// are the latent.
-  std::int64_t (*row_size)(std::int64_t channels, std::int64_t latent) = one_for_each_channel;
+  RowSize row_size = one_for_each_channel;
+  /// The same for values, if they differ from keys.
+  std::optional<RowSize> own_v_row_size = std::nullopt;
+  /// Whether rows are stored rotated, as integer codes and a scale.
+  bool rotated = false;
 
   /// Whether a row is bytes in the format's own layout, rather than one element for each channel.
   [[nodiscard]] constexpr bool packed() const { return dtype == DType::kUInt8; }
+  [[nodiscard]] constexpr std::int64_t v_row_size(std::int64_t channels) const {
+    return own_v_row_size.value_or(row_size)(channels, 0);
+  }
 };
 
 /// In the order of KvFormat.
@@ -73,6 +92,17 @@ inline constexpr Format kFormats[] = {
          [](std::int64_t channels, std::int64_t latent) {
            return latent + (4 * ((latent + 127) / 128)) + (2 * (channels - latent));
          }},
+    {.name = "int8",
+     .dtype = DType::kUInt8,
+     .channel_step = 16,
+     .row_size = codes_and_scale<8>,
+     .rotated = true},
+    {.name = "k8v4",
+     .dtype = DType::kUInt8,
+     .channel_step = 16,
+     .row_size = codes_and_scale<8>,
+     .own_v_row_size = codes_and_scale<4>,
+     .rotated = true},
 };
 
 constexpr const Format& format_of(KvFormat id) { return kFormats[static_cast<int>(id)]; }

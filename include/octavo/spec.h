@@ -46,7 +46,7 @@ struct AttentionSpec {
     return detail::format_of(kv_format).row_size(head_dim, 0);
   }
   [[nodiscard]] constexpr std::int64_t v_row_size() const {
-    return detail::format_of(kv_format).row_size(v_dim(), 0);
+    return detail::format_of(kv_format).v_row_size(v_dim());
   }
 };
 

@@ -9,6 +9,19 @@ bool serves(const Format& format, bool latent) {
   return latent ? format.for_mla : format.for_attention;
 }
 
+std::int64_t channels_in(const Check& check, const Format& format, const auto& row_size,
+                         const NamedView& cache) {
+  const std::int64_t size = cache.view.shape[3];
+  if (!format.packed()) return size;
+  const std::int64_t step = format.channel_step;
+  for (std::int64_t channels = step; channels <= kMaxHeadDim; channels += step) {
+    if (row_size(channels) == size) return channels;
+  }
+  check.fail(cache.name, " has rows of ", size, " bytes, but in '", format.name, "' a row of ",
+             step, " channels has ", row_size(step),
+             ", and a head is a multiple of that many channels, up to ", kMaxHeadDim);
+}
+
 }  // namespace
 
 std::string format_names(bool latent) {
@@ -41,17 +54,16 @@ void validate_format(const Check& check, KvFormat format, bool latent) {
   }
 }
 
-std::int64_t channels_in(const Check& check, KvFormat format, const NamedView& cache) {
+std::int64_t key_channels(const Check& check, KvFormat format, const View& k_cache) {
   const Format& own = format_of(format);
-  const std::int64_t size = cache.view.shape[3];
-  if (!own.packed()) return size;
-  for (std::int64_t channels = own.channel_step; channels <= kMaxHeadDim;
-       channels += own.channel_step) {
-    if (own.row_size(channels, 0) == size) return channels;
-  }
-  check.fail(cache.name, " has rows of ", size, " bytes, but in '", own.name, "' a row of ",
-             own.channel_step, " channels has ", own.row_size(own.channel_step, 0),
-             ", and a head is a multiple of that many channels, up to ", kMaxHeadDim);
+  const auto size = [&](std::int64_t channels) { return own.row_size(channels, 0); };
+  return channels_in(check, own, size, {"k_cache", k_cache});
+}
+
+std::int64_t value_channels(const Check& check, KvFormat format, const View& v_cache) {
+  const Format& own = format_of(format);
+  const auto size = [&](std::int64_t channels) { return own.v_row_size(channels); };
+  return channels_in(check, own, size, {"v_cache", v_cache});
 }
 
 }  // namespace octavo

@@ -27,7 +27,8 @@ std::optional<std::string_view> name_of(KvFormat format);
 
 void validate_format(const Check& check, KvFormat format, bool latent);
 
-/// The head size of a key or value cache, from its last size. The cache must have four dimensions.
-std::int64_t channels_in(const Check& check, KvFormat format, const NamedView& cache);
+// The head size of a cache, from its last size. The cache must have four dimensions.
+std::int64_t key_channels(const Check& check, KvFormat format, const View& k_cache);
+std::int64_t value_channels(const Check& check, KvFormat format, const View& v_cache);
 
 }  // namespace octavo

@@ -13,6 +13,14 @@ struct Fp8E4M3 {
   static constexpr KvFormat kId = KvFormat::kFp8E4M3;
   static constexpr float kLargest = 448;
 
+  /// For tables.
+  [[gnu::always_inline]] static constexpr float value_of(int code) {
+    if ((code & 0x7f) == 0x7f) return __builtin_nanf("");
+    const int exponent = (code >> 3) & 15;
+    const int steps = exponent == 0 ? code & 7 : (8 + (code & 7)) << (exponent - 1);
+    return static_cast<float>(steps) * ((code & 0x80) != 0 ? -0x1p-9F : 0x1p-9F);
+  }
+
   /// Free of branches, so that the compiler vectorizes the caller's loop.
   [[gnu::always_inline]] static std::uint8_t code_of(float x) {
     constexpr auto kLargestBits = __builtin_bit_cast(std::int32_t, kLargest);

@@ -12,7 +12,10 @@ struct Nvfp4 {
   static constexpr int kGroup = detail::format_of(kId).channel_step;
   static constexpr float kLargest = 6;
 
-  /// The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes to the even code.
+  /// By the low three bits of a code.
+  static constexpr float kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, kLargest};
+
+  /// A tie goes to the even code.
   [[gnu::always_inline]] static int code_of(float x) {
     const float size = __builtin_fabsf(x);
     return int{size > 0.25F} + int{size >= 0.75F} + int{size > 1.25F} + int{size >= 1.75F} +

@@ -99,8 +99,8 @@ AttentionSpec spec_of(const Check& check, const View& k_cache, const View& v_cac
   check.array("v_cache", v_cache, {k_cache.dtype}, dims);
   return {.q_heads = k_cache.shape[2],
           .kv_heads = k_cache.shape[2],
-          .head_dim = channels_in(check, format, {"k_cache", k_cache}),
-          .v_head_dim = channels_in(check, format, {"v_cache", v_cache}),
+          .head_dim = key_channels(check, format, k_cache),
+          .v_head_dim = value_channels(check, format, v_cache),
           .block_size = k_cache.shape[1],
           .dtype = stored ? dtype : k_cache.dtype,
           .kv_format = format};

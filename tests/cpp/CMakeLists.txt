@@ -44,8 +44,8 @@ endforeach()
 # one.
 if(avx512_bf16 IN_LIST OCTAVO_ISAS)
   set(folder ${PROJECT_SOURCE_DIR}/src/backends/cpu/isa)
-  add_executable(octavo_avx512_model ${folder}/kernel_set.cpp ${folder}/linear.cpp
-    ${folder}/rowwise.cpp avx512_model/kernel_set.cpp)
+  add_executable(octavo_avx512_model ${folder}/integers.cpp ${folder}/kernel_set.cpp
+    ${folder}/linear.cpp ${folder}/rowwise.cpp avx512_model/kernel_set.cpp)
   target_include_directories(octavo_avx512_model PRIVATE avx512_model)
   octavo_configure(octavo_avx512_model)
   target_compile_definitions(octavo_avx512_model PRIVATE

@@ -51,7 +51,7 @@ TEST(Conversion, WidensEveryFp8Value) {
   std::iota(bits.begin(), bits.end(), 0);
   std::vector<float> wide(bits.size());
   const auto* row = reinterpret_cast<const std::byte*>(bits.data());
-  kernels.stage_values({.at = &row, .offset = 0, .count = 1, .channels = 256}, wide.data(), 0);
+  kernels.wide.stage_values({.at = &row, .offset = 0, .count = 1, .channels = 256}, wide.data(), 0);
   for (const std::uint8_t b : bits)
     ASSERT_TRUE(same(wide[b] * kernels.gain, decode_fp8(b))) << int{b};
 }
@@ -65,8 +65,8 @@ TEST(Conversion, RoundsFp8ToNearestEvenAndSaturates) {
   }
   std::vector<std::uint8_t> bits(values.size());
   cpu::kernels_for(DType::kFloat32, KvFormat::kFp8E4M3)
-      .write(reinterpret_cast<std::byte*>(values.data()), 1,
-             reinterpret_cast<std::byte*>(bits.data()), static_cast<int>(bits.size()), 0);
+      .write_key(reinterpret_cast<std::byte*>(values.data()), 1,
+                 reinterpret_cast<std::byte*>(bits.data()), static_cast<int>(bits.size()), 0);
   for (std::size_t i = 0; i < bits.size(); ++i)
     ASSERT_TRUE(same(decode_fp8(bits[i]), round_to(DType::kFloat8E4M3, values[i]))) << values[i];
 }

@@ -25,7 +25,7 @@ class Latent : public testing::TestWithParam<Precision> {
                      .dtype = GetParam().dtype,
                      .kv_format = format},
             .seqs = {{1, 70}, {10, 37}},
-            .latent = format != KvFormat::kNvfp4,
+            .latent = format_of(format).for_mla,
             .float_out = GetParam().float_out};
   }
 };
@@ -46,7 +46,13 @@ TEST_P(Latent, SparseAtFewAndManyHeads) {
   }
 }
 
-TEST_P(Latent, AttentionOverNvfp4) { EXPECT_TRUE(is_right(setting(5, 48, 16, KvFormat::kNvfp4))); }
+TEST_P(Latent, AttentionOverEachPackedFormat) {
+  for (const KvFormat format : {KvFormat::kNvfp4, KvFormat::kInt8, KvFormat::kK8V4}) {
+    for (const auto& [heads, head_dim, v_dim] : {std::tuple{5, 48, 16}, {4, 128, 176}, {1, 16, 32}})
+      EXPECT_TRUE(is_right(setting(heads, head_dim, v_dim, format)))
+          << name_of(format).value_or("") << head_dim;
+  }
+}
 
 // Small integers make every score exact, and many of them equal.
 TEST_P(Latent, IndexerKeepsTheBestAndThenTheEarliest) {

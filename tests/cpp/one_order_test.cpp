@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "arrays.h"
@@ -25,12 +26,13 @@ struct Sample {
   static constexpr std::int64_t kTokens = 12;
   static constexpr std::int64_t kHeads = 4;
 
-  Sample(Precision types, DType stored, std::int64_t dim, std::int64_t length)
+  Sample(Precision types, std::int64_t dim, std::int64_t length, KvFormat format = KvFormat::kPlain)
       : precision(types),
+        spec{.head_dim = dim, .dtype = types.dtype, .kv_format = format},
         keys(length),
         q(types.dtype, {kTokens, kHeads, dim}),
-        k(stored, {1, length, 1, dim}),
-        v(stored, {1, length, 1, dim}) {
+        k(types.dtype, {1, length, 1, dim}),
+        v(types.dtype, {1, length, 1, dim}) {
     std::minstd_rand random(1);
     for (const Guarded* array : {&q, &k, &v}) fill(*array, random);
   }
@@ -43,10 +45,18 @@ struct Sample {
     const std::int64_t dim = q.view.shape[2];
     const Guarded out(precision.float_out ? DType::kFloat32 : precision.dtype, {count, heads, dim});
     const Guarded lse(DType::kFloat32, {count, heads});
-    const Guarded k_cache(k.view.dtype, {1, padding + keys, 1, dim});
-    const Guarded v_cache(k.view.dtype, {1, padding + keys, 1, dim});
-    std::ranges::copy_backward(k.bytes(), k_cache.bytes().end());
-    std::ranges::copy_backward(v.bytes(), v_cache.bytes().end());
+    const Guarded k_cache(spec.cache_dtype(), {1, padding + keys, 1, spec.row_size()});
+    const Guarded v_cache(spec.cache_dtype(), {1, padding + keys, 1, spec.v_row_size()});
+    if (spec.kv_format == KvFormat::kPlain) {
+      std::ranges::copy_backward(k.bytes(), k_cache.bytes().end());
+      std::ranges::copy_backward(v.bytes(), v_cache.bytes().end());
+    } else {
+      Integers slots(keys);
+      std::iota(slots.begin(), slots.end(), padding);
+      append_kv(View(k.view.data, spec.dtype, {keys, 1, dim}),
+                View(v.view.data, spec.dtype, {keys, 1, dim}), k_cache.view, v_cache.view,
+                view_of(slots), {}, spec.kv_format);
+    }
     MutableView queries = rows_of(q.view, first, count);
     queries.shape[1] = heads;
     const Integers query_lens{count}, kv_lens{padding + keys - kTokens + first + count},
@@ -60,7 +70,8 @@ struct Sample {
       options.lse = lse.view;
       mla_attention(queries, only_head(k_cache.view), batch, out.view, options);
     } else {
-      attention(queries, k_cache.view, v_cache.view, batch, out.view, {.lse = lse.view}, variant);
+      attention(queries, k_cache.view, v_cache.view, batch, out.view, {.lse = lse.view}, variant,
+                spec.kv_format);
     }
     const auto* row = address(out.view, token - first, 0);
     const auto* total = address(lse.view, token - first, 0);
@@ -78,6 +89,7 @@ struct Sample {
   }
 
   Precision precision;
+  AttentionSpec spec;
   std::int64_t keys;
   Guarded q, k, v;
   Variant variant;
@@ -86,25 +98,26 @@ struct Sample {
 
 using OneOrder = testing::TestWithParam<Precision>;
 
-TEST_P(OneOrder, OverSeveralSegments) {
-  Sample(GetParam(), GetParam().dtype, 40, 1540).expect_one_result(6);
-}
+TEST_P(OneOrder, OverSeveralSegments) { Sample(GetParam(), 40, 1540).expect_one_result(6); }
 
 TEST_P(OneOrder, AtEveryKindOfWidth) {
   for (const std::int64_t dim : {8, 24, 200}) {
-    Sample(GetParam(), GetParam().dtype, dim, 70).expect_one_result(5);
-    Sample(GetParam(), DType::kFloat8E4M3, dim, 70).expect_one_result(5);
+    Sample(GetParam(), dim, 70).expect_one_result(5);
+    Sample(GetParam(), dim, 70, KvFormat::kFp8E4M3).expect_one_result(5);
   }
+  for (const KvFormat format : {KvFormat::kNvfp4, KvFormat::kInt8, KvFormat::kK8V4})
+    Sample(GetParam(), 80, 70, format).expect_one_result(5);
   for (const std::int64_t dim : {2, 22, 78}) {
-    Sample latent(GetParam(), GetParam().dtype, dim, 70);
+    Sample latent(GetParam(), dim, 70);
     latent.is_latent = true;
     latent.expect_one_result(5);
   }
 }
 
 TEST_P(OneOrder, UnderAWindowBesideKeysThatAreNotFinite) {
-  for (const std::int64_t token : {5, 6}) {
-    Sample context(GetParam(), GetParam().dtype, 32, 600);
+  for (const auto& [token, format] :
+       {std::pair{5, KvFormat::kPlain}, {6, KvFormat::kPlain}, {5, KvFormat::kK8V4}}) {
+    Sample context(GetParam(), 32, 600, format);
     context.variant.window.left = 200;
     const std::int64_t position = context.keys - Sample::kTokens + token;
     for (const std::int64_t hidden : {position - 201, position + 1}) {
@@ -118,7 +131,7 @@ TEST_P(OneOrder, UnderAWindowBesideKeysThatAreNotFinite) {
 // Two huge values cancel, and what is left of the others depends on the order of each pair of keys.
 TEST(OneOrderOfPairs, WhereAWindowStartsOnAnOddKey) {
   for (const std::int64_t token : {5, 6}) {
-    Sample sample({DType::kBFloat16, false}, DType::kBFloat16, 32, 600);
+    Sample sample({DType::kBFloat16, false}, 32, 600);
     sample.variant.window.left = 200;
     std::ranges::fill(sample.q.bytes(), std::byte{0});
     for (std::int64_t channel = 0; channel < 32; ++channel) {

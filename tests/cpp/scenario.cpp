@@ -1,7 +1,9 @@
 #include "scenario.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -56,7 +58,7 @@ std::vector<float> random_values(std::int64_t count, DType dtype, std::minstd_ra
   return values;
 }
 
-// Values that the cache holds exactly.
+// Values that the cache holds exactly, unless it rotates them.
 std::vector<float> random_rows(std::int64_t count, const AttentionSpec& spec,
                                std::minstd_rand& random) {
   if (spec.kv_format == KvFormat::kPlain) return random_values(count, spec.dtype, random);
@@ -67,6 +69,22 @@ std::vector<float> random_rows(std::int64_t count, const AttentionSpec& spec,
     values[i] = code / static_cast<float>(4 << (i / formats::Nvfp4::kGroup % 3));
   }
   return values;
+}
+
+// As docs/formats.md defines a row of "int8" or "k8v4".
+void decode_integers(const std::byte* row, int bits, std::span<float> to) {
+  const std::size_t block = std::gcd(to.size(), 128);
+  float scale = 0;
+  std::memcpy(&scale, row + (to.size() * bits / 8), sizeof scale);
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    int sum = 0;
+    for (std::size_t j = i / block * block; j < (i / block + 1) * block; ++j) {
+      const int field = (static_cast<int>(row[j * bits / 8]) >> (j * bits % 8)) % (1 << bits);
+      const int code = field - (field >> (bits - 1) << bits);
+      sum += (std::popcount(i & j & (block - 1)) + std::popcount(i & (i >> 1))) % 2 ? -code : code;
+    }
+    to[i] = static_cast<float>(sum) * scale;
+  }
 }
 
 // Copies one token's heads from `from` to `to[i, j]`, or to `to[i]` for an array of rank 3.
@@ -179,7 +197,25 @@ void Scenario::put_key(Data& data, std::int64_t position, std::int64_t slot) con
                spec_.v_dim());
   } else {
     append_kv(row(data.k, spec_.head_dim), row(data.v, spec_.v_dim()), k_cache_.view, v_cache_.view,
-              slots);
+              slots, {}, spec_.kv_format);
+  }
+}
+
+void Scenario::read_integers_back() {
+  for (std::size_t seq = 0; Data& data : data_) {
+    for (const bool is_key : {true, false}) {
+      const std::int64_t dim = is_key ? spec_.head_dim : spec_.v_dim();
+      std::vector<float>& rows = is_key ? data.k : data.v;
+      for (std::int64_t row = 0; row < std::ssize(rows) / dim; ++row) {
+        const std::int64_t p = row / spec_.kv_heads;
+        decode_integers(address((is_key ? k_cache_ : v_cache_).view,
+                                table_[(seq * columns_) + (p / spec_.block_size)],
+                                p % spec_.block_size, row % spec_.kv_heads),
+                        !is_key && spec_.kv_format == KvFormat::kK8V4 ? 4 : 8,
+                        std::span(&rows[row * dim], dim));
+      }
+    }
+    ++seq;
   }
 }
 
@@ -257,6 +293,8 @@ Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int6
 
 testing::AssertionResult Scenario::is_right() {
   setting_.latent ? void(run_latent()) : void(run());
+  const bool is_integer = layer_.format().rotated;
+  if (is_integer) read_integers_back();
   const DType dtype = out_.view.dtype;
   Worst ours, plain, our_lse, plain_lse;
   std::int64_t token = 0;
@@ -286,8 +324,10 @@ testing::AssertionResult Scenario::is_right() {
   // One float32 step at the size of the results, for when plain attention is exact by luck.
   constexpr double kOutStep = 0x1p-22;
   constexpr double kLseStep = 0x1p-20;
-  if (ours.error <= (2 * plain.error) + kOutStep &&
-      our_lse.error <= (2 * plain_lse.error) + kLseStep) {
+  // Over an integer cache, queries and weights may be rounded to 16-bit integers.
+  const double rounding = is_integer ? 0x1p-12 : 0;
+  if (ours.error <= (2 * plain.error) + kOutStep + rounding &&
+      our_lse.error <= (2 * plain_lse.error) + kLseStep + rounding) {
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure()

@@ -84,6 +84,7 @@ class Scenario {
 
   void fill(std::size_t seq, std::int64_t first_token, std::vector<std::int32_t>& free_pages);
   void put_key(Data& data, std::int64_t position, std::int64_t slot) const;
+  void read_integers_back();
   [[nodiscard]] Batch batch() const;
   template <class Real>
   [[nodiscard]] Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head,

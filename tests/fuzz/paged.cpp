@@ -5,7 +5,6 @@
 #include <stdexcept>
 
 #include "base/arithmetic.h"
-#include "formats/nvfp4.h"
 #include "octavo/octavo.h"
 #include "operations.h"
 #include "schedule/layer.h"
@@ -43,10 +42,11 @@ Variant draw_variant(Source& source) {
 }
 
 AttentionSpec draw_attention(Source& source) {
-  const auto format = source.pick<KvFormat>(
-      {KvFormat::kPlain, KvFormat::kPlain, KvFormat::kFp8E4M3, KvFormat::kNvfp4});
+  const auto format = source.pick<KvFormat>({KvFormat::kPlain, KvFormat::kPlain, KvFormat::kPlain,
+                                             KvFormat::kFp8E4M3, KvFormat::kNvfp4, KvFormat::kInt8,
+                                             KvFormat::kK8V4});
   const auto dim = [&] {
-    const std::int64_t step = format == KvFormat::kNvfp4 ? formats::Nvfp4::kGroup : kHeadDimStep;
+    const std::int64_t step = detail::format_of(format).channel_step;
     return source.twist(source.one_in(32) ? kMaxHeadDim : step * source.pick({1, 1, 2, 3, 9}));
   };
   const std::int64_t kv_heads = source.number(1, 3), block_size = draw_block_size(source);
@@ -298,8 +298,8 @@ bool attention(Source& source) {
         static_cast<void>(binding.describe());
       },
       [&] {
-        octavo::attention(q, k_cache, v_cache, step.batch, out, options, spec.variant, std::nullopt,
-                          spec.index_block_size);
+        octavo::attention(q, k_cache, v_cache, step.batch, out, options, spec.variant,
+                          spec.kv_format, spec.index_block_size);
       });
 }
 
@@ -381,7 +381,7 @@ bool append(Source& source) {
   } else {
     const View v = step.own(spec.v_dim());
     const MutableView v_cache = step.cache(spec.v_size());
-    append_kv(k, v, k_cache, v_cache, where, draw_scales(source, spec));
+    append_kv(k, v, k_cache, v_cache, where, draw_scales(source, spec), spec.kv_format);
   }
   return where.shape[0] > 0 && entry(where, 0) >= 0;
 }

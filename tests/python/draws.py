@@ -191,8 +191,8 @@ class Attention(Paged):
         rng, maybe = self.rng, self.maybe
         kv_heads, group = self.size(3), self.size(rng.choice([8, 8, 70]))
         heads = range(kv_heads * group)
-        kv_format = rng.choice([None, None, "fp8_e4m3", pick("nvfp4", None)])
-        unit = 16 if kv_format in ("nvfp4", pick("", "fp8_e4m3")) else 8
+        kv_format = rng.choice([*[None] * 4, "fp8_e4m3", pick("nvfp4", None), "int8", "k8v4"])
+        unit = 8 if kv_format in (None, pick("fp8_e4m3", None)) else 16
         self.options |= {
             "heads": (len(heads), kv_heads),
             "dims": (unit * self.size(128 // unit), unit * self.size(128 // unit)),

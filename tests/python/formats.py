@@ -1,5 +1,7 @@
 """The cache formats, as they are documented. Each gives what is stored, and its value."""
 
+import math
+
 import torch
 
 FP8 = torch.float8_e4m3fn
@@ -31,6 +33,44 @@ def nvfp4(x, scale):
     stored = torch.cat([codes[..., 0::2] | codes[..., 1::2] << 4, as_bytes(group_scales)], -1)
     value = E2M1[size].copysign(ratio).double() * group_scales.double()[..., None]
     return stored, value.flatten(-2) * scale
+
+
+def hadamard(x):
+    """H on each block, in butterflies from the nearest on, which decides the float32 sums' bits."""
+    dim, apart = x.shape[-1], 1
+    while apart < math.gcd(dim, 128):
+        a, b = x.unflatten(-1, (-1, 2, apart)).unbind(-2)
+        x, apart = torch.stack([a + b, a - b], -2).flatten(-3), 2 * apart
+    return x
+
+
+def signs(dim):
+    return torch.tensor([(-1.0) ** (c & c >> 1).bit_count() for c in range(dim)])
+
+
+def integers(x, scale, bits):
+    dim = x.shape[-1]
+    rotated = hadamard(x.float() * signs(dim) / math.gcd(dim, 128))
+    largest = rotated.abs().amax(-1, keepdim=True)
+    is_negative = (rotated == -largest).any(-1, keepdim=True)
+    step = largest / (127 if bits == 8 else torch.where(is_negative, 8, -8))
+    step = step.where(largest.isfinite(), math.nan)
+    lowest = -(2 ** (bits - 1))
+    codes = (rotated / step).where(step.abs() > 0, 0).round().clamp(lowest, ~lowest).to(torch.int8)
+    packed = codes if bits == 8 else codes[..., 0::2] & 15 | codes[..., 1::2] << 4
+    own = step / scale
+    value = hadamard(codes.double() * own.double() * scale) * signs(dim)
+    return torch.cat([as_bytes(packed), as_bytes(own)], -1), value
+
+
+INTEGER_BITS = {"int8": (8, 8), "k8v4": (8, 4)}
+
+
+def encode(kv_format, k, v, scales=(1.0, 1.0)):
+    """Keys and values in one of attention's formats."""
+    if kv_format in INTEGER_BITS:
+        return list(map(integers, (k, v), scales, INTEGER_BITS[kv_format]))
+    return list(map(globals()[kv_format], (k, v), scales))
 
 
 def power_of_two(largest):

@@ -203,7 +203,7 @@ class Step:
         if not self.kv_format:
             return [(x, x.double()) for x in (k, v)]
         scales = [torch.as_tensor(s).reshape(-1, 1) for s in self.scales.values() or (1.0, 1.0)]
-        return list(map(getattr(formats, self.kv_format), (k, v), scales))
+        return formats.encode(self.kv_format, k, v, scales)
 
     def owned(self, kv_len):
         rank, world, interleave = self.shard
@@ -330,6 +330,20 @@ class Step:
         weights = logits.softmax(-1).nan_to_num_(0)[..., : self.kv_lens[seq]].to(dtype)
         return (weights.to(logits.dtype) @ self.operand(seq, 2, dtype)).to(dtype)
 
+    def rounding(self, seq):
+        """What out and lse may lose over an integer cache, whose kernels round their operands to 16
+        bits: integers on the CPU, and bfloat16 on a device. For other formats it is nothing.
+        """
+        if self.kv_format not in formats.INTEGER_BITS or self.kv_lens[seq] == 0:
+            return 0, 0
+        q, k, v = (
+            x.double().nan_to_num(0, 0, 0).square().mean(-1).max() ** 0.5 for x in self.data[seq]
+        )
+        dim, scale = self.q.shape[-1], self.options["scale"]
+        logit = q * k * (1 if scale is None else abs(scale) * dim**0.5)
+        unit = pick(2**-13, 2**-7)
+        return float(unit * v * (1 + logit)), float(unit * logit)
+
     def check(self, lse_rtol=0):
         """FlashAttention's rule for KV caches: at most 3 times the error of plain attention in the
         same precision, and 1e-5 more. On a device that is the precision of q, which the weights go
@@ -343,8 +357,11 @@ class Step:
             logits = {dtype: self.logits(seq, counts, dtype) for dtype in dtypes}
             outs = [self.weighted(seq, logits[x], x) for x in (torch.float64, precision)]
             lses = [logits[x].logsumexp(-1) for x in (torch.float64, torch.float32)]
-            for got, (exact, rough), rtol in ((self.out, outs, 0), (self.lse, lses, lse_rtol)):
-                tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + slack
+            checks = zip(
+                (self.out, self.lse), (outs, lses), (0, lse_rtol), self.rounding(seq), strict=True
+            )
+            for got, (exact, rough), rtol, rounding in checks:
+                tolerance = 3 * float((rough - exact).nan_to_num(0).abs().max()) + slack + rounding
                 torch.testing.assert_close(
                     got[self.rows(seq)].double(), exact.transpose(0, 1), rtol=rtol, atol=tolerance
                 )

@@ -208,7 +208,15 @@ def test_bench_draws_its_picture(cli, tmp_path):
 @pytest.mark.slow
 def test_bench_of_a_model(cli, folder):
     report = json.loads(cli("bench", "--model", folder, "--context", 128, "--json")[1])
-    eager, same, _, fp8, nvfp4 = report["quality"]
+    eager, same, _, fp8, nvfp4, int8, k8v4 = report["quality"]
+    assert int8["greedy agreement"] >= k8v4["greedy agreement"] > 0.5
+    assert [row["kv_dtype"] for row in report["needles"]] == [
+        "bfloat16",
+        "fp8",
+        "nvfp4",
+        "int8",
+        "k8v4",
+    ]
     assert same["perplexity"] == pytest.approx(eager["perplexity"], rel=1e-4)
     assert (
         same["greedy agreement"]

@@ -370,7 +370,7 @@ def test_a_table_that_went_bad_after_bind(step):
         (
             {"kv_format": "int4"},
             ValueError,
-            "kv_format is 'int4', but must be 'fp8_e4m3' or 'nvfp4' or None",
+            "kv_format is 'int4', but must be 'fp8_e4m3' or 'nvfp4' or 'int8' or 'k8v4' or None",
         ),
         ({"dtype": np.float64}, TypeError, "dtype is float64"),
         ({"dtype": torch.int32}, TypeError, "dtype is int32"),

@@ -66,7 +66,7 @@ class Path:
 
 def paths(*layers):
     """The quick suite takes bfloat16 and short contexts, and the emulator a few long ones."""
-    formats = {"attention": ["fp8_e4m3", *pick(["nvfp4"], [])]}
+    formats = {"attention": ["fp8_e4m3", "k8v4", *pick(["nvfp4"], [])]}
     cases = []
     for layer in layers:
         storages = [(None, dtype) for dtype in DTYPES]
@@ -140,7 +140,7 @@ def test_padding_writes_to_no_slot_and_a_shared_page_is_kept(path):
 
 @each_path
 def test_odd_sizes_of_heads_and_groups(path):
-    sizes = [80, 96] if path.kv_format == pick("nvfp4", "fp8_e4m3") else [72, 80]
+    sizes = [80, 96] if path.kv_format in ("k8v4", pick("nvfp4", "fp8_e4m3")) else [72, 80]
     for dim, group in zip(sizes, {"narrow": [5, 7], "wide": [53, 71]}[path.tile], strict=True):
         path.run(path.step([(1, 17)], dim=dim, group=group)).check()
 
@@ -150,10 +150,10 @@ def test_caches_whose_pages_alternate_in_one_buffer(path):
     step = path.run(path.step([(2, 40)]))
     expected = step.bits(0)
     caches = step.caches()
-    first = next(iter(caches.values()))
+    first = max(caches.values(), key=torch.numel)
     buffer = step.memory.array(len(first), 2, *first.shape[1:], dtype=first.dtype)
     for (name, cache), view in zip(caches.items(), buffer.unbind(1), strict=False):
-        setattr(step, name, view.copy_(cache))
+        setattr(step, name, view[..., : cache.shape[-1]].copy_(cache))
     assert path.run(step).bits(0) == expected
 
 

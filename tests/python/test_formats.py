@@ -144,6 +144,13 @@ def test_nan_spoils_one_scale_of_a_record():
             ValueError,
             "k_cache has rows of 32 bytes, but in 'nvfp4' a row of 16 channels has 9",
         ),
+        (68, "k8v4", ValueError, r"v has shape \[1, 1, 64\], but must be .*v_head_dim=128"),
+        (
+            64,
+            "int8",
+            ValueError,
+            "k_cache has rows of 64 bytes, but in 'int8' a row of 16 channels has 20",
+        ),
         (18, "nvfp4", ValueError, r"k has shape \[1, 1, 64\], but must be .*head_dim=32"),
         (36, "fp8_ds_mla", ValueError, "kv_format is 'fp8_ds_mla', but must be 'fp8_e4m3' or"),
     ],
@@ -156,9 +163,10 @@ def test_a_cache_of_the_wrong_format_is_refused(size, kv_format, error, message)
     assert not caches.any()
 
 
-def test_nvfp4_needs_whole_groups():
+@pytest.mark.parametrize("kv_format", ["nvfp4", "int8", "k8v4"])
+def test_a_head_is_whole_groups(kv_format):
     with pytest.raises(ValueError, match="head_dim is 72, but must be a multiple of 16"):
-        octavo.AttentionSpec(4, 2, 72, 16, kv_format="nvfp4")
+        octavo.AttentionSpec(4, 2, 72, 16, kv_format=kv_format)
 
 
 @pytest.mark.cpu_only
@@ -172,7 +180,14 @@ def test_the_record_holds_the_largest_floats():
 
 
 @pytest.mark.parametrize(
-    ("kv_format", "sizes"), [(None, (128, 64)), ("fp8_e4m3", (128, 64)), ("nvfp4", (72, 36))]
+    ("kv_format", "sizes"),
+    [
+        (None, (128, 64)),
+        ("fp8_e4m3", (128, 64)),
+        ("nvfp4", (72, 36)),
+        ("int8", (132, 68)),
+        ("k8v4", (132, 36)),
+    ],
 )
 def test_a_spec_gives_the_last_sizes_of_its_caches(kv_format, sizes):
     spec = octavo.AttentionSpec(4, 2, 128, 16, v_head_dim=64, kv_format=kv_format)

@@ -69,7 +69,7 @@ def test_streamed_answers_come_whole_and_in_order(cli, folder):
     assert "80 new tokens" in err
 
 
-@pytest.mark.parametrize("kv_dtype", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("kv_dtype", ["fp8", "k8v4"])
 def test_speculation_on_a_narrow_cache(cli, folder, model, tokenizer, kv_dtype):
     arguments = ["generate", "abc", "-m", folder, "-n", 10, "--no-chat", "--kv-dtype", kv_dtype]
     arguments += ["--speculate", 4, "--draft-model", folder]

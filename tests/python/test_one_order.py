@@ -98,7 +98,7 @@ class Layer:
         elif self.kind == "attention":
             scales = (self.options.get(name, 1.0) for name in ("k_scale", "v_scale"))
             scales = [torch.as_tensor(scale).reshape(-1, 1) for scale in scales]
-            encoded = list(map(getattr(formats, self.kv_format), (k, v), scales))
+            encoded = formats.encode(self.kv_format, k, v, scales)
         else:
             encoded = [formats.fp8_ds_mla(k, self.dims[1])]
         self.values = [value for _, value in encoded]
@@ -369,9 +369,9 @@ def draw_layer(kind, rng, **fixed):
     options = {"dtype": rng.choice(DTYPES), "out_dtype": maybe(torch.float32, 0.6)}
     options |= {"seed": rng.randrange(2**31), "scale": maybe(rng.choice([-0.1, 0.01, 0.6]))}
     if kind == "attention":
-        kv_format = rng.choice([None, None, None, "fp8_e4m3", pick("nvfp4", None)])
+        kv_format = rng.choice([*[None] * 4, "fp8_e4m3", pick("nvfp4", None), "int8", "k8v4"])
         sizes = [8, 16, 40, 64, 72, 80, 128, 200, 256, pick(576, 400)]
-        if kv_format in ("nvfp4", pick("", "fp8_e4m3")):
+        if kv_format not in (None, pick("fp8_e4m3", None)):
             sizes = [size for size in sizes if size % 16 == 0]
         dim, kv_heads = rng.choice(sizes), rng.choice(cheaper([1, 2, 3], [1, 1, 2]))
         heads = range(kv_heads * rng.choice(cheaper([1, 2, 3, 4, 7, 8, 17], [1, 2, 3, 5])))
@@ -496,6 +496,7 @@ HIDING = [
     {"kind": "sparse", "dtype": torch.bfloat16, "heads": (3, 1), "dims": (40, 32), "topk": 70},
     {"dtype": torch.float16, "window": 101, "softcap": 20.0, "alibi_slopes": [0.1, 0.01]},
     {"dtype": torch.bfloat16, "out_dtype": None, "kv_format": "fp8_e4m3", "window": 101},
+    {"dtype": torch.float16, "kv_format": "k8v4", "window": 101},
     {"kind": "mla", "dims": (576, 512), "kv_format": "fp8_ds_mla", "out_dtype": None},
     {"dtype": torch.bfloat16, "dims": (512, 512), "softcap": 20.0, "alibi_slopes": [0.1, 0.01]},
     {"kind": "indexer", "dtype": torch.bfloat16, "topk": 30},

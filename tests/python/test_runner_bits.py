@@ -92,13 +92,15 @@ def test_logits_have_the_same_bits_however_a_request_is_run(
     ("model_type", "dtype", "kv_dtype"),
     [
         ("qwen3", torch.float16, "nvfp4"),
+        ("llama", torch.bfloat16, "k8v4"),
         ("gemma2", torch.float32, "bfloat16"),
         ("deepseek_v3", torch.bfloat16, "fp8"),
     ],
     ids=str,
 )
 def test_a_narrow_cache_keeps_the_bits(model_type, dtype, kv_dtype, logits, threads):
-    model = tiny_model(model_type, **{"head_dim": 32} if kv_dtype == "nvfp4" else {}).to(dtype)
+    sizes = {"head_dim": 32} if kv_dtype in ("nvfp4", "k8v4") else {}
+    model = tiny_model(model_type, **sizes).to(dtype)
     assert ways_that_differ(model, PROMPT, OTHERS, 4, logits, threads, kv_dtype) == []
 
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
+import octavo
 from octavo._bench.shapes import (
     AnyShape,
     BindShape,
     ExtraKeysShape,
+    FormatShape,
     IndexerShape,
     LinearShape,
     MlaShape,
@@ -47,10 +49,8 @@ def even(batch: int, queries: int, context: int) -> Shape:
 def _decode() -> Iterator[Case]:
     for batch, context in product((1, 8), _CONTEXTS):
         shape = even(batch, 1, context)
-        others = [Comparison("token-major", replace(shape, token_major=True), at_most=1.15)]
-        if context == 27000:
-            others.append(Comparison("FP8", replace(shape, fp8=True), at_most=1))
-        yield Case(f"decode b{batch} {context}", shape, 3, 0.55, tuple(others))
+        other = Comparison("token-major", replace(shape, token_major=True), at_most=1.15)
+        yield Case(f"decode b{batch} {context}", shape, 3, 0.55, (other,))
 
     shape = replace(even(1, 1, 27000), q_heads=4, kv_heads=1, threads=2)
     other = Comparison("1 thread of 2", replace(shape, threads=1), at_least=1.7)
@@ -157,6 +157,27 @@ def _sparse() -> Iterator[Case]:
         yield Case(f"indexer of {name}", indexer, 1.5)
 
 
+def _formats() -> Iterator[Case]:
+    """Without AVX-512, arithmetic limits decode, and only the integer formats have a target."""
+    decode: dict[str, float] = {"int8": 0.85, "k8v4": 0.85}
+    longer: dict[str, float] = {}
+    if octavo.cpu_isa().startswith("avx512"):
+        decode = {"int8": 0.6, "k8v4": 0.55, "fp8_e4m3": 0.6, "nvfp4": 1, "fp8_ds_mla": 1}
+        longer = {"int8": 1.1, "k8v4": 1.1, "fp8_e4m3": 1.1, "nvfp4": 1.15, "fp8_ds_mla": 1.15}
+    steps = {
+        "decode 8192": (1, 8192),
+        "decode 27000": (1, 27000),
+        "verify 8192": (5, 8192),
+        "prefill 1024": (1024, 1024),
+    }
+    for heads, (step, lengths) in product((None, 4, 16), steps.items()):
+        shape, targets = FormatShape(*lengths, heads), decode if lengths[0] == 1 else longer
+        names = ["fp8_ds_mla"] if heads else ["int8", "k8v4", "fp8_e4m3", "nvfp4"]
+        others = (Comparison(x, replace(shape, kv_format=x), at_most=targets.get(x)) for x in names)
+        layer = f"MLA {heads} heads " if heads else ""
+        yield Case(f"formats, {layer}{step}", shape, comparisons=tuple(others))
+
+
 def _hybrid() -> Iterator[Case]:
     for name, mamba2 in (("gated delta", False), ("Mamba2", True)):
         for batch in (1, 8):
@@ -188,6 +209,7 @@ CASES = (
     *_other_layers(),
     *_latent(),
     *_sparse(),
+    *_formats(),
     *_hybrid(),
     *_linear(),
     Case("call at context 16", replace(even(1, 1, 16), from_dram=False), vs_torch=1),

@@ -26,9 +26,15 @@ class WrongResultError(ValueError):
     """A contender's result is wrong, so its time would mean nothing."""
 
 
-def check_close(name: str, shape: object, out: torch.Tensor, expected: torch.Tensor) -> None:
+def check_close(
+    name: str,
+    shape: object,
+    out: torch.Tensor,
+    expected: torch.Tensor,
+    most: float = _MAX_RELATIVE_ERROR,
+) -> None:
     error = float((out.double() - expected).norm() / expected.norm())
-    if not error <= _MAX_RELATIVE_ERROR:
+    if not error <= most:
         raise WrongResultError(f"{name} is off by {error:.1e} on {shape}")
 
 

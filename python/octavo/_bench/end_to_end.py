@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from octavo._bench.implementations import Row, against_sdpa
+from octavo._bench.long_context import long_context
 from octavo._bench.steps import steps
 from octavo._kv_dtypes import KV_FORMATS
 from octavo.runner import Runner
@@ -139,6 +140,7 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
 
 
 PARTS = {
+    "needles": long_context,
     "quality": quality,
     "sdpa": against_sdpa,
     "speculation": speculation,

@@ -11,7 +11,17 @@ from typing import Any
 
 import octavo
 from octavo import _core
-from octavo._bench import attention, block_pool, indexer, latent, linear, recurrent, shapes, sparse
+from octavo._bench import (
+    attention,
+    block_pool,
+    formats,
+    indexer,
+    latent,
+    linear,
+    recurrent,
+    shapes,
+    sparse,
+)
 from octavo._bench.cases import Case
 from octavo._bench.contenders import Call
 from octavo._bench.pool import Pool
@@ -34,6 +44,7 @@ _CONTENDERS: dict[
     shapes.RecurrentShape: (recurrent.octavo_recurrent, recurrent.torch_recurrent),
     shapes.LinearShape: (linear.octavo_linear, linear.torch_linear),
     shapes.PoolShape: (block_pool.octavo_pool, lambda *_: {}),
+    shapes.FormatShape: (formats.octavo_format, lambda *_: {}),
     shapes.BindShape: (attention.octavo_bind, lambda *_: {}),
 }
 

@@ -256,6 +256,19 @@ class PoolShape:
 
 
 @dataclass(frozen=True)
+class FormatShape:
+    """One sequence of attention or MLA, over any format of the cache. This has no roofline."""
+
+    queries: int
+    context: int
+    mla_heads: int | None = None
+    kv_format: str | None = None
+
+    bytes = written_bytes = 0
+    flops = 0
+
+
+@dataclass(frozen=True)
 class BindShape:
     """`Plan.bind` for a step of attention. This has no roofline and no peer."""
 
@@ -274,5 +287,6 @@ AnyShape = (
     | RecurrentShape
     | LinearShape
     | PoolShape
+    | FormatShape
     | BindShape
 )

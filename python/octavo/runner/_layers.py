@@ -88,8 +88,10 @@ class Attention(Layer):
         return (self.spec.kv_heads, self.spec.block_size, self.spec.row_size), self._stored_dtype()
 
     def allocate(self, count: int, device: torch.device) -> Storage:
-        [both] = super().allocate(2 * count, device)
-        return both.transpose(1, 2).tensor_split(2)
+        (heads, tokens, _), dtype = self._unit()
+        sizes = self.spec.row_size, self.spec.v_row_size
+        caches = (torch.empty(count, heads, tokens, n, dtype=dtype, device=device) for n in sizes)
+        return [cache.transpose(1, 2) for cache in caches]
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         return self._new_rows(q, self.spec.head_dim)

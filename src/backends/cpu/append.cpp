@@ -22,7 +22,7 @@ View slots_of(const Check& check, const HostStep& step) {
 
 void write_rows(const Workers& workers, const Append& append, const View& slots) {
   const AttentionLayer& layer = append.layer;
-  const auto write = kernels_for(layer.dtype, layer.kv_format).write;
+  const Kernels& kernels = kernels_for(layer.dtype, layer.kv_format);
   const std::int64_t tokens = slots.shape[0];
   const std::int64_t token_bytes =
       layer.kv_heads * (layer.k_size() + layer.v_size()) * dtype_size(layer.dtype);
@@ -36,11 +36,12 @@ void write_rows(const Workers& workers, const Append& append, const View& slots)
       if (slot < 0 || slot / kSlotsTogether % shares != share) continue;
       const std::int64_t page = slot / layer.block_size;
       const std::int64_t row = slot % layer.block_size;
-      for (const auto& [rows, cache, scale] : append.parts) {
+      for (auto write = kernels.write_key; const auto& [rows, cache, scale] : append.parts) {
         for (std::int64_t head = 0; head < layer.kv_heads; ++head) {
           write(address(rows, token, head), scale_of(scale, head), address(cache, page, row, head),
                 static_cast<int>(rows.shape[2]), static_cast<int>(layer.latent_dim()));
         }
+        write = kernels.write_value;
       }
     }
   });

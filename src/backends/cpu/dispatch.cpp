@@ -62,7 +62,9 @@ std::vector<Isa> built_isas() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   isas.push_back({OCTAVO_TABLES(avx2, avx2), has_avx2});
   isas.push_back({OCTAVO_TABLES(avx512, avx512), has_avx512});
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16") &&
+                        __builtin_cpu_supports("avx512vnni") &&
+                        __builtin_cpu_supports("avx512vbmi");
   isas.push_back({OCTAVO_TABLES(avx512_bf16, avx512), has_bf16, !__builtin_cpu_is("amd")});
 #endif
 #ifdef OCTAVO_HAS_NEON
@@ -104,7 +106,7 @@ const RowwiseKernels& rowwise_kernels() { return *chosen_isa().rowwise; }
 const Probes& probes() { return *chosen_isa().probes; }
 
 void require_format(const Check& check, KvFormat format) {
-  if (kernels_for(DType::kFloat32, format).write == nullptr)
+  if (kernels_for(DType::kFloat32, format).write_key == nullptr)
     check.fail("the CPU does not support the kv_format '", detail::format_of(format).name, "'");
 }
 

@@ -20,10 +20,24 @@ struct Float8 {
   std::uint8_t bits;
 };
 
-/// Two neighbouring channels, which a bf16 dot-product instruction takes as one lane.
-struct BFloat16Pair {
-  BFloat16 low;
-  BFloat16 high;
+struct Int8 {
+  std::int8_t code;
 };
+
+/// Two neighbouring channels of four bits each, the even one in the low nibble.
+struct Nibbles {
+  std::uint8_t bits;
+};
+
+/// Two numbers that a dot-product instruction takes as one lane: neighbouring channels in QK, and
+/// the same channel of two keys in PV. Narrower ones are first widened to 16 bits.
+template <class T>
+struct Pair {
+  T low;
+  T high;
+};
+
+using BFloat16Pair = Pair<BFloat16>;
+using Int16Pair = Pair<std::int16_t>;
 
 }  // namespace octavo::cpu

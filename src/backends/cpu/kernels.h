@@ -36,7 +36,7 @@ struct Rows {
   int latent = 0;  ///< How many of the channels are MLA's latent, which a format may store apart.
 };
 
-/// Copies a tile into rows that are `stride` floats apart.
+/// Copies a tile into rows that are `stride` floats apart, in the type that a kernel takes.
 using Stager = void (*)(const Rows& rows, float* staged, int stride);
 
 /// The running softmax of a panel's rows.
@@ -51,6 +51,7 @@ struct Weights {
   const float* at;
   int width;
   int rows;
+  const float* units = nullptr;  ///< If the weights are integers, what 1 is worth in each row.
 };
 
 /// ALiBi for each lane of a panel's first scores: its head's slope, and how far its query stands
@@ -62,6 +63,11 @@ struct Alibi {
 
 /// One way of multiplying a panel with a tile.
 struct Products {
+  /// Each of these is null if the kernels read those rows as they are.
+  Stager stage_queries = nullptr;
+  Stager stage_keys = nullptr;
+  Stager stage_values = nullptr;
+
   /// Lays queries out for score(), with zeros in the rows from `queries.count` up to `width`.
   void (*pack)(const Rows& queries, int width, float* packed);
   /// `scores = scale * K Q^T`. It may write up to kSpareRows keys more.
@@ -72,7 +78,10 @@ struct Products {
                      int stride, Prefetcher& ahead);
   /// Whether no value is infinite or NaN, so that a weight of 0 hides it.
   bool (*are_finite)(const Rows& values);
-  int value_bytes;  ///< Of one channel, as accumulate() reads it.
+  /// Of a value with this many channels, as accumulate() reads it.
+  int (*value_bytes)(int channels);
+  /// What the kernels count for each channel, as they step the prefetcher.
+  int stepping_bytes;
 };
 
 /// The kernels for one element type of the queries, and one format of the cache.
@@ -83,21 +92,23 @@ struct Kernels {
   float gain;
 
   /// For few rows: vectors run along the channels, and K and V are widened in registers.
-  /// A packed format is staged for these too.
   Products narrow;
+  /// As `narrow`, for a task with one panel, which gains nothing by staging a tile.
+  Products single;
   /// For many rows: vectors run along the rows.
   Products wide;
   /// As `wide`, in the quickest order of sums.
   struct {
+    Stager stage_keys;
     decltype(Products::pack) pack;
     decltype(Products::score) score;
   } indexer;
-  /// These widen a tile once for all panels. One is null if the kernels read the cache as it is.
-  Stager stage_keys;
-  Stager stage_values;
 
   /// `to = from / scale`, in the cache's format.
-  void (*write)(const std::byte* from, float scale, std::byte* to, int count, int latent);
+  void (*write_key)(const std::byte* from, float scale, std::byte* to, int count, int latent);
+  decltype(write_key) write_value;
+  /// If the format stores rows rotated, this turns a sum of them back. Else it is null.
+  void (*rotate_back)(float* row, int count);
 
   /// These may write up to four vectors past the scores.
   void (*cap_scores)(float* scores, int count, float cap);
@@ -120,13 +131,13 @@ struct FormatKernels {
   Kernels float32;
   Kernels bfloat16;
   Kernels float16;
+  /// For bfloat16 queries and output. These may round values and weights to bfloat16 too.
+  Kernels all_bfloat16;
 };
 
 struct KernelSet {
   /// By KvFormat. Those of a format that the CPU lacks are null.
   FormatKernels formats[std::size(detail::kFormats)];
-  /// For bfloat16 queries, cache and output. These may round the weights to bfloat16 too.
-  Kernels all_bfloat16;
 };
 
 }  // namespace octavo::cpu

@@ -3,7 +3,7 @@
 set(runtime memory.cpp runtime.cpp)
 set(sources
   attention.cpp backend.cpp indexer.cpp recurrent.cpp step.cpp support.cpp tuning.cpp
-  kernels/append.cu kernels/bind.cu kernels/lists.cu kernels/merge.cu
+  kernels/append.cu kernels/bind.cu kernels/lists.cu kernels/merge.cu kernels/rotate.cu
   kernels/attend_64.cu kernels/attend_128.cu kernels/attend_256.cu kernels/attend_512.cu
   kernels/attend_576.cu kernels/indexer_scores.cu kernels/indexer_top_k.cu
   kernels/convolution.cu kernels/recurrent_scan.cu kernels/recurrent_schedule.cu)

@@ -109,6 +109,15 @@ struct FinishArguments {
   Output output;
 };
 
+/// Rotates the rows of the live tokens as the integer formats do, or back. It may work in place.
+struct RotateArguments {
+  DeviceStep step;
+  View from;
+  MutableView to;
+  bool back;
+  std::int64_t rows;  ///< The fewest rows of any array that has one for each token.
+};
+
 /// Copies append_kv's slots, with kNoSlot for a bad one and for all but the last of equal ones.
 struct SlotArguments {
   View slots;
@@ -155,6 +164,7 @@ Kernel kernel_for(const ScheduleArguments&);
 Kernel kernel_for(const CopySlotsArguments&);
 Kernel kernel_for(const ListArguments&);
 Kernel kernel_for(const FinishArguments&);
+Kernel kernel_for(const RotateArguments&);
 Kernel kernel_for(const SlotArguments&);
 Kernel kernel_for(const AppendArguments&);
 Kernel kernel_for(const MergeArguments&);

@@ -88,10 +88,9 @@ Kernel attend_kernel(const AttentionLayer& spec, const Tuning& tuning) {
 
 void run(Queue& queue, const Attend& problem) {
   const AttentionStep step(problem.step);
-  validate_rows(queue.check(), {{"q", problem.q},
-                                {step.spec.latent ? "kv_cache" : "k_cache", problem.k_cache},
-                                {"v_cache", problem.v_cache},
-                                {"out", problem.out}});
+  validate_rows(queue.check(), {{"q", problem.q}});
+  validate_caches(queue.check(), step.spec, problem.k_cache, problem.v_cache);
+  validate_rows(queue.check(), {{"out", problem.out}});
   const RunOptions& options = problem.options;
   ListArguments lists = list_arguments(queue.check(), step, problem);
   ListArrays& arrays = lists.arrays;
@@ -120,8 +119,19 @@ void run(Queue& queue, const Attend& problem) {
     const std::int64_t most_lists = std::int64_t{step.max_tokens} * arrays.lists_per_token();
     queue.launch(std::min<std::int64_t>(most_lists, step.workers), lists, start);
   }
+  const bool rotated = step.spec.format().rotated;
+  const std::int64_t tokens = std::clamp<std::int64_t>(lists.rows, 1, kMaxBlocksInGrid);
+  if (rotated) {
+    const MutableView queries(step.rotated_queries, DType::kBFloat16,
+                              {step.max_tokens, step.spec.q_heads, step.spec.head_dim});
+    queue.launch(tokens, RotateArguments{step, problem.q, queries, /*back=*/false, lists.rows});
+    call.q = queries;
+  }
   queue.launch(step.workers, call, start);
   queue.launch(finishing_blocks(step, problem.out), FinishArguments{step, call.output}, start);
+  if (rotated)
+    queue.launch(tokens,
+                 RotateArguments{step, problem.out, problem.out, /*back=*/true, lists.rows});
 }
 
 void run(Queue& queue, const Append& append) {
@@ -131,10 +141,8 @@ void run(Queue& queue, const Append& append) {
   const std::int64_t num_blocks =
       append.step != nullptr ? append.step->plan.limits.num_blocks : keys.cache.shape[0];
   validate_storage(queue.check(), layer, num_blocks);
-  validate_rows(queue.check(), {{layer.latent ? "kv" : "k", keys.rows},
-                                {layer.latent ? "kv_cache" : "k_cache", keys.cache},
-                                {"v", values.rows},
-                                {"v_cache", values.cache}});
+  validate_rows(queue.check(), {{layer.latent ? "kv" : "k", keys.rows}, {"v", values.rows}});
+  validate_caches(queue.check(), layer, keys.cache, values.cache);
   AppendArguments call{
       .parts = {}, .format = layer.kv_format, .block_size = Divisor(layer.block_size)};
   std::ranges::transform(append.parts, call.parts, [](const Append::Part& part) {

@@ -125,6 +125,16 @@ OCTAVO_DEVICE void copy_async(void* shared, const void* global, bool live) {
       : "memory");
 }
 
+/// The same for 4 aligned bytes.
+OCTAVO_DEVICE void copy_word_async(void* shared, const void* global, bool live) {
+  asm volatile(
+      "{ .reg .pred dead; setp.eq.b32 dead, %2, 0;"
+      "  cp.async.ca.shared.global.L2::128B [%0], [%1], 4, dead; }"
+      :
+      : "r"(shared_address(shared)), "l"(global), "r"(live ? 1 : 0)
+      : "memory");
+}
+
 /// Closes a group of this thread's copies, which may be empty.
 OCTAVO_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -29,6 +29,8 @@ AttentionStep::AttentionStep(const BoundStep& step)
       list_room(spec.listing.most_keys(max_kv_len)),
       lists(carver.take<std::int32_t>(max_tokens * spec.kv_heads * list_room)),
       list_lengths(carver.take<std::int32_t>(spec.sparse() ? max_tokens * spec.kv_heads : 0)),
+      rotated_queries(carver.take<std::uint16_t>(
+          spec.format().rotated ? max_tokens * spec.q_heads * spec.head_dim : 0)),
       partial_normalizers(carver.take<Normalizer>(policy.max_partials)),
       partial_values(carver.take<float>(policy.max_partials * spec.v_dim())),
       depth(FoldTree::most_waiting(most_segments(spec, step.plan.limits, tuning))),

@@ -45,6 +45,8 @@ struct AttentionStep : DeviceStep {
   /// [max_tokens, kv_heads, list_room]: the slots of the keys that a token sees.
   std::int32_t* lists;
   std::int32_t* list_lengths;
+  /// For an integer cache: [max_tokens, q_heads, head_dim] of bfloat16.
+  std::uint16_t* rotated_queries;
   Normalizer* partial_normalizers;  ///< Row by row, and then by run.
   float* partial_values;
   /// Each thread of a worker has a stack of `depth` results that wait to be folded.

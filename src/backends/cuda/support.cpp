@@ -15,7 +15,8 @@ namespace {
 constexpr int kAlignment = 16;
 
 // The formats that CUDA has. kernels/append.cu writes them, and kernels/pipeline.h reads them.
-constexpr KvFormat kCudaFormats[] = {KvFormat::kPlain, KvFormat::kFp8E4M3, KvFormat::kFp8DsMla};
+constexpr KvFormat kCudaFormats[] = {KvFormat::kPlain, KvFormat::kFp8E4M3, KvFormat::kFp8DsMla,
+                                     KvFormat::kInt8, KvFormat::kK8V4};
 
 template <class... Parts>
 [[noreturn]] void refuse(const Check& check, const Parts&... parts) {
@@ -29,6 +30,21 @@ void validate_at_most(const Check& check, const char* name, std::int64_t size, s
 void validate_multiple(const Check& check, const char* name, std::int64_t size, std::int64_t step) {
   if (size % step != 0)
     refuse(check, "a ", name, " of ", size, "; in this format it must be a multiple of ", step);
+}
+
+void validate_alignment(const Check& check, std::initializer_list<NamedView> arrays,
+                        int alignment) {
+  for (const auto& [name, view] : arrays) {
+    const int last = view.rank - 1;
+    auto bits = reinterpret_cast<std::intptr_t>(view.data);
+    bits |= view.shape[last] * dtype_size(view.dtype);
+    for (int axis = 0; axis < last; ++axis)
+      bits |= view.shape[axis] > 1 ? stride_bytes(view, axis) : 0;
+    if (view.shape[0] > 0 && bits % alignment != 0) {
+      refuse(check, "the layout of ", name, ", whose rows start or end on multiples of only ",
+             bits & -bits, " bytes; they need multiples of ", alignment);
+    }
+  }
 }
 
 }  // namespace
@@ -72,17 +88,13 @@ void validate_layer(const Check& check, const StepPlan& plan) {
 }
 
 void validate_rows(const Check& check, std::initializer_list<NamedView> arrays) {
-  for (const auto& [name, view] : arrays) {
-    const int last = view.rank - 1;
-    auto bits = reinterpret_cast<std::intptr_t>(view.data);
-    bits |= view.shape[last] * dtype_size(view.dtype);
-    for (int axis = 0; axis < last; ++axis)
-      bits |= view.shape[axis] > 1 ? stride_bytes(view, axis) : 0;
-    if (view.shape[0] > 0 && bits % kAlignment != 0) {
-      refuse(check, "the layout of ", name, ", whose rows start or end on multiples of only ",
-             bits & -bits, " bytes; they need multiples of ", kAlignment);
-    }
-  }
+  validate_alignment(check, arrays, kAlignment);
+}
+
+void validate_caches(const Check& check, const AttentionLayer& spec, const View& k_cache,
+                     const View& v_cache) {
+  validate_alignment(check, {{spec.latent ? "kv_cache" : "k_cache", k_cache}, {"v_cache", v_cache}},
+                     spec.format().rotated ? 4 : kAlignment);
 }
 
 }  // namespace octavo::cuda

@@ -13,7 +13,9 @@ void validate_storage(const Check& check, const AttentionLayer& spec, std::int64
 
 void validate_layer(const Check& check, const StepPlan& plan);
 
-/// Kernels move rows 16 bytes at a time.
+/// Kernels move rows 16 bytes at a time, but those of an integer cache 4.
 void validate_rows(const Check& check, std::initializer_list<NamedView> arrays);
+void validate_caches(const Check& check, const AttentionLayer& spec, const View& k_cache,
+                     const View& v_cache);
 
 }  // namespace octavo::cuda

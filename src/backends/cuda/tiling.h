@@ -47,6 +47,9 @@ struct HeadSize {
   }
 };
 
+/// How a compiled kernel finds its rows in the cache. A latent in FP8 is FlashMLA's record.
+enum class Storage : std::uint8_t { kPlain, kFp8, kIntegers };
+
 inline constexpr int kLargestHead = 512;
 inline constexpr int kLatent = 512;
 inline constexpr int kRope = 64;

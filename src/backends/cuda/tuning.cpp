@@ -43,7 +43,8 @@ Tuning tuning_of(Device device) {
 Tuning tuning_of(const StepPlan& plan) {
   Tuning tuning = tuning_of(plan.limits.device);
   const auto* layer = std::get_if<AttentionLayer>(&plan.layer);
-  if (layer != nullptr && !head_size(*layer).has_hopper_kernel()) tuning.hopper = 0;
+  if (layer != nullptr && (!head_size(*layer).has_hopper_kernel() || layer->format().rotated))
+    tuning.hopper = 0;
   return tuning;
 }
 

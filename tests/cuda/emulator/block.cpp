@@ -67,6 +67,7 @@ std::string text(const Parts&... parts) {
 struct Copy {
   void* to;
   const void* from;  // Null for zeros.
+  std::size_t bytes;
   int group;
   Site site;
 };
@@ -140,8 +141,8 @@ void arrive(Meeting& meeting, const Stop& stop, const char* failure) {
 }
 
 void check_untouched(const Copy& copy) {
-  std::uint64_t words[2];
-  std::memcpy(words, copy.to, kCopyBytes);
+  std::uint64_t words[2] = {~0ULL, ~0ULL};
+  std::memcpy(words, copy.to, copy.bytes);
   if (~(words[0] & words[1]) != 0)
     fail("has a copy in flight from ", copy.site, ", whose destination was written meanwhile");
 }
@@ -300,14 +301,26 @@ void sync_block(Site site) {
   if (!is_dropped(kSyncBlock, site)) meet(kSyncBlock, nullptr, site);
 }
 
-void copy_async(void* shared, const void* global, bool live, Site site) {
-  check_shared(shared, kCopyBytes, site);
-  check_aligned(global, kCopyBytes, site);
-  if (live && !is_allocated(global, kCopyBytes))
+namespace {
+
+void start_copy(void* shared, const void* global, std::size_t bytes, bool live, Site site) {
+  check_shared(shared, bytes, site);
+  check_aligned(global, bytes, site);
+  if (live && !is_allocated(global, bytes))
     fail("uses an illegal address at ", site, ": ", global, " is outside device memory");
-  std::memset(shared, kPoison, kCopyBytes);
+  std::memset(shared, kPoison, bytes);
   Thread& own = threads[place.thread];
-  own.copies.push_back({shared, live ? global : nullptr, own.groups, site});
+  own.copies.push_back({shared, live ? global : nullptr, bytes, own.groups, site});
+}
+
+}  // namespace
+
+void copy_async(void* shared, const void* global, bool live, Site site) {
+  start_copy(shared, global, kCopyBytes, live, site);
+}
+
+void copy_word_async(void* shared, const void* global, bool live, Site site) {
+  start_copy(shared, global, sizeof(std::uint32_t), live, site);
 }
 
 void commit_copies() { ++threads[place.thread].groups; }
@@ -331,7 +344,7 @@ void land_copies(int thread, int count) {
   auto copy = own.copies.begin();
   for (; own.landed < count; ++own.landed, ++copy) {
     check_untouched(*copy);
-    std::memcpy(copy->to, copy->from != nullptr ? copy->from : kZeros, kCopyBytes);
+    std::memcpy(copy->to, copy->from != nullptr ? copy->from : kZeros, copy->bytes);
   }
   own.copies.erase(own.copies.begin(), copy);
 }

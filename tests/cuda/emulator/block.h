@@ -88,6 +88,7 @@ void sync_block(Site site = Site::here());
 
 /// The destination is NaN from now until the wait, and nothing else may write it in between.
 void copy_async(void* shared, const void* global, bool live, Site site = Site::here());
+void copy_word_async(void* shared, const void* global, bool live, Site site = Site::here());
 void commit_copies();
 void wait_copies(int pending, Site site);
 int copies_started();

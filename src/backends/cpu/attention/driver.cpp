@@ -46,13 +46,16 @@ class Driver {
             problem.host.sequences[problem.host.schedule.members[cohort_.first_member].sequence]),
         shape_(cohort_.tile),
         kernels_(problem.kernels),
-        products_(is_wide(shape_) ? kernels_.wide : kernels_.narrow),
+        products_(is_wide(shape_)                ? kernels_.wide
+                  : item.rows > kNarrowPanelRows ? kernels_.narrow
+                                                 : kernels_.single),
         work_(spec_, problem.step.plan.limits, memory),
         rows_(problem.host, item, spec_.group(), work_),
         results_(problem, item, rows_, work_),
-        pages_(problem.step.table, sequence_.index, problem.k_cache, problem.v_cache, spec_.latent,
-               item.heads,
-               rows_.panels.size() == 1 && !is_staged(spec_, shape_) && k_dim_ == v_dim_),
+        pages_(
+            problem.step.table, sequence_.index, problem.k_cache, problem.v_cache, spec_.latent,
+            item.heads,
+            &products_ == &kernels_.single && products_.stage_keys == nullptr && k_dim_ == v_dim_),
         ahead_(pages_, item.first_head, item.heads, std::ssize(rows_.panels) * stepping_bytes(),
                steps_in_qk_alone()) {}
 
@@ -126,7 +129,9 @@ class Driver {
         rows_.for_each_row(head, panel, [&](int row, const Query& query, std::int64_t q_head) {
           queries[row] = address(problem_.q, query.token, q_head);
         });
-        products_.pack({.at = queries.data(), .offset = 0, .count = rows, .channels = k_dim_},
+        products_.pack(stage(products_.stage_queries,
+                             {.at = queries.data(), .offset = 0, .count = rows, .channels = k_dim_},
+                             work_.staged_keys, work_.key_stride, staged_keys_),
                        panel.width, queries_of(rows_.index_of(head, panel)));
       }
       first += rows;
@@ -140,17 +145,17 @@ class Driver {
   // Of one key, what one panel loads in the kernels that step the prefetcher.
   [[nodiscard]] int stepping_bytes() const {
     return (steps_in_qk_alone() || pages_.alternate ? k_dim_ : k_dim_ + v_dim_) *
-           dtype_size(is_staged(spec_, shape_) ? DType::kFloat32 : spec_.cache_dtype());
+           products_.stepping_bytes;
   }
 
   void stage_tile(Operands& tile) {
     tile.keys =
-        stage(kernels_.stage_keys, tile.keys, work_.staged_keys, work_.key_stride, staged_keys_);
-    if (spec_.latent && kernels_.stage_keys == kernels_.stage_values) {
+        stage(products_.stage_keys, tile.keys, work_.staged_keys, work_.key_stride, staged_keys_);
+    if (spec_.latent && products_.stage_keys == products_.stage_values) {
       tile.values = tile.keys;
       tile.values.channels = v_dim_;
     } else {
-      tile.values = stage(kernels_.stage_values, tile.values, work_.staged_values,
+      tile.values = stage(products_.stage_values, tile.values, work_.staged_values,
                           work_.value_stride, staged_values_);
     }
   }
@@ -163,7 +168,7 @@ class Driver {
                                static_cast<int>(spec_.latent_dim())},
                       .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_},
                       .scale = problem_.score_scale(kv_head)};
-    if (is_staged(spec_, shape_)) stage_tile(operands);
+    stage_tile(operands);
     for (const Panel& panel : rows_.panels) attend_panel(operands, head, panel);
   }
 
@@ -199,7 +204,7 @@ class Driver {
   }
 
   [[nodiscard]] Rows copy_seen(const Rows& values, KeyMask seen, RowList& list) const {
-    const int bytes = values.channels * products_.value_bytes;
+    const int bytes = products_.value_bytes(values.channels);
     for (int key = 0; key < values.count; ++key) {
       auto* const to = reinterpret_cast<std::byte*>(work_.seen_values + (key * work_.sum_stride));
       (seen >> key & 1) != 0 ? std::memcpy(to, values.at[key] + values.offset, bytes)

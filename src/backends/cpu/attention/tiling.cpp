@@ -37,15 +37,21 @@ std::int64_t max_partials(const AttentionLayer& spec, const Limits& limits) {
 
 }  // namespace
 
+const Kernels& attention_kernels(const AttentionLayer& spec, DType out) {
+  // Values are paired this many channels at a time. Shorter rows keep their exact weights.
+  constexpr int kMinPairedChannels = 32;
+  if (out == DType::kBFloat16 && spec.v_dim() >= kMinPairedChannels)
+    return kernel_set().formats[static_cast<int>(spec.kv_format)].all_bfloat16;
+  return kernels_for(spec.dtype, spec.kv_format);
+}
+
 TileShape tile_shape(const AttentionLayer& spec, std::int32_t queries) {
-  const Kernels& kernels = kernels_for(spec.dtype, spec.kv_format);
+  const Kernels& kernels = attention_kernels(spec, spec.dtype);
   const std::int64_t rows = (spec.sparse() ? 1 : queries) * spec.group();
   const int max_rows = rows_that_fit(spec);
   TileShape tile;
   if (rows < kernels.min_wide_rows) {
-    const std::int64_t key_bytes =
-        (spec.head_dim + (spec.latent ? 0 : spec.v_dim())) *
-        dtype_size(spec.format().packed() ? DType::kFloat32 : spec.cache_dtype());
+    const std::int64_t key_bytes = (spec.k_size() + spec.v_size()) * dtype_size(spec.cache_dtype());
     const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
     // With several panels, memory has time to spare.
     const std::int64_t slack = panels > 1 ? 2 : 1;

@@ -15,10 +15,8 @@ Policy policy_of(const AttentionLayer& spec, const Limits& limits);
 
 inline bool is_wide(const TileShape& tile) { return tile.panel_rows > kNarrowPanelRows; }
 
-/// Whether a tile goes through the stagers.
-inline bool is_staged(const AttentionLayer& spec, const TileShape& tile) {
-  return is_wide(tile) || spec.format().packed();
-}
+/// For a layer whose output has the dtype `out`.
+const Kernels& attention_kernels(const AttentionLayer& spec, DType out);
 
 /// The rows that a panel's scores make room for.
 int panel_width(const Kernels& kernels, const TileShape& tile, int rows);

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 
-#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/formats/fp8_e4m3.h"
 #include "formats/fp8_ds_mla.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
 struct Fp8DsMla : formats::Fp8DsMla {
+  using Exact = float;
+
   static int group_size(int latent, int first) {
     return latent - first < kGroup ? latent - first : kGroup;
   }
@@ -29,24 +31,20 @@ struct Fp8DsMla : formats::Fp8DsMla {
               [](Vec v) { return v; });
   }
 
+  template <class To>
   [[gnu::flatten]] static void read(const Rows& rows, float* staged, int stride) {
     const int latent = rows.latent;
     for (int key = 0; key < rows.count; ++key, staged += stride) {
+      auto* const to = reinterpret_cast<To*>(staged);
       const auto* codes = row_of<Float8>(rows, key);
       const std::byte* tail = row_of<std::byte>(rows, key) + latent;
       for (int first = 0; first < latent; first += kGroup, tail += sizeof(float)) {
         float scale = 0;
         std::memcpy(&scale, tail, sizeof scale);
-        const auto scaled = [&](Vec v) { return v * splat(Float8::kGain) * splat(scale); };
-        const int end = first + group_size(latent, first);
-        int i = first;
-        for (Vec two[2]; i + (2 * kLanes) <= end; i += 2 * kLanes) {
-          load_two(codes + i, two);
-          unroll<2>([&](int v) { store(scaled(two[v]), staged + i + (v * kLanes)); });
-        }
-        transform(codes + i, staged + i, end - i, scaled);
+        Fp8E4M3::decode(codes + first, to + first, group_size(latent, first),
+                        [&](Vec v) { return v * splat(Float8::kGain) * splat(scale); });
       }
-      widen<BFloat16>(tail, staged + latent, rows.channels - latent);
+      convert(reinterpret_cast<const BFloat16*>(tail), to + latent, rows.channels - latent);
     }
   }
 };

@@ -10,6 +10,8 @@
 namespace octavo::cpu::OCTAVO_TARGET {
 
 struct Nvfp4 : formats::Nvfp4 {
+  using Exact = BFloat16;
+
   // e2m1 has no NaN, so a group keeps one in its scale.
   template <class T>
   static void write(const std::byte* from, float scale, std::byte* to, int count, int /*latent*/) {
@@ -28,37 +30,47 @@ struct Nvfp4 : formats::Nvfp4 {
     }
   }
 
-  // A code's three fields, moved to their places in a half, are its value over 2^14.
-  static void to_halves(const std::uint8_t* group, Float16* halves) {
-    using Words [[gnu::vector_size(2 * kGroup)]] = std::uint32_t;
-    using Shorts [[gnu::vector_size(2 * kGroup)]] = std::int16_t;
-    const Words pairs{group[0], group[1], group[2], group[3],
-                      group[4], group[5], group[6], group[7]};
-    const auto codes = reinterpret_cast<Shorts>((pairs << 12) | (pairs << 24));
-    const Shorts bits = (codes >> 3) & static_cast<std::int16_t>(0x8e00);
-    std::memcpy(halves, &bits, sizeof bits);
-  }
-
+  template <class To>
   [[gnu::flatten]] static void read(const Rows& rows, float* staged, int stride) {
-    constexpr float kGain = 0x1p14F * Float8::kGain;
     const int channels = rows.channels;
-    const int groups = channels / kGroup;
     for (int key = 0; key < rows.count; ++key, staged += stride) {
-      const auto* bytes = row_of<std::uint8_t>(rows, key);
-      float scales[kMaxHeadDim / kGroup];
-      transform(reinterpret_cast<const Float8*>(bytes + (channels / 2)), scales, groups,
-                [](Vec v) { return v * splat(kGain); });
-      Float16 halves[kMaxHeadDim];
-      for (int first = 0; first < channels; first += kGroup)
-        to_halves(bytes + (first / 2), halves + first);
-      for (std::ptrdiff_t group = 0; group < groups; ++group) {
-        const Vec scale = splat(scales[group]);
-        unroll<kGroup / kLanes>([&](int v) {
-          const std::ptrdiff_t channel = (group * kGroup) + (v * kLanes);
-          store(load(halves + channel) * scale, staged + channel);
-        });
+      if constexpr (std::is_same_v<To, BFloat16>) {
+        decode(row_of<Nibbles>(rows, key), reinterpret_cast<BFloat16*>(staged), channels);
+      } else {
+        BFloat16 row[kMaxHeadDim];
+        decode(row_of<Nibbles>(rows, key), row, channels);
+        convert(row, staged, channels);
       }
     }
+  }
+
+ private:
+  // It may write a group past the row's end, where that is no multiple of two groups.
+  static void decode(const Nibbles* row, BFloat16* to, int channels) {
+    // For each scale. Its product with a code has six bits, and so is exact.
+    struct Tables {
+      NibbleTable at[256];
+    };
+    static constexpr Tables kTables = [] {
+      Tables tables{};
+      for (int i = 0; i < 256 * 16; ++i) {
+        const float scale = formats::Fp8E4M3::value_of(i / 16);
+        const bool is_nan = (i / 16 & 0x7f) == 0x7f;
+        const float size = is_nan ? scale : scale * kMagnitudes[i % 8];
+        const std::uint32_t bits =
+            (__builtin_bit_cast(std::uint32_t, size) >> 16) ^ ((i & 8) << 12);
+        tables.at[i / 16].set(i % 16, {static_cast<std::uint16_t>(bits)});
+      }
+      return tables;
+    }();
+    const Nibbles* const end = row + (channels / 2);
+    const Nibbles* scales = end;
+    for (; row + kGroup <= end; row += kGroup, scales += 2, to += 2 * kGroup)
+      NibbleTable::look_up(row, kTables.at[scales[0].bits], kTables.at[scales[1].bits], to);
+    if (row == end) return;
+    Nibbles last[kGroup] = {};
+    std::memcpy(last, row, kGroup / 2);
+    NibbleTable::look_up(last, kTables.at[scales[0].bits], kTables.at[0], to);
   }
 };
 

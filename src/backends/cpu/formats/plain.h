@@ -1,12 +1,12 @@
-// The CPU's writer and reader of a plain cache.
+// The CPU's writer of a plain cache, which the kernels read as it is.
 //
-// Each file here has such a struct, and isa/kernel_set.cpp lists them. It has:
+// A packed format has such a struct, which isa/kernel_set.cpp lists. It has:
 //   kId                                      its KvFormat
 //   write<T>(from, scale, to, count, latent) stores one row of `count` channels of type T, divided
 //                                            by `scale`; the first `latent` are MLA's latent
-// and one of two readers, which leave the scale to the caller:
-//   Element<T>                               the type of a channel, if the vector layer can load it
-//   read(rows, staged, stride)               for a packed format: widens a tile into rows of floats
+//   Exact                                    BFloat16 if that holds all of its values, else float
+//   read<To>(rows, staged, stride)           decodes a tile into rows of float or BFloat16, and
+//                                            leaves the call's scale to the caller
 #pragma once
 
 #include <cstring>
@@ -17,9 +17,6 @@ namespace octavo::cpu::OCTAVO_TARGET {
 
 struct Plain {
   static constexpr KvFormat kId = KvFormat::kPlain;
-
-  template <class T>
-  using Element = T;
 
   template <class T>
   static void write(const std::byte* from, float /*scale*/, std::byte* to, int count,

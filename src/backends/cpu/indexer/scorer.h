@@ -68,7 +68,7 @@ class Scorer {
       pages_.locate({.begin = tile->keys.end, .end = keys.end}, 0, *next);
       ahead_.begin(*tile, *next, 0);
       const Rows rows = stage(
-          narrow ? nullptr : kernels.stage_keys,
+          narrow ? nullptr : kernels.indexer.stage_keys,
           {.at = tile->k.data(), .offset = 0, .count = tile->keys.size(), .channels = channels_},
           work_.staged_keys, work_.key_stride, staged_);
       for_each_panel([&](const HeadScores& panel, const float* packed) {

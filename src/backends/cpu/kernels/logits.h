@@ -17,7 +17,6 @@ namespace octavo::cpu::OCTAVO_TARGET {
 
 /// Distances are counted in integers, since past 2^24 a float's rounding would follow the panel.
 inline void add_alibi(float* scores, int keys, int width, const Alibi& alibi) {
-  using Integers [[gnu::vector_size(sizeof(Vec))]] = std::int32_t;
   const int stride = width > kLanes ? width : kLanes;
   const int keys_per_vector = stride / width;
   for (int lane = 0; lane < stride; lane += kLanes) {

@@ -105,18 +105,45 @@ template <int kBytes, Loop kLoop = Loop::kRagged, class Ahead, class Body>
 }
 
 template <class T>
-inline constexpr int kChannelsIn = std::is_same_v<T, BFloat16Pair> ? 2 : 1;
+inline constexpr int kChannelsIn = std::is_same_v<T, Nibbles> ? 2 : 1;
+template <class T>
+inline constexpr int kChannelsIn<Pair<T>> = 2;
 
-/// As add_product, where each lane holds a T: a number, or a BFloat16Pair.
+/// Whether the products of T are summed as integers.
+template <class T>
+inline constexpr bool kIsInteger = std::is_same_v<T, Int16Pair> || std::is_same_v<T, Pair<Int8>> ||
+                                   std::is_same_v<T, Pair<Nibbles>>;
+
+/// What a kernel counts for each channel of T, as it steps the prefetcher. Codes count as widened,
+/// which leaves steps enough for the scale after each row.
+template <class T>
+inline constexpr int kSteppingBytes = kIsInteger<T> ? 2 : sizeof(T) / kChannelsIn<T>;
+
+using Integers [[gnu::vector_size(sizeof(Vec))]] = std::int32_t;
+
+/// As add_product, where each lane holds a T: a number, or a Pair.
 template <class T>
 [[gnu::always_inline]] inline void add_products(Vec& sum, Vec a, Vec b) {
+#ifdef OCTAVO_INTEGER_DOT
+  if constexpr (kIsInteger<T>) {
+    sum = dot_integers(a, b, sum);
+    return;
+  }
+#endif
 #ifdef OCTAVO_BF16_DOT
-  if constexpr (std::is_same_v<T, BFloat16Pair>) {
+  if constexpr (kChannelsIn<T> == 2) {
     sum = dot_pairs(a, b, sum);
     return;
   }
 #endif
   add_product(sum, a, b);
+}
+
+/// What add_products has summed, as floats.
+template <class T>
+[[gnu::always_inline]] inline Vec as_floats(Vec sum) {
+  if constexpr (kIsInteger<T>) return __builtin_convertvector(reinterpret_cast<Integers>(sum), Vec);
+  return sum;
 }
 
 template <class T>

@@ -24,6 +24,15 @@ void transform(const From* from, To* to, int count, const Map& map) {
   if (i < count) store_first(map(load_first(from + i, count - i)), to + i, count - i);
 }
 
+template <class From, class To>
+void convert(const From* from, To* to, int count) {
+  if constexpr (std::is_same_v<From, BFloat16> && std::is_same_v<To, BFloat16>) {
+    std::memcpy(to, from, count * sizeof(To));
+  } else {
+    transform(from, to, count, [](Vec v) { return v; });
+  }
+}
+
 template <class T>
 void widen(const std::byte* from, float* to, int count) {
   transform(reinterpret_cast<const T*>(from), to, count, [](Vec v) { return v; });
@@ -64,6 +73,11 @@ inline float largest_magnitude(const float* values, int count) {
 template <class T>
 int elements_in(const Rows& rows) {
   return rows.channels / kChannelsIn<T>;
+}
+
+template <class T>
+int bytes_of_row(int channels) {
+  return channels * static_cast<int>(sizeof(T)) / kChannelsIn<T>;
 }
 
 /// A vector from `element` on of each of kCount rows from `first` on, with zeros past the ends.

@@ -24,13 +24,16 @@ template <class T, class Key>
     });
   };
   int i = 0;
-  // Keys of another type than the queries widen in the channels' own order.
-  for (; std::is_same_v<T, Key> && i + (2 * kLanes) <= count; i += 2 * kLanes) {
+  for (; i + (2 * kLanes) <= count; i += 2 * kLanes) {
     Vec first[kNarrowPanelRows];
     Vec second[kNarrowPanelRows];
     unroll<kNarrowPanelRows>([&](int row) {
       Vec two[2] = {};
       if (row < queries.count) load_two(row_of<T>(queries, row) + i, two);
+      if constexpr (channels_in_turn(T{}) != channels_in_turn(Key{})) {
+        to_channel_order(T{}, two);
+        to_channel_order(Key{}, two);  // On up to 8 lanes, it is its own inverse.
+      }
       first[row] = two[0];
       second[row] = two[1];
     });

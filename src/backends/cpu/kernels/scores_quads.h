@@ -88,6 +88,10 @@ template <class T>
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     to[0] = shuffle<std::uint16_t, Interleave<0>>(splat(0), quads);
     to[1] = shuffle<std::uint16_t, Interleave<1>>(splat(0), quads);
+#ifdef OCTAVO_PAIRED_KEYS
+  } else if constexpr (std::is_same_v<T, Pair<Float8>>) {
+    to_bfloat16(quads, to);
+#endif
   } else {
     using Four = std::conditional_t<sizeof(T) == 2, std::uint64_t, std::uint32_t>;
     const Vec sorted = shuffle<Four, AcrossQuads<Four>>(quads, quads);

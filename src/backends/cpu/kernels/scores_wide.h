@@ -29,8 +29,8 @@ struct Chains {
 
 template <class Key>
 using AttentionChains = Chains<kScoreChains, kScoreTurn<Key>>;
-/// The indexer has no narrow panels to agree with.
-using IndexerChains = Chains<1, 1>;
+/// For sums that are exact, and for the indexer, which has no narrow panels to agree with.
+using OneChain = Chains<1, 1>;
 
 template <class T, class Order>
 [[gnu::flatten]] void pack_wide(const Rows& in, int width, float* packed) {
@@ -50,11 +50,14 @@ template <class T, class Order>
 }
 
 // Each sum is one key by a vector of rows: 3 vectors by 4 keys, with 3 queries and a broadcast key,
-// are all of 16 registers. A single vector needs 8 keys to cover the FMA's latency.
+// are all of 16 registers. A single vector needs 8 keys to cover the FMA's latency. Integers
+// need one more register for their products.
 template <class T, class Order, int kVectors>
 [[gnu::flatten]] void score_wide(const float* packed, const Rows& keys, float scale, float* scores,
                                  Prefetcher& prefetcher) {
-  constexpr int kKeys = kRegisters == 16 && kVectors > 1 ? 4 : 8;
+  constexpr int kKeys = kRegisters == 32 || kVectors == 1 ? 8
+                        : kIsInteger<T> && kVectors == 3  ? 3
+                                                          : 4;
   constexpr int kWidth = kVectors * kLanes;
   constexpr int kSums = kKeys * kVectors;
   constexpr int kCount = Order::kSize;
@@ -112,7 +115,7 @@ template <class T, class Order, int kVectors>
       unroll<kCount>([&](int chain) { tree[chain] = chains[chain][i]; });
       unroll<kCount - 1>(
           [&](int node) { tree[kCount + node] = tree[2 * node] + tree[(2 * node) + 1]; });
-      store(tree[(2 * kCount) - 2] * splat(scale), scores + (i * kLanes));
+      store(as_floats<T>(tree[(2 * kCount) - 2]) * splat(scale), scores + (i * kLanes));
     });
   }
   prefetcher = ahead;

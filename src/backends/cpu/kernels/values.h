@@ -11,8 +11,10 @@ namespace octavo::cpu::OCTAVO_TARGET {
 // constant for widening, are all of 16 registers.
 inline constexpr int kValueRows = 6;
 
+template <class T>
 constexpr int strip_vectors(int rows) {
   if (kRegisters == 32) return rows <= 2 ? 8 : 4;
+  if (kIsInteger<T>) return rows <= 2 ? 4 : 2;
   return rows == 1 ? 8 : rows < 4 ? 6 - rows : 2;
 }
 
@@ -23,23 +25,51 @@ struct Values {
   static constexpr int kKeys = 1;
 
   static void two(const T* const* rows, int channel, Vec* to) { load_two(rows[0] + channel, to); }
+  static void sort(Vec* two) { to_channel_order(T{}, two); }
   static Vec one(const T* const* rows, int channel, int left) {
     return load_up_to(rows[0] + channel, left);
   }
 };
 
 #ifdef OCTAVO_PAIRED_KEYS
-template <>
-struct Values<BFloat16Pair> {
-  using Element = BFloat16;
+template <class T>
+  requires std::is_same_v<T, BFloat16> || std::is_same_v<T, Float8>
+struct Values<Pair<T>> {
+  using Element = T;
   static constexpr int kKeys = 2;
 
-  static void two(const BFloat16* const* rows, int channel, Vec* to) {
+  static void two(const T* const* rows, int channel, Vec* to) {
     load_two_paired(rows[0] + channel, rows[1] + channel, to);
   }
-  static Vec one(const BFloat16* const* rows, int channel, int left) {
-    return round_to_pairs(load_up_to(rows[0] + channel, left), load_up_to(rows[1] + channel, left),
-                          kLanes);
+  static void sort(Vec* two) { to_channel_order(BFloat16{}, two); }
+  static Vec one(const T* const* rows, int channel, int left) {
+    const auto value = [&](int key) {
+      const Vec loaded = load_up_to(rows[key] + channel, left);
+      return std::is_same_v<T, Float8> ? loaded * splat(Float8::kGain) : loaded;
+    };
+    return round_to_pairs(value(0), value(1), kLanes);
+  }
+};
+#endif
+
+#ifdef OCTAVO_INTEGER_DOT
+// A row of codes is a multiple of 16 channels.
+template <class Code>
+  requires kIsInteger<Pair<Code>>
+struct Values<Pair<Code>> {
+  using Element = Code;
+  static constexpr int kKeys = 2;
+
+  static void two(const Code* const* rows, int channel, Vec* to, int count = 2 * kLanes) {
+    const int first = channel / kChannelsIn<Code>;
+    load_two_paired(rows[0] + first, rows[1] + first, to, count);
+  }
+  static void sort(Vec* two) { to_channel_order(Code{}, two); }
+  static Vec one(const Code* const* rows, int channel, int /*left*/) {
+    Vec both[2];
+    two(rows, channel, both, kLanes);
+    sort(both);
+    return both[0];
   }
 };
 #endif
@@ -59,6 +89,7 @@ struct Accumulation {
   std::ptrdiff_t offset;
   int keys;
   int channels;
+  const float* units;
   const float* rescale;
   float* sums;
   std::ptrdiff_t stride;
@@ -73,7 +104,7 @@ template <class T, int kRows, int kVectors, bool kWide, class Ahead>
                                                     int last_lanes, Ahead& ahead) {
   using Element = typename Values<T>::Element;  // NOLINT(readability-redundant-typename)
   constexpr int kKeys = Values<T>::kKeys;
-  const std::ptrdiff_t offset = job.offset + (channel * std::ptrdiff_t{sizeof(Element)});
+  const std::ptrdiff_t offset = job.offset + bytes_of_row<Element>(channel);
   const auto value_of = [&](std::ptrdiff_t key) {
     return reinterpret_cast<const Element*>(job.row(key) + offset);
   };
@@ -96,27 +127,28 @@ template <class T, int kRows, int kVectors, bool kWide, class Ahead>
       weights += job.width;
     };
     // Narrower strips only take the last few channels. Wide panels are fastest two steps at a time.
-    paced<kWide ? kBytesPerStep / 2 : kVectors * kLanes * sizeof(T),
-          kVectors == strip_vectors(kRows) ? Loop::kRagged : Loop::kRolled>(
+    paced<kWide ? kBytesPerStep / 2 : kVectors * kLanes * kKeys * kSteppingBytes<T>,
+          kVectors == strip_vectors<T>(kRows) ? Loop::kRagged : Loop::kRolled>(
         job.keys / kKeys, ahead, [&](std::ptrdiff_t step) {
           const Element* at[kKeys];
           unroll<kKeys>([&](int i) { at[i] = value_of((step * kKeys) + i); });
           add(at);
         });
-    if (job.keys % kKeys != 0) {
+    if (!kIsInteger<T> && job.keys % kKeys != 0) {
       static constexpr Element kZeros[kVectors * kLanes] = {};
       const Element* at[] = {value_of(job.keys - 1), kZeros};
       add(at);
     }
 
     unroll<kRows>([&](int r) {
-      unroll<kVectors / 2>(
-          [&](int two) { to_channel_order(Element{}, sums + (r * kVectors) + (2 * two)); });
+      Vec* const own = sums + (r * kVectors);
+      unroll<kVectors / 2>([&](int two) { Values<T>::sort(own + (2 * two)); });
+      if constexpr (kIsInteger<T>)
+        unroll<kVectors>([&](int v) { own[v] = as_floats<T>(own[v]) * splat(job.units[row + r]); });
       const Vec rescale = splat(job.rescale[row + r]);
       float* to = job.sums + ((row + r) * job.stride) + channel;
-      unroll<kVectors>([&](int v) {
-        store(fma(load(to + (v * kLanes)), rescale, sums[(r * kVectors) + v]), to + (v * kLanes));
-      });
+      unroll<kVectors>(
+          [&](int v) { store(fma(load(to + (v * kLanes)), rescale, own[v]), to + (v * kLanes)); });
     });
   }
 }
@@ -130,9 +162,9 @@ template <class T, int kRows, int kVectors, bool kWide, class Ahead>
     accumulate_strip<T, kRows, kVectors>(job, channel, kLanes, ahead);
   }
   if (channel == channels) return;
-  if constexpr (kVectors > 1) {
+  if constexpr (kVectors > (kIsInteger<T> ? 16 / kLanes : 1)) {
     accumulate_strips<T, kRows, (kVectors + 1) / 2>(job, channel, ahead);
-  } else {
+  } else if constexpr (!kIsInteger<T>) {
     accumulate_strip<T, kRows, 1>(job, channel, channels - channel, ahead);
   }
 }
@@ -152,13 +184,14 @@ template <class T, int kRows, int kWidth, class Ahead>
                                 .offset = values.offset,
                                 .keys = values.count,
                                 .channels = values.channels,
+                                .units = weights.units,
                                 .rescale = rescale,
                                 .sums = sums,
                                 .stride = stride,
                                 .first_row = kWidth > 0 ? 0 : first,
                                 .last_row = kWidth > 0 ? kRows : last};
   LocalAhead<Ahead, T, kRows> ahead{shared};
-  accumulate_strips<T, kRows, strip_vectors(kRows)>(job, 0, ahead);
+  accumulate_strips<T, kRows, strip_vectors<T>(kRows)>(job, 0, ahead);
   shared = ahead;
 }
 

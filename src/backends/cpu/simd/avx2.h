@@ -118,4 +118,77 @@ inline Vec lane_sums(const Vec* v) {
   return _mm256_blend_ps(low, high, 0xf0) + _mm256_permute2f128_ps(low, high, 0x21);
 }
 
+#define OCTAVO_NIBBLE_TABLE
+
+// A shuffle looks up bytes, so a value's two bytes lie in tables of their own.
+struct alignas(32) NibbleTable {
+  constexpr void set(int code, BFloat16 value) {
+    low[code] = value.bits & 0xff;
+    high[code] = value.bits >> 8;
+  }
+
+  static void look_up(const Nibbles* from, const NibbleTable& first, const NibbleTable& second,
+                      BFloat16* to) {
+    const __m256i bytes = _mm256_cvtepu8_epi16(load_bits(from));
+    const __m256i codes = (bytes | _mm256_slli_epi16(bytes, 4)) & _mm256_set1_epi8(15);
+    const auto part = [&](const std::uint8_t* a, const std::uint8_t* b) {
+      return _mm256_shuffle_epi8(_mm256_set_m128i(load_bits(b), load_bits(a)), codes);
+    };
+    const __m256i lows = part(first.low, second.low);
+    const __m256i highs = part(first.high, second.high);
+    auto* const eights = reinterpret_cast<__m128i*>(to);
+    _mm256_storeu2_m128i(eights + 2, eights, _mm256_unpacklo_epi8(lows, highs));
+    _mm256_storeu2_m128i(eights + 3, eights + 1, _mm256_unpackhi_epi8(lows, highs));
+  }
+
+  std::uint8_t low[16];
+  std::uint8_t high[16];
+};
+
+#define OCTAVO_INTEGER_DOT
+
+inline Vec load(const Pair<Int8>* from) {
+  return _mm256_castsi256_ps(_mm256_cvtepi8_epi16(load_bits(from)));
+}
+
+// As with add_product, the compiler must keep the order of these and the registers of the sums.
+inline Vec dot_integers(Vec a, Vec b, Vec c) {
+  Vec products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+x"(c), "=&x"(products)
+               : "x"(a), "x"(b));
+  return c;
+}
+
+// A head is a multiple of two vectors, so `count` is always that.
+inline void load_two_paired(const Int8* low, const Int8* high, Vec* to, int /*count*/) {
+  const __m256i a = _mm256_cvtepi8_epi16(load_bits(low));
+  const __m256i b = _mm256_cvtepi8_epi16(load_bits(high));
+  to[0] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(a, b));
+  to[1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(a, b));
+}
+
+inline void to_channel_order(Int8 /*type*/, Vec* two) { to_channel_order(BFloat16{}, two); }
+
+// The even channels, and the odd ones.
+inline void load_two_paired(const Nibbles* low, const Nibbles* high, Vec* to, int /*count*/) {
+  static constexpr Bytes kToHighBytes = {-1, 0,  -1, 8,  -1, 1,  -1, 9,  -1, 2,  -1,
+                                         10, -1, 3,  -1, 11, -1, 4,  -1, 12, -1, 5,
+                                         -1, 13, -1, 6,  -1, 14, -1, 7,  -1, 15};
+  const auto eight = [](const Nibbles* from) {
+    return _mm256_broadcastq_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+  };
+  __m256i bytes = _mm256_blend_epi32(eight(low), eight(high), 0xcc);
+  asm("vpshufb %1, %0, %0" : "+x"(bytes) : "m"(kToHighBytes));  // See load_in_one_register.
+  to[0] = _mm256_castsi256_ps(_mm256_srai_epi16(_mm256_slli_epi16(bytes, 4), 12));
+  to[1] = _mm256_castsi256_ps(_mm256_srai_epi16(bytes, 12));
+}
+
+inline void to_channel_order(Nibbles /*type*/, Vec* two) {
+  const Vec low = _mm256_unpacklo_ps(two[0], two[1]);
+  two[1] = _mm256_unpackhi_ps(two[0], two[1]);
+  two[0] = low;
+  to_channel_order(BFloat16{}, two);
+}
+
 }  // namespace octavo::cpu::OCTAVO_TARGET

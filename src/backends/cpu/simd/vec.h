@@ -19,6 +19,14 @@
 //   load_two_paired(low, high, to)   load_two, with a channel of both rows in each lane
 //   round_to_pairs(a, b, distance)   the lanes of a and then b, rounded to bfloat16: of each
 //                                    2 * distance of them, the first half paired with the second
+//   to_bfloat16(codes, to)           a vector of FP8 as two of bfloat16, with no gain. The two take
+//                                    four lanes each in turn, as with load_two of bfloat16
+//   load_two_paired for Float8, likewise with no gain
+// Where multiplying 16-bit integers is faster than two FMAs, it defines OCTAVO_INTEGER_DOT, and:
+//   load(const Pair<Int8>*)          2 * kLanes codes, as 16-bit integers
+//   load_two_paired(low, high, to, count)   for Int8 and Nibbles; it reads `count` channels
+//   dot_integers(a, b, c)            c plus both products of each lane's halves, all as integers
+// Where it can look up 4-bit codes in registers, it defines OCTAVO_NIBBLE_TABLE and NibbleTable.
 #pragma once
 
 #include <cstring>
@@ -37,6 +45,12 @@
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
+inline Vec load(const Int16Pair* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
 /// As load, for a kernel that has no register to spare for a constant.
 template <class T>
 Vec load_in_one_register(const T* from) {
@@ -50,7 +64,14 @@ void load_two(const T* from, Vec* to) {
   to[1] = load(from + kLanes);
 }
 
-/// That order: the two vectors take this many channels each in turn.
+/// Stores two vectors that are in the channels' own order.
+template <class T>
+void store_two(const Vec* from, T* to) {
+  store(from[0], to);
+  store(from[1], to + kLanes);
+}
+
+/// The order of load_two: the two vectors take this many channels each in turn.
 template <class T>
 constexpr int channels_in_turn(T /*type*/) {
   return kLanes;
@@ -74,5 +95,24 @@ void store_first(Vec v, T* to, int count) {
   store(v, buffer);
   std::memcpy(to, buffer, count * sizeof(T));
 }
+
+#ifndef OCTAVO_NIBBLE_TABLE
+/// What each of the 16 codes of a nibble stands for.
+struct NibbleTable {
+  constexpr void set(int code, BFloat16 value) { values[code] = value; }
+
+  /// Decodes 32 channels, 16 with each table.
+  static void look_up(const Nibbles* from, const NibbleTable& first, const NibbleTable& second,
+                      BFloat16* to) {
+    for (int i = 0; i < 16; ++i, to += 2) {
+      const NibbleTable& table = i < 8 ? first : second;
+      to[0] = table.values[from[i].bits & 15];
+      to[1] = table.values[from[i].bits >> 4];
+    }
+  }
+
+  BFloat16 values[16];
+};
+#endif
 
 }  // namespace octavo::cpu::OCTAVO_TARGET

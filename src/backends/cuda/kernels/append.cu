@@ -1,10 +1,12 @@
 // Writes keys and values in a cache's format. A block takes a token, and a thread a chunk.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/kernels/chunk.h"
 #include "backends/cuda/kernels/claims.h"
+#include "backends/cuda/kernels/rotation.h"
 #include "backends/cuda/kernels/team.h"
 #include "backends/cuda/tiling.h"
 
@@ -54,6 +56,10 @@ struct AppendRows {
         if (part.rows.rank == 0) continue;
         if (call.format == KvFormat::kFp8DsMla) {
           store_record(part.rows, token, address(part.cache, page, row));
+        } else if (call.format == KvFormat::kK8V4 && &part != call.parts) {
+          store_integers<4>(part, token, address(part.cache, page, row));
+        } else if (call.format == KvFormat::kK8V4 || call.format == KvFormat::kInt8) {
+          store_integers<8>(part, token, address(part.cache, page, row));
         } else {
           store_heads(part, call.format, token, address(part.cache, page, row));
         }
@@ -75,6 +81,45 @@ struct AppendRows {
         ptx::store(to + (chunk * sizeof(Codes)),
                    Chunk::load(from, part.rows.dtype, chunk).encoded(part.scale[head]));
       }
+    }
+  }
+
+  // A warp takes a head. It rotates the row twice: for its scale, and then for its codes.
+  template <int kBits>
+  OCTAVO_DEVICE static void store_integers(const Arguments::Part& part, int token,
+                                           std::byte* heads) {
+    using Code = formats::IntegerCodes<kBits>;
+    using Four = std::conditional_t<kBits == 8, std::uint32_t, std::uint16_t>;
+    const auto channels = static_cast<int>(part.rows.shape[2]);
+    for (int head = warp_index(); head < part.rows.shape[1]; head += kThreads / kLanes) {
+      const auto rotated = [&](int start) {
+        RowPiece piece(address(part.rows, token, head), part.rows.dtype, start, channels);
+        piece.flip_signs(1 / static_cast<float>(formats::Rotation::block(channels)));
+        piece.hadamard();
+        return piece;
+      };
+      // The magnitude's bits, and below them the sign. As integers, NaN's bits are the largest.
+      std::uint32_t extreme = 0;
+      for (int start = 0; start < channels; start += RowPiece::kChannels) {
+        const RowPiece piece = rotated(start);
+        OCTAVO_UNROLL
+        for (const float value : piece.values.at)
+          extreme = std::max(extreme, (ptx::bits_of(value) << 1) | (value <= 0 ? 1 : 0));
+      }
+      OCTAVO_UNROLL
+      for (int mask = 1; mask < kLanes; mask *= 2)
+        extreme = std::max(extreme, ptx::shuffle_xor(extreme, mask));
+      const float step = Code::scale_for(ptx::float_of(extreme >> 1), (extreme & 1) != 0);
+
+      std::byte* const to = heads + (head * stride_bytes(part.cache, 2));
+      for (int start = 0; start < channels; start += RowPiece::kChannels) {
+        const RowPiece piece = rotated(start);
+        std::uint32_t codes = 0;
+        OCTAVO_UNROLL
+        for (int i = 0; i < 4; ++i) codes |= Code::code_of(piece.values.at[i], step) << (i * kBits);
+        if (piece.is_live()) ptx::store(to + (piece.first * kBits / 8), static_cast<Four>(codes));
+      }
+      if (lane_index() == 0) ptx::store(to + (channels * kBits / 8), step / part.scale[head]);
     }
   }
 

@@ -16,10 +16,10 @@ namespace octavo::cuda {
 inline constexpr int kWorkerBytes = 80 << 10;
 
 /// Carries out one task.
-template <DType kType, HeadSize kHead, bool kFp8, int kTileRows>
+template <DType kType, HeadSize kHead, Storage kStorage, int kTileRows>
 class Worker {
   using Warp = Products<kType, kHead, kTileRows>;
-  using Stream = Pipeline<kType, kHead, kFp8, Warp::kBytes, kWorkerBytes - Warp::kBytes>;
+  using Stream = Pipeline<kType, kHead, kStorage, Warp::kBytes, kWorkerBytes - Warp::kBytes>;
   using Scores = typename Warp::Scores;  // NOLINT(readability-redundant-typename)
   using Sums = typename Warp::Sums;      // NOLINT(readability-redundant-typename)
   static constexpr int kRows = Scores::kOwnRows;
@@ -85,7 +85,7 @@ class Worker {
   Normalizers<kRows> normalizers_;
 };
 
-template <DType kType, HeadSize kHead, bool kFp8>
+template <DType kType, HeadSize kHead, Storage kStorage>
 struct AttendTasks {
   using Arguments = AttendArguments;
   static constexpr int kThreads = kGroupThreads;
@@ -108,17 +108,22 @@ struct AttendTasks {
     constexpr int kWideRows = kHead.wide_rows();
     const int rows = item.tile_rows;
     if (rows == kNarrowRows) {
-      Worker<kType, kHead, kFp8, kNarrowRows>(call, item).run();
+      Worker<kType, kHead, kStorage, kNarrowRows>(call, item).run();
     } else if (rows == kMediumRows || kWideRows == kMediumRows) {
-      Worker<kType, kHead, kFp8, kMediumRows>(call, item).run();
+      Worker<kType, kHead, kStorage, kMediumRows>(call, item).run();
     } else {
-      Worker<kType, kHead, kFp8, kWideRows>(call, item).run();
+      Worker<kType, kHead, kStorage, kWideRows>(call, item).run();
     }
   }
 };
 
 template <int kKeyChannels>
 Kernel attend_kernel(const AttentionLayer& spec) {
+  // Rotated rows can leave float16's range, so they are multiplied as bfloat16 for either dtype.
+  if constexpr (constexpr HeadSize kHead = compiled_size(kKeyChannels); !kHead.latent()) {
+    if (spec.format().rotated)
+      return kernel_of<AttendTasks<DType::kBFloat16, kHead, Storage::kIntegers>>();
+  }
   return attention_kernel_of<AttendTasks, kKeyChannels>(spec);
 }
 

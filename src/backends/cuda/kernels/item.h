@@ -90,16 +90,16 @@ struct CurrentItem : Task {
 };
 
 /// The instance of an attention kernel's body for a layer's dtype and format.
-template <template <DType, HeadSize, bool> class Body, int kKeyChannels>
+template <template <DType, HeadSize, Storage> class Body, int kKeyChannels>
 Kernel attention_kernel_of(const AttentionLayer& spec) {
   constexpr HeadSize kHead = compiled_size(kKeyChannels);
   const bool fp8 = spec.kv_format != KvFormat::kPlain;
   if (spec.dtype == DType::kBFloat16) {
-    return fp8 ? kernel_of<Body<DType::kBFloat16, kHead, true>>()
-               : kernel_of<Body<DType::kBFloat16, kHead, false>>();
+    return fp8 ? kernel_of<Body<DType::kBFloat16, kHead, Storage::kFp8>>()
+               : kernel_of<Body<DType::kBFloat16, kHead, Storage::kPlain>>();
   }
-  return fp8 ? kernel_of<Body<DType::kFloat16, kHead, true>>()
-             : kernel_of<Body<DType::kFloat16, kHead, false>>();
+  return fp8 ? kernel_of<Body<DType::kFloat16, kHead, Storage::kFp8>>()
+             : kernel_of<Body<DType::kFloat16, kHead, Storage::kPlain>>();
 }
 
 }  // namespace octavo::cuda

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cuda/kernels/item.h"
+#include "backends/cuda/kernels/key_finder.h"
 #include "backends/cuda/kernels/shared_rows.h"
 
 namespace octavo::cuda {
@@ -32,10 +32,13 @@ OCTAVO_DEVICE void copy_queries(const AttendArguments& call, const CurrentItem& 
 /// Fills a slot with a tile of `kKeys` keys or values. A latent is both, and takes one slot.
 /// Every key outside the task's, and every channel past the head's, is zeros and is not read.
 ///
-/// A warp moves its own keys, and each lane finds one of them in the cache. A chunk of FP8 lands
-/// where one of its two widened chunks belongs, so each thread widens what it has copied itself.
-template <DType kType, HeadSize kHead, bool kFp8, int kKeys>
-class TileLoader {
+/// A chunk of FP8 lands where one of its two widened chunks belongs, so each thread widens what it
+/// has copied itself.
+template <DType kType, HeadSize kHead, Storage kStorage, int kKeys>
+class TileLoader : public KeyFinder<kHead, kStorage, kKeys> {
+  using Finder = KeyFinder<kHead, kStorage, kKeys>;
+  using Finder::kWarpKeys;
+  static constexpr bool kFp8 = kStorage == Storage::kFp8;
   using Rows = SharedRows<kKeys>;
   static constexpr bool kRecords = kFp8 && kHead.latent();
   static constexpr int kTileBytes = kKeys * kHead.key * 2;
@@ -45,24 +48,13 @@ class TileLoader {
   /// The scales of a latent's records lie after the tile.
   static constexpr int kSlotBytes = kTileBytes + (kRecords ? kKeys * kChunkBytes : 0);
 
-  OCTAVO_DEVICE TileLoader(const AttendArguments& call, const CurrentItem& item)
-      : call_(call), item_(item) {}
-
-  /// The page or slot of the lane's key in the tile from `first` on, or -1. Ask for it a tile
-  /// early, so that no copy waits for the table.
-  [[nodiscard]] OCTAVO_DEVICE std::int32_t entry_of(std::int32_t first) const {
-    const std::int32_t key = own_key(first);
-    if (key < item_.keys.begin || key >= item_.keys.end) return -1;
-    return item_.entries[is_listed() ? key : key / call_.block_size];
-  }
+  using Finder::Finder;
 
   OCTAVO_DEVICE void copy(int start, const View& cache, std::int32_t first,
                           std::int32_t entry) const {
     const int team = lane_index() / kRowLanes;
     const int own = own_chunk();
-    // No address is negative, so one shuffle tells both where a key lies and whether to read it.
-    const std::intptr_t place =
-        entry < 0 ? -kLineBytes * kLanes : address_of(cache, own_key(first), entry);
+    const std::intptr_t place = Finder::place_of(cache, first, entry);
     const int left =
         (static_cast<int>(cache.shape[3]) / (kFp8 ? kChunkBytes : kChunkChannels)) - own;
     const int first_row = own_row();
@@ -123,17 +115,9 @@ class TileLoader {
   static constexpr int kRowChunks = kFp8 ? kHead.value / kChunkBytes : kHead.key / kChunkChannels;
   static constexpr int kRowLanes = std::min(+kRowChunks, +kLineChunks);
   static constexpr int kWarpRows = kLanes / kRowLanes;
-  static constexpr int kWarpKeys = kKeys / (kGroupThreads / kLanes);
 
-  OCTAVO_DEVICE static int own_row() {
-    const int thread = index_in_group();
-    return (thread / kLanes * kWarpKeys) + (thread % kLanes / kRowLanes);
-  }
+  OCTAVO_DEVICE static int own_row() { return Finder::first_row(kRowLanes); }
   OCTAVO_DEVICE static int own_chunk() { return lane_index() % kRowLanes; }
-  OCTAVO_DEVICE static std::int32_t own_key(std::int32_t first) {
-    const int thread = index_in_group();
-    return first + (thread / kLanes * kWarpKeys) + (thread % kWarpKeys);
-  }
 
   // A line of FP8 widens into two. The lanes of the second take their halves in the other order, so
   // that no two lanes meet in a bank.
@@ -148,35 +132,6 @@ class TileLoader {
   OCTAVO_DEVICE static std::byte* rope(int start, int first_row, int own, int row) {
     return Rows(start, first_row, own).at(row, kLatent / kChunkChannels);
   }
-
-  [[nodiscard]] OCTAVO_DEVICE bool is_listed() const { return call_.step.list_room > 0; }
-
-  [[nodiscard]] OCTAVO_DEVICE std::intptr_t address_of(const View& cache, std::int32_t key,
-                                                       std::int32_t entry) const {
-    const ListedKeys& listed = call_.listed;
-    if (!kHead.latent() || entry < listed.first_extra_slot)
-      return reinterpret_cast<std::intptr_t>(cache.data) + offset_in(cache, key, entry);
-    const View& extra = listed.extra_cache;
-    const std::int32_t slot = entry - listed.first_extra_slot;
-    const std::int32_t page = slot / listed.extra_block_size;
-    const std::int32_t row = slot - (page * listed.extra_block_size.value);
-    return reinterpret_cast<std::intptr_t>(extra.data) +
-           (((page * extra.strides[0]) + (row * extra.strides[1])) * (kFp8 ? 1 : 2));
-  }
-
-  // In bytes from the start of the cache.
-  [[nodiscard]] OCTAVO_DEVICE std::int64_t offset_in(const View& cache, std::int32_t key,
-                                                     std::int32_t entry) const {
-    const std::int32_t place = is_listed() ? entry : key;
-    const std::int32_t column = place / call_.block_size;
-    const std::int32_t row = place - (column * call_.block_size.value);
-    return (((is_listed() ? column : entry) * cache.strides[0]) + (row * cache.strides[1]) +
-            (item_.kv_head * cache.strides[2])) *
-           (kFp8 ? 1 : 2);
-  }
-
-  const AttendArguments& call_;
-  const CurrentItem& item_;
 };
 
 }  // namespace octavo::cuda

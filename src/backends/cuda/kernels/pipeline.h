@@ -4,13 +4,15 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
+#include "backends/cuda/kernels/integer_loader.h"
 #include "backends/cuda/kernels/loader.h"
 
 namespace octavo::cuda {
 
 /// It has the `kBytes` of shared memory from `kStart` on.
-template <DType kType, HeadSize kHead, bool kFp8, int kStart, int kBytes>
+template <DType kType, HeadSize kHead, Storage kStorage, int kStart, int kBytes>
 class Pipeline {
  public:
   static constexpr int kKeys = kHead.tile_keys();
@@ -43,17 +45,29 @@ class Pipeline {
   }
 
  private:
-  using Loader = TileLoader<kType, kHead, kFp8, kKeys>;
+  static constexpr bool kIntegers = kStorage == Storage::kIntegers;
+  using Loader = std::conditional_t<kIntegers, IntegerLoader<kType, kHead, kKeys>,
+                                    TileLoader<kType, kHead, kStorage, kKeys>>;
   static constexpr int kSlots = std::min(kBytes / Loader::kSlotBytes, 6);
   static_assert(kSlots >= 3);
+
+  [[nodiscard]] OCTAVO_DEVICE bool has_nibbles(int ahead) const {
+    return ahead % Loader::kSlotsPerTile == 1 && call_.step.spec.kv_format == KvFormat::kK8V4;
+  }
 
   // Fills `slot` with what comes `ahead` slots after the keys of tile().
   OCTAVO_DEVICE void load(int slot, int ahead) {
     const Loader loader(call_, item_);
     const View& cache = ahead % Loader::kSlotsPerTile == 0 ? call_.k_cache : call_.v_cache;
     const std::int32_t first = first_key_ + (ahead / Loader::kSlotsPerTile * kKeys);
-    if (first < item_.keys.end)
-      loader.copy(kStart + (slot * Loader::kSlotBytes), cache, first, entry_);
+    const int start = kStart + (slot * Loader::kSlotBytes);
+    if (first < item_.keys.end) {
+      if constexpr (kIntegers) {
+        loader.copy(start, cache, first, entry_, has_nibbles(ahead));
+      } else {
+        loader.copy(start, cache, first, entry_);
+      }
+    }
     ptx::commit_copies();
     if ((ahead + 1) % Loader::kSlotsPerTile == 0) entry_ = loader.entry_of(first + kKeys);
   }
@@ -62,7 +76,8 @@ class Pipeline {
   OCTAVO_DEVICE int take(int place) {
     const int start = kStart + (slot_ * Loader::kSlotBytes);
     ptx::wait_copies<kSlots - 2>();
-    if constexpr (kFp8) Loader::widen(start);
+    if constexpr (kStorage == Storage::kFp8) Loader::widen(start);
+    if constexpr (kIntegers) Loader::widen(start, has_nibbles(place));
     ptx::sync_block();
     load(slot_ == 0 ? kSlots - 1 : slot_ - 1, place + kSlots - 1);
     slot_ = slot_ == kSlots - 1 ? 0 : slot_ + 1;

@@ -97,6 +97,7 @@ inline std::int32_t atomic_cas(std::int32_t* at, std::int32_t expected, std::int
 
 using emulator::commit_copies;
 using emulator::copy_async;
+using emulator::copy_word_async;
 
 template <int kPending>
 void wait_copies(Site site = Site::here()) {

@@ -9,10 +9,10 @@
 namespace octavo::cuda {
 namespace hopper {
 
-template <DType kType, HeadSize kHead, bool kFp8>
+template <DType kType, HeadSize kHead, Storage kStorage>
 struct AttendTasks {
   using Arguments = AttendArguments;
-  using Shared = Channel<kType, kHead, kFp8>;
+  using Shared = Channel<kType, kHead, kStorage>;
   static constexpr bool kNeedsHopper = true;
   static constexpr int kThreads = kConsumerThreads + kGroupThreads;
   static constexpr int kMinBlocks = 1;
@@ -27,7 +27,7 @@ struct AttendTasks {
     ptx::let_next_kernel_start();
     if (const int group = uniform(ptx::thread_index() / kGroupThreads); group == kConsumers) {
       ptx::shrink_registers<kProducerRegisters>();
-      Producer<kType, kHead, kFp8>(call).run();
+      Producer<kType, kHead, kStorage>(call).run();
     } else {
       ptx::grow_registers<kConsumerRegisters>();
       consume(call, group);
@@ -35,7 +35,7 @@ struct AttendTasks {
   }
 
   OCTAVO_DEVICE static void consume(const Arguments& call, int group) {
-    using Worker = Consumer<kType, kHead, kFp8>;
+    using Worker = Consumer<kType, kHead, kStorage>;
     // The first turn is the first consumer's.
     if (Worker::kTakesTurns && group == 1) ptx::signal_threads(kTurn, kConsumerThreads);
     typename Shared::Slot next;

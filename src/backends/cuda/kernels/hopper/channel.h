@@ -60,13 +60,13 @@ struct Handover {
 };
 
 /// The queries come first, then a ring of slots for keys and values, and then Rest.
-template <DType kType, HeadSize kHead, bool kFp8>
+template <DType kType, HeadSize kHead, Storage kStorage>
 struct Channel {
   static constexpr int kKeys = kHead.hopper_keys();
   static constexpr int kMostSlots = 12;
   /// The consumers may be two tasks behind the one that the producer looks up.
   static constexpr int kItems = 3;
-  using Loader = TileLoader<kType, kHead, kFp8, kKeys>;
+  using Loader = TileLoader<kType, kHead, kStorage, kKeys>;
 
   struct Rest {
     CurrentItem items[kItems];

@@ -9,9 +9,9 @@
 
 namespace octavo::cuda::hopper {
 
-template <DType kType, HeadSize kHead, bool kFp8>
+template <DType kType, HeadSize kHead, Storage kStorage>
 class Consumer {
-  using Shared = Channel<kType, kHead, kFp8>;
+  using Shared = Channel<kType, kHead, kStorage>;
   using Warp = Products<kType, kHead>;
   using Slot = typename Shared::Slot;    // NOLINT(readability-redundant-typename)
   using Scores = typename Warp::Scores;  // NOLINT(readability-redundant-typename)
@@ -76,7 +76,7 @@ class Consumer {
   OCTAVO_DEVICE Slot take_slot() {
     const Slot slot = next_.advance();
     Shared::handover(slot).full.wait(slot.parity());
-    if constexpr (!kFp8) ptx::fence_for_products();
+    if constexpr (kStorage == Storage::kPlain) ptx::fence_for_products();
     return slot;
   }
 

@@ -8,9 +8,9 @@
 
 namespace octavo::cuda::hopper {
 
-template <DType kType, HeadSize kHead, bool kFp8>
+template <DType kType, HeadSize kHead, Storage kStorage>
 class Producer {
-  using Shared = Channel<kType, kHead, kFp8>;
+  using Shared = Channel<kType, kHead, kStorage>;
   using Loader = typename Shared::Loader;  // NOLINT(readability-redundant-typename)
   using Slot = typename Shared::Slot;      // NOLINT(readability-redundant-typename)
   static constexpr int kKeys = Shared::kKeys;
@@ -59,7 +59,7 @@ class Producer {
       }
       fill(loader, is_keys ? call_.k_cache : call_.v_cache, first, entry);
     }
-    if constexpr (kFp8 && kLag > 0) {
+    if constexpr (kStorage != Storage::kPlain && kLag > 0) {
       ptx::wait_copies<0>();
       while (narrow_slots_ > 0) widen_oldest();
     }
@@ -82,7 +82,7 @@ class Producer {
     Handover& handover = Shared::handover(slot);
     handover.empty.wait(1 - slot.parity());
     loader.copy(Shared::start(slot), cache, first, entry);
-    if constexpr (kFp8) {
+    if constexpr (kStorage != Storage::kPlain) {
       ptx::commit_copies();
       if (++narrow_slots_ <= kLag) return;
       ptx::wait_copies<kLag>();

@@ -4,6 +4,8 @@
 
 #include <type_traits>
 
+#include "formats/fp8_e4m3.h"
+
 #pragma push_macro("OCTAVO_TARGET")
 #undef OCTAVO_TARGET
 #define OCTAVO_TARGET quarter
@@ -49,6 +51,21 @@ template <class T>
   Vec v;
   std::memcpy(&v, from, sizeof v);
   return v;
+}
+
+// Two vectors of bfloat16 take four channels each in turn.
+inline int channel_in(int vector, int lane) { return (lane / 4 * 8) + (vector * 4) + (lane % 4); }
+
+[[gnu::noinline]] inline void load_two(const BFloat16* from, Vec* to) {
+  for (int v = 0; v < 2; ++v)
+    to[v] = build([&](int i) { return quarter::load(from + channel_in(v, i)); });
+}
+
+[[gnu::noinline]] inline void to_channel_order(BFloat16 /*type*/, Vec* two) {
+  float sorted[2 * kLanes];
+  for (int i = 0; i < 2 * kLanes; ++i)
+    sorted[channel_in(i / kLanes, i % kLanes)] = two[i / kLanes][i % kLanes];
+  std::memcpy(two, sorted, sizeof sorted);
 }
 
 [[gnu::noinline]] inline Vec load_quads(const std::byte* const* from) {
@@ -102,8 +119,8 @@ inline float pair_of(BFloat16 low, BFloat16 high) {
 }
 
 [[gnu::noinline]] inline void load_two_paired(const BFloat16* low, const BFloat16* high, Vec* to) {
-  to[0] = build([&](int i) { return pair_of(low[i], high[i]); });
-  to[1] = build([&](int i) { return pair_of(low[kLanes + i], high[kLanes + i]); });
+  for (int v = 0; v < 2; ++v)
+    to[v] = build([&](int i) { return pair_of(low[channel_in(v, i)], high[channel_in(v, i)]); });
 }
 
 [[gnu::noinline]] inline Vec round_to_pairs(Vec a, Vec b, int distance) {
@@ -114,6 +131,65 @@ inline float pair_of(BFloat16 low, BFloat16 high) {
     const int low = (i / distance * 2 * distance) + (i % distance);
     return pair_of(rounded[low], rounded[low + distance]);
   });
+}
+
+inline BFloat16 bfloat16_of(Float8 code) {
+  const float value = formats::Fp8E4M3::value_of(code.bits);
+  return {static_cast<std::uint16_t>(__builtin_bit_cast(std::uint32_t, value) >> 16)};
+}
+
+[[gnu::noinline]] inline void to_bfloat16(Vec codes, Vec* to) {
+  Float8 at[sizeof codes];
+  std::memcpy(at, &codes, sizeof codes);
+  for (int half = 0; half < 2; ++half) {
+    to[half] = build([&](int i) {
+      const int low = 2 * channel_in(half, i);
+      return pair_of(bfloat16_of(at[low]), bfloat16_of(at[low + 1]));
+    });
+  }
+}
+
+[[gnu::noinline]] inline void load_two_paired(const Float8* low, const Float8* high, Vec* to) {
+  BFloat16 rows[2][2 * kLanes];
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    rows[0][i] = bfloat16_of(low[i]);
+    rows[1][i] = bfloat16_of(high[i]);
+  }
+  load_two_paired(rows[0], rows[1], to);
+}
+
+#define OCTAVO_INTEGER_DOT
+
+inline float pair_of(std::int16_t low, std::int16_t high) {
+  return __builtin_bit_cast(float, Int16Pair{.low = low, .high = high});
+}
+
+inline std::int16_t code_at(const Int8* row, int channel) { return row[channel].code; }
+
+inline std::int16_t code_at(const Nibbles* row, int channel) {
+  return static_cast<std::int16_t>((((row[channel / 2].bits >> (channel % 2 * 4)) & 15) ^ 8) - 8);
+}
+
+[[gnu::noinline]] inline Vec load(const Pair<Int8>* from) {
+  return build([&](int i) { return pair_of(from[i].low.code, from[i].high.code); });
+}
+
+template <class Code>
+[[gnu::noinline]] void load_two_paired(const Code* low, const Code* high, Vec* to, int count) {
+  for (int v = 0; v < 2; ++v) {
+    to[v] = build([&](int i) {
+      const int channel = (v * kLanes) + i;
+      return channel < count ? pair_of(code_at(low, channel), code_at(high, channel)) : 0.0F;
+    });
+  }
+}
+
+[[gnu::noinline]] inline Vec dot_integers(Vec a, Vec b, Vec c) {
+  using Integers [[gnu::vector_size(64)]] = std::int32_t;
+  const auto x = reinterpret_cast<Integers>(a);
+  const auto y = reinterpret_cast<Integers>(b);
+  return reinterpret_cast<Vec>(reinterpret_cast<Integers>(c) + ((x >> 16) * (y >> 16)) +
+                               ((x << 16 >> 16) * (y << 16 >> 16)));
 }
 
 }  // namespace octavo::cpu::OCTAVO_TARGET
