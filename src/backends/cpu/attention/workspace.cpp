@@ -1,12 +1,15 @@
 #include "backends/cpu/attention/workspace.h"
 
+#include <algorithm>
+
 #include "backends/cpu/attention/tiling.h"
 
 namespace octavo::cpu {
 
 Workspace::Workspace(const AttentionLayer& spec, const Limits& limits, std::byte* memory)
     : carver(memory),
-      key_stride(padded_stride(spec.head_dim)),
+      // A query of integers takes a whole vector, and its scale after that.
+      key_stride(padded_stride(std::max<std::int64_t>(spec.head_dim, kMaxLanes + 1))),
       value_stride(padded_stride(spec.v_dim())),
       sum_stride(round_up(static_cast<int>(spec.v_dim()), kMaxLanes)),
       max_rows(rows_that_fit(spec)),
