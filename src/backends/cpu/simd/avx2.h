@@ -136,9 +136,10 @@ struct alignas(32) NibbleTable {
     };
     const __m256i lows = part(first.low, second.low);
     const __m256i highs = part(first.high, second.high);
-    auto* const eights = reinterpret_cast<__m128i*>(to);
-    _mm256_storeu2_m128i(eights + 2, eights, _mm256_unpacklo_epi8(lows, highs));
-    _mm256_storeu2_m128i(eights + 3, eights + 1, _mm256_unpackhi_epi8(lows, highs));
+    const __m256i a = _mm256_unpacklo_epi8(lows, highs);
+    const __m256i b = _mm256_unpackhi_epi8(lows, highs);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute2x128_si256(a, b, 0x20));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 16), _mm256_permute2x128_si256(a, b, 0x31));
   }
 
   std::uint8_t low[16];
