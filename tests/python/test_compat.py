@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -273,6 +272,68 @@ def test_flash_attn_with_kvcache(layout, dim, new, causal, interleaved):
     assert_close(caches, expected, **CLOSE)
 
 
+@pytest.mark.any_device
+def test_kvcache_takes_rows_of_padding():
+    """Rows 1 and 2 share a spare page, and row 3 has none."""
+    (q, k, v), caches = halves(3, 4, 2, 2, 16), halves(2, 3, 4, 2, 16)
+    expected, table = caches.clone(), ints([2, 0], [1, 1], [1, 1], [-1, -1])
+    q[3] = k[3] = v[3] = math.nan
+    out, lse = flash_attn.flash_attn_with_kvcache(
+        *(q, *caches, k, v, None, None, ints(3, 0, 0, -1)),
+        block_table=table,
+        return_softmax_lse=True,
+    )
+    for cache, new in zip(expected, (k, v), strict=True):
+        cache[2, 3], cache[0, 0], cache[1, :2] = new[0, 0], new[0, 1], new[2]
+    assert raw(caches) == raw(expected)
+    assert_rounded(out[0], plain(q[0], *expected[:, [2, 0]].flatten(1, 2)[:, :5])[0])
+    assert not out[3].any()
+    assert lse[3].isposinf().all()
+
+
+def test_packed_functions_take_their_tensors_apart():
+    qkv, cu = torch.randn(1, 5, 3, 2, 16), offsets(5)
+    options = (0.0, 0.3, True, (2, 0), 1.5, torch.rand(2), False, True)
+    expected = flash_attn.flash_attn_func(*qkv.unbind(2), *options)
+    q, kv = qkv[:, :, 0], qkv[:, :, 1:]
+    for result in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, *options),
+        flash_attn.flash_attn_kvpacked_func(q, kv, *options),
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], cu, 5, *options),
+        flash_attn.flash_attn_varlen_kvpacked_func(q[0], kv[0], cu, cu, 5, 5, *options),
+    ):
+        assert list(map(raw, result)) == list(map(raw, expected))
+
+
+def test_vllm_takes_lengths_beside_offsets():
+    r, used = Ragged(), ints(5, 4, 0, 0, 66)
+    expected = r.vllm(seqused_k=used)
+    assert r.vllm(seqused_k=used, cu_seqlens_k=r.cu_k).equal(expected)
+    assert vllm.flash_attn_varlen_func(r.q, r.k, r.v, 6, r.cu_q, 66, r.cu_k, used).equal(expected)
+
+
+@pytest.mark.parametrize("keys", ["rope", "no rope", "apart"])
+def test_vllm_runs_mla_by_q_v(keys, monkeypatch):
+    rows, (q, q_v) = torch.randn(9, 1, 64), torch.randn(2, 3, 64).split([16, 48], 2)
+    cache, table = paged([rows])
+    k, v = cache[..., :16] if keys == "no rope" else cache[..., 48:], cache[..., :48]
+    own_k = rows[..., :16] if keys == "no rope" else rows[..., 48:]
+    read, attend = [], octavo.mla_attention
+    monkeypatch.setattr(
+        octavo, "mla_attention", lambda *x, **y: read.append(x[1].data_ptr()) or attend(*x, **y)
+    )
+    result = vllm.flash_attn_varlen_func(
+        *(q, k.clone() if keys == "apart" else k, v, 2, offsets(2), 9, None, ints(9), q_v),
+        softmax_scale=1 / 8,
+        causal=True,
+        block_table=table,
+        return_softmax_lse=True,
+    )
+    whole = torch.cat([q, q_v], 2), torch.cat([own_k, rows[..., :48]], 2)
+    assert_close(result, plain(*whole, rows[..., :48], causal=True), **CLOSE)
+    assert (read == [cache.data_ptr()]) == (keys != "apart")
+
+
 @pytest.mark.parametrize(("lens", "seen"), [(None, 6), (4, 4)])
 def test_kvcache_lengths_may_be_one_number_or_none(lens, seen):
     q, k, v = torch.randn(3, 2, 6, 2, 16)
@@ -284,7 +345,7 @@ def test_kvcache_lengths_may_be_one_number_or_none(lens, seen):
     ("changes", "message"),
     [
         ({"cache_seqlens": ints(1, 6)}, r"kv_lens\[1\] is 7"),
-        ({"cache_seqlens": ints(1, -1)}, r"kv_lens\[1\] is 0"),
+        ({"cache_seqlens": ints(1, -2)}, r"cache_seqlens\[1\] is -2"),
         ({"cache_seqlens": None}, "cache_seqlens is a NoneType"),
         ({"cache_batch_idx": ints(0, 2)}, r"block_table\[1\]\[0\] is 2"),
         ({"q": torch.ones(2, 1, 3, 16)}, "q_heads is 3"),
@@ -575,6 +636,18 @@ def test_gated_delta_rule_defaults_to_no_decay_and_a_zero_state():
     )
 
 
+def test_a_chunk_function_returns_the_dtype_of_q_and_a_recurrent_one_that_of_v():
+    q, v, g = torch.randn(1, 3, 2, 8), halves(1, 3, 2, 8), -torch.rand(1, 3, 2, 8)
+    flags = {"return_intermediate_states": False, "disable_recompute": True, "use_graph": True}
+    for chunk, recurrent, decay in [
+        (fla.chunk_gdn, fla.fused_recurrent_gdn, g[..., 0]),
+        (fla.chunk_kda, fla.fused_recurrent_kda, g),
+    ]:
+        out = recurrent(q, q, v, decay, beta=-g[..., 1])[0]
+        assert out.dtype == v.dtype
+        assert raw(chunk(q, q, v, decay, -g[..., 1], **flags)[0]) == raw(out.float())
+
+
 def test_gated_delta_rule_knows_the_old_name_of_state_v_first():
     q, v = torch.randn(1, 3, 2, 8), torch.randn(1, 3, 2, 4)
     options = {"output_final_state": True, "transpose_state_layout": True}
@@ -647,7 +720,8 @@ def test_nothing_is_read_on_the_host_or_made_there(monkeypatch):
         monkeypatch.setattr(octavo, name, attention)
     monkeypatch.setattr(octavo, "gated_delta_rule", lambda *x, **y: attention(*x, **y)[0])
     monkeypatch.setattr(octavo, "Batch", on_device)
-    monkeypatch.setattr(flash_attn, "bind", lambda *_, **__: SimpleNamespace(append=on_device))
+    monkeypatch.setattr(flash_attn, "bind", lambda *_, **__: None)
+    monkeypatch.setattr(octavo, "append_kv", on_device)
 
     x, rows, angles = new(2, 3, 2, 16), new(6, 2, 16), new(9, 4)
     lens, cu, table, lists = (new(*s, dtype=torch.int32) for s in ([2], [3], [2, 1], [6, 1, 4]))
@@ -692,8 +766,11 @@ REFUSALS = {
     r"out has shape \[2, 2, 13\]": lambda r: vllm.flash_attn_varlen_func(
         *[X[0, :1, :, :13]] * 3, 1, ints(0, 1), 1, ints(0, 1), out=torch.zeros(2, 2, 13)
     ),
-    "seqused_k and block_table must be None": lambda r: r.vllm(cu_seqlens_k=r.cu_k),
-    "q_v is given": lambda r: r.vllm(q_v=X),
+    "must have 1 with q_v": lambda r: r.vllm(q_v=r.q),
+    "q_v is given, so there must be no window_size": lambda r: r.vllm(q_v=r.q, window_size=(2, 0)),
+    r"qkv has shape \[1, 2, 2, 16\]": lambda r: flash_attn.flash_attn_varlen_qkvpacked_func(
+        X, ints(0, 1), 1
+    ),
     "cp_world_size is 2": lambda r: r.vllm(cp_world_size=2),
     "s_aux is a ndarray": lambda r: r.vllm(s_aux=torch.zeros(4).numpy()),
     r"sinks has shape \[3\]": lambda r: r.unified(sinks=torch.zeros(3)),

@@ -42,11 +42,23 @@ def paged_keys(
     return Keys(k, v, lens, table)
 
 
-def packed_keys(check: Check, k: Tensor, v: Tensor, offsets: Tensor, longest: int | None) -> Keys:
-    """Keys that lie back to back. Each is a page, so that a sequence's offset changes no bit."""
+def packed_keys(
+    check: Check,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    longest: int | None,
+    used: Tensor | None = None,
+) -> Keys:
+    """Keys that lie back to back. Each is a page, so that a sequence's offset changes no bit.
+
+    With `used`, a sequence has only that many keys from its offset on.
+    """
     check.shape("k", k, "keys", "kv_heads", "head_dim")
     check.shape("v", v, "keys", "kv_heads", "v_head_dim")
     lens = check.gaps("cu_seqlens_k", offsets)
+    if used is not None:
+        lens = check.shape("seqused_k", used, "seqs")
     longest = None if longest is None else check.integer("max_seqlen_k", longest)
     if lens.is_cpu or longest is None:  # Reading a GPU's lengths would synchronize.
         found = int(lens.max()) if len(lens) else 0
@@ -128,6 +140,12 @@ def _has_rank(x: object, rank: int) -> bool:
 def heads_first(lse: Tensor, empty: float = math.inf) -> Tensor:
     """``[..., heads, tokens]``, with `empty` for a row that sees no key."""
     return lse.masked_fill(lse.isneginf(), empty).mT.contiguous()
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Empty tensors like ``out``, and like ``lse`` after `heads_first`."""
+    lse = q.new_empty((*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2]), dtype=torch.float32)
+    return q.new_empty((*q.shape[:-1], *v.shape[-1:])), lse
 
 
 def equal_lens(batch: Tensor) -> Tensor:

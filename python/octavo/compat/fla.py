@@ -1,4 +1,4 @@
-"""The gated delta rule and KDA of flash-linear-attention. One kernel serves all four functions."""
+"""The gated delta rule and KDA of flash-linear-attention. One kernel serves all its functions."""
 
 import warnings
 from typing import Any
@@ -11,13 +11,26 @@ import octavo
 from octavo._check import Check
 from octavo._tensors import dense_rows
 from octavo.compat._attention import equal_lens
+from octavo.compat._tracing import Arguments, traceable
 
 __all__ = [
     "chunk_gated_delta_rule",
+    "chunk_gdn",
     "chunk_kda",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
     "fused_recurrent_kda",
 ]
+
+
+def _results(given: Arguments) -> tuple[Tensor, Tensor | None]:
+    k, v, offsets = given["k"], given["v"], given.get("cu_seqlens")
+    if not given.get("output_final_state"):
+        return v.new_empty(v.shape), None
+    v_first = given.get("state_v_first") or given.get("transpose_state_layout")
+    seqs = v.shape[0] if offsets is None else offsets.shape[0] - 1
+    dims = (v.shape[3], k.shape[3]) if v_first else (k.shape[3], v.shape[3])
+    return v.new_empty(v.shape), v.new_empty((seqs, v.shape[2], *dims), dtype=torch.float32)
 
 
 def chunk_gated_delta_rule(
@@ -37,12 +50,18 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: None = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """As ``fused_recurrent_gated_delta_rule``, with the same bits, whatever the ``chunk_size``."""
-    Check("chunk_gated_delta_rule").unsupported(cp_context=cp_context)
+    """As ``fused_recurrent_gated_delta_rule``, whatever the ``chunk_size``, but in q's dtype."""
+    check = Check("chunk_gated_delta_rule")
+    check.unsupported(cp_context=cp_context)
+    check.unsupported(False, return_intermediate_states=return_intermediate_states)
     kwargs.pop("chunk_size", None)
-    return fused_recurrent_gated_delta_rule(
+    out, state = fused_recurrent_gated_delta_rule(
         q,
         k,
         v,
@@ -58,8 +77,10 @@ def chunk_gated_delta_rule(
         cu_seqlens=cu_seqlens,
         **kwargs,
     )
+    return out.to(q.dtype), state
 
 
+@traceable(_results)
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -103,6 +124,10 @@ def fused_recurrent_gated_delta_rule(
     return call.run(g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel)
 
 
+chunk_gdn = chunk_gated_delta_rule
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule
+
+
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -128,12 +153,12 @@ def chunk_kda(
     max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """As ``fused_recurrent_kda``, with the same bits, whatever the ``chunk_size``."""
+    """As ``fused_recurrent_kda``, whatever the ``chunk_size``, but in q's dtype."""
     check = Check("chunk_kda")
     check.unsupported(cp_context=cp_context)
     check.unsupported(False, return_intermediate_states=return_intermediate_states)
     kwargs.pop("chunk_size", None)
-    return fused_recurrent_kda(
+    out, state = fused_recurrent_kda(
         q,
         k,
         v,
@@ -151,8 +176,10 @@ def chunk_kda(
         cu_seqlens=cu_seqlens,
         **kwargs,
     )
+    return out.to(q.dtype), state
 
 
+@traceable(_results)
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -212,7 +239,7 @@ class _Call:
             notice = "transpose_state_layout is the old name of state_v_first"
             if state_v_first:
                 check.fail(f"{notice}, so only one may be given")
-            warnings.warn(notice, DeprecationWarning, stacklevel=3)
+            warnings.warn(notice, DeprecationWarning, stacklevel=4)
             state_v_first = others.pop("transpose_state_layout")
         check.unsupported(**others)
         self._tokens = ("seqs" if cu_seqlens is None else 1, "tokens")

@@ -13,6 +13,7 @@ from octavo._tensors import bind, whole_heads
 from octavo.compat._attention import (
     Keys,
     attend,
+    empty_results,
     equal_lens,
     heads_first,
     packed_keys,
@@ -20,10 +21,32 @@ from octavo.compat._attention import (
     variant,
 )
 from octavo.compat._rotary import Rope
+from octavo.compat._tracing import Arguments, traceable
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+_PADDING = -1  # The cache_seqlens of the rows with which transformers pads a step.
 
 
+def _results(given: Arguments) -> Any:
+    out, lse = empty_results(given["q"], given["v"])
+    return (out, lse, out.new_empty(0)) if given.get("return_attn_probs") else out
+
+
+def _cached_results(given: Arguments) -> Any:
+    out, lse = empty_results(given["q"], given["v_cache"])
+    return (out, lse) if given.get("return_softmax_lse") else out
+
+
+@traceable(_results)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -55,6 +78,7 @@ def flash_attn_func(
     return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
 
 
+@traceable(_results)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -95,6 +119,91 @@ def flash_attn_varlen_func(
     return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
 
 
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """As ``flash_attn_func``, for ``[seqs, tokens, 3, heads, dim]``."""
+    Check("flash_attn_qkvpacked_func").shape("qkv", qkv, "seqs", "queries", 3, "heads", "head_dim")
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    q, k, v = qkv.unbind(2)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """As ``flash_attn_func``, with ``kv`` as ``[seqs, tokens, 2, kv_heads, dim]``."""
+    Check("flash_attn_kvpacked_func").shape("kv", kv, "seqs", "slots", 2, "kv_heads", "head_dim")
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    k, v = kv.unbind(2)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """As ``flash_attn_varlen_func``, for ``[tokens, 3, heads, dim]``."""
+    Check("flash_attn_varlen_qkvpacked_func").shape("qkv", qkv, "tokens", 3, "heads", "head_dim")
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    q, k, v = qkv.unbind(1)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, return_attn_probs
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """As ``flash_attn_varlen_func``, with ``kv`` as ``[keys, 2, kv_heads, dim]``."""
+    Check("flash_attn_varlen_kvpacked_func").shape("kv", kv, "keys", 2, "kv_heads", "head_dim")
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    k, v = kv.unbind(1)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, return_attn_probs
+    )
+
+
+@traceable(_cached_results, lambda given: () if given.get("k") is None else ("k_cache", "v_cache"))
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -121,6 +230,9 @@ def flash_attn_with_kvcache(
     ``q`` is ``[seqs, tokens, heads, dim]``. The caches are ``[seqs, slots, kv_heads, dim]``, or
     paged with any block size. Returns ``out``, or ``(out, lse)`` with ``lse`` as
     ``[seqs, heads, tokens]``.
+
+    A sequence whose entry of ``cache_seqlens`` is -1 is padding: it stores nothing, and sees no
+    key. Of several sequences that store to one slot, the last wins.
     """
     check = Check("flash_attn_with_kvcache")
     check.shape("q", q, "seqs", "queries", "heads", "head_dim")
@@ -141,6 +253,10 @@ def flash_attn_with_kvcache(
         length = check.integer("cache_seqlens", cache_seqlens, MAX_KV_LEN)
         cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
     lens = check.shape("cache_seqlens", cache_seqlens, "seqs")
+    if lens.is_cpu and len(lens) and lens.min() < _PADDING:
+        i = int(lens.argmin())
+        check.fail(f"cache_seqlens[{i}] is {int(lens[i])}, but must be a length, or -1 for padding")
+    padding, lens = lens < 0, lens.clamp(min=0)
     keys = paged_keys(check, k_cache, v_cache, lens, block_table, "_cache")
     if cache_leftpad is not None:
         check.shape("cache_leftpad", cache_leftpad, "seqs")
@@ -157,7 +273,7 @@ def flash_attn_with_kvcache(
             rope = Rope(check, rotary_cos, rotary_sin, rotary_interleaved)
             k = rope.rotate(k, lens, advance=True)
             q = rope.rotate(q, lens, advance=causal or options["window"] != (None, None))
-        keys = keys._replace(lens=lens + k.shape[1])
+        keys = keys._replace(lens=(lens + k.shape[1]).masked_fill_(padding, 0))
         # A call without queries checks the arguments before the caches are written.
         _attend_batch(q[:, :0], keys, **options)
         _append(k, v, keys, q.shape[1], options["window"][0], cache_leftpad)
@@ -175,7 +291,7 @@ def _attend_batch(q: Tensor, keys: Keys, **options: Any) -> tuple[Tensor, Tensor
 def _append(
     k: Tensor, v: Tensor, keys: Keys, queries: int, left: int | None, starts: Tensor | None
 ) -> None:
-    """Store `k` and `v`. The binding first checks every page that attention will then read."""
+    """Store `k` and `v`. A binding first checks every page that attention will then read."""
     # The binding takes the new keys as its queries, so shift the window to the real first query.
     window = (None if left is None else max(left + queries - k.shape[1], 0), None)
     k_cache, v_cache = whole_heads(keys.k), whole_heads(keys.v)
@@ -183,7 +299,7 @@ def _append(
     spec = octavo.AttentionSpec(
         heads, heads, dim, block_size, k.dtype, v_head_dim=v_cache.shape[3], window=window
     )
-    binding = bind(
+    bind(
         spec,
         octavo.Batch(equal_lens(k), keys.lens, keys.table, kv_starts=starts),
         k.device,
@@ -193,7 +309,21 @@ def _append(
         # More than the table holds, so that the error for a long sequence names the table.
         max_kv_len=keys.table.shape[1] * block_size + k.shape[1],
     )
-    binding.append(whole_heads(k.flatten(0, 1)), whole_heads(v.flatten(0, 1)), k_cache, v_cache)
+    # The binding's own append would refuse two tokens with one slot, which upstream allows.
+    k_rows, v_rows = (whole_heads(x.flatten(0, 1)) for x in (k, v))
+    octavo.append_kv(k_rows, v_rows, k_cache, v_cache, _last_slots(keys, k.shape[1]))
     for cache, written in ((keys.k, k_cache), (keys.v, v_cache)):
         if written is not cache:
             cache.copy_(written[..., : cache.shape[3]])
+
+
+def _last_slots(keys: Keys, count: int) -> Tensor:
+    """The slots of each sequence's last `count` positions, and -1 for a position that it lacks."""
+    table, block_size = keys.table, keys.k.shape[1]
+    positions = keys.lens.to(table.device)[:, None] + torch.arange(-count, 0, device=table.device)
+    if table.shape[1] == 0:
+        return torch.full_like(positions, -1).flatten()
+    columns = positions // block_size
+    inside = columns.clamp(0, table.shape[1] - 1)
+    slots = table.gather(1, inside).long() * block_size + positions % block_size
+    return slots.masked_fill_(columns != inside, -1).flatten()

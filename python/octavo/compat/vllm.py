@@ -1,4 +1,4 @@
-"""The attention functions of vLLM 0.35."""
+"""The attention functions of vLLM 0.36."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,14 @@ from octavo._core import MAX_TOKENS
 from octavo.compat import _fp8 as fp8
 from octavo.compat._attention import (
     attend,
+    empty_results,
     heads_first,
     packed_keys,
     paged_keys,
     variant,
 )
+from octavo.compat._latent import attend_latent
+from octavo.compat._tracing import Arguments, traceable
 
 __all__ = [
     "flash_attn_varlen_func",
@@ -30,6 +33,14 @@ _PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3"
 _FP8_PER_TENSOR = 1  # The value of vLLM's KVQuantMode.FP8_PER_TENSOR.
 
 
+def _varlen_results(given: Arguments) -> Any:
+    out, lse = empty_results(fp8.widened(given["q"], None), given["v"])
+    if given.get("out") is not None:
+        out = given["out"]
+    return (out, lse) if given.get("return_softmax_lse") else out
+
+
+@traceable(_varlen_results, lambda given: ("out",))
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -39,7 +50,7 @@ def flash_attn_varlen_func(
     max_seqlen_k: int,
     cu_seqlens_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
-    q_v: None = None,
+    q_v: Tensor | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -74,13 +85,14 @@ def flash_attn_varlen_func(
 
     Returns ``out``, or ``(out, lse)`` with ``lse`` as ``[heads, tokens]``. For a row that sees no
     key that is +inf with ``fa_version`` 2, and -inf with any other.
+
+    With both, ``seqused_k`` gives the lengths. With ``q_v``, a score is ``q . k + q_v . v``.
     """
     check = Check("flash_attn_varlen_func")
     check.unsupported(0, dropout_p=dropout_p, cp_rank=cp_rank)
     check.unsupported(1, cp_world_size=cp_world_size)
     check.unsupported(False, return_attn_probs=return_attn_probs)
     check.unsupported(
-        q_v=q_v,
         output_scale=output_scale,
         cp_tot_seqused_k=cp_tot_seqused_k,
         mask_mod=mask_mod,
@@ -93,29 +105,28 @@ def flash_attn_varlen_func(
     )
     check.shape("q", q, "tokens", "heads", "head_dim")
     query_lens = check.lengths("cu_seqlens_q", cu_seqlens_q)
-    if cu_seqlens_k is None:
+    if cu_seqlens_k is None or block_table is not None:
         keys = paged_keys(check, k, v, check.shape("seqused_k", seqused_k, "seqs"), block_table)
-    elif seqused_k is None and block_table is None:
-        keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k)
     else:
-        check.fail("cu_seqlens_k is given, so seqused_k and block_table must be None")
+        keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k, seqused_k)
     if out is not None:
         check.shape("out", out, "tokens", "heads", "v_head_dim")
-    out, lse = attend(
-        fp8.widened(q, out),
-        query_lens,
-        keys,
-        out=out,
-        causal=bool(causal),
-        sinks=None if s_aux is None else check.shape("s_aux", s_aux, "heads").float(),
-        **variant(check, softmax_scale, window_size, softcap, alibi_slopes),
-        **fp8.kv_scales(check, q, keys, q_descale, k_descale, v_descale),
-    )
+    sinks = None if s_aux is None else check.shape("s_aux", s_aux, "heads").float()
+    options: dict[str, Any] = {"out": out, "causal": bool(causal), "sinks": sinks}
+    rules = variant(check, softmax_scale, window_size, softcap, alibi_slopes)
+    if q_v is None:
+        scales = fp8.kv_scales(check, q, keys, q_descale, k_descale, v_descale)
+        out, lse = attend(fp8.widened(q, out), query_lens, keys, **options, **rules, **scales)
+    elif rules["window"] != (None, None) or rules["softcap"] or alibi_slopes is not None:
+        check.fail("q_v is given, so there must be no window_size, softcap or alibi_slopes")
+    else:
+        out, lse = attend_latent(check, q, q_v, query_lens, keys, scale=softmax_scale, **options)
     if not return_softmax_lse:
         return out
     return out, heads_first(lse, empty=math.inf if fa_version == 2 else -math.inf)
 
 
+@traceable(writes=lambda given: ("out",))
 def unified_attention(
     q: Tensor,
     k: Tensor,
@@ -200,6 +211,7 @@ def unified_attention(
         fp8.store(out, wide, output_scale)
 
 
+@traceable(writes=lambda given: ("key_cache", "value_cache"))
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -228,6 +240,7 @@ def reshape_and_cache_flash(
     octavo.append_kv(key[:tokens], value[:tokens], key_cache, value_cache, slot_mapping, **options)
 
 
+@traceable(writes=lambda given: ("output", "output_lse"))
 def merge_attn_states(
     output: Tensor,
     prefix_output: Tensor,
