@@ -57,6 +57,11 @@ if(avx512_bf16 IN_LIST OCTAVO_ISAS)
   set_tests_properties(suite.avx512_bf16_model PROPERTIES ENVIRONMENT OCTAVO_ISA=portable)
 endif()
 
+add_executable(c_api_tests c_api_test.cpp)
+octavo_configure(c_api_tests)
+target_link_libraries(c_api_tests PRIVATE octavo_c GTest::gtest_main)
+add_test(NAME c_api COMMAND c_api_tests)
+
 if(TARGET decode_loop)
   add_test(NAME example COMMAND decode_loop)
   set_tests_properties(example PROPERTIES

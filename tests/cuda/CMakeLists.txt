@@ -24,11 +24,12 @@ add_library(emulated_runtime OBJECT ${OCTAVO_CUDA_RUNTIME})
 target_compile_definitions(emulated_runtime PRIVATE OCTAVO_CUDA_ARCHS="emulated")
 octavo_emulate(emulated_runtime)
 
-# The extension's objects, linked again, for `pytest --device emulated`. It is never installed.
+# The objects of the extension and of the C API, linked again for `pytest --device emulated`. It is
+# never installed.
 if(TARGET _core)
   add_library(octavo_emulated OBJECT ${OCTAVO_CUDA_SOURCES})
   octavo_emulate(octavo_emulated)
-  add_library(emulated_core MODULE module.cpp $<TARGET_OBJECTS:_core>)
+  add_library(emulated_core MODULE module.cpp $<TARGET_OBJECTS:_core> $<TARGET_OBJECTS:octavo_c>)
   set_target_properties(emulated_core PROPERTIES PREFIX "")
   octavo_configure(emulated_core)
   get_target_property(libraries _core LINK_LIBRARIES)

@@ -12,6 +12,7 @@ MAY_INCLUDE = {
     "formats": {"base"},
     "schedule": {"base", "formats"},
     "ops": {"base", "formats", "schedule"},
+    "c_api": {"base", "formats"},
     "backends": {"base", "formats", "schedule"},
 }
 
