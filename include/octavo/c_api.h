@@ -85,8 +85,7 @@ typedef struct octavo_context {
 
 // ---- Once: plan ----
 
-/// One kind of layer, its limits, and the step that was bound last. One thread at a time may use
-/// it.
+/// A kind of layer, its limits, and the step that was bound last. One thread at a time may use it.
 typedef struct octavo_plan octavo_plan;
 
 /// The largest step. Limits fix the size of the scratch, and never change a result's bits.

@@ -291,6 +291,12 @@ def test_kvcache_takes_rows_of_padding():
     assert lse[3].isposinf().all()
 
 
+def test_kvcache_stores_the_last_of_the_rows_with_one_slot():
+    (q, k, v), caches = torch.randn(3, 2, 1, 2, 16), torch.zeros(2, 1, 4, 2, 16)
+    flash_attn.flash_attn_with_kvcache(q, *caches, k, v, None, None, 0, ints(0, 0))
+    assert caches[:, 0, 0].equal(torch.stack([k, v])[:, 1, 0])
+
+
 def test_packed_functions_take_their_tensors_apart():
     qkv, cu = torch.randn(1, 5, 3, 2, 16), offsets(5)
     options = (0.0, 0.3, True, (2, 0), 1.5, torch.rand(2), False, True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
-from octavo._core import MAX_KV_LEN
+from octavo._core import MAX_KV_LEN, _batch_slots
 from octavo._tensors import bind, whole_heads
 from octavo.compat._attention import (
     Keys,
@@ -253,10 +253,9 @@ def flash_attn_with_kvcache(
         length = check.integer("cache_seqlens", cache_seqlens, MAX_KV_LEN)
         cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
     lens = check.shape("cache_seqlens", cache_seqlens, "seqs")
-    if lens.is_cpu and len(lens) and lens.min() < _PADDING:
-        i = int(lens.argmin())
-        check.fail(f"cache_seqlens[{i}] is {int(lens[i])}, but must be a length, or -1 for padding")
-    padding, lens = lens < 0, lens.clamp(min=0)
+    padding = _padding(check, lens)
+    if padding is not None:
+        lens = lens.masked_fill(padding, 0)
     keys = paged_keys(check, k_cache, v_cache, lens, block_table, "_cache")
     if cache_leftpad is not None:
         check.shape("cache_leftpad", cache_leftpad, "seqs")
@@ -273,14 +272,27 @@ def flash_attn_with_kvcache(
             rope = Rope(check, rotary_cos, rotary_sin, rotary_interleaved)
             k = rope.rotate(k, lens, advance=True)
             q = rope.rotate(q, lens, advance=causal or options["window"] != (None, None))
-        keys = keys._replace(lens=(lens + k.shape[1]).masked_fill_(padding, 0))
+        keys = keys._replace(lens=lens + k.shape[1])
+        if padding is not None:
+            keys.lens.masked_fill_(padding, 0)
         # A call without queries checks the arguments before the caches are written.
         _attend_batch(q[:, :0], keys, **options)
-        _append(k, v, keys, q.shape[1], options["window"][0], cache_leftpad)
+        _append(k, v, keys, q.shape[1], options["window"][0], cache_leftpad, padding is not None)
     elif rotates:
         check.fail("rotary_cos and rotary_sin need k and v, but those are None")
     out, lse = _attend_batch(q, keys, **options)
     return (out, heads_first(lse)) if return_softmax_lse else out
+
+
+def _padding(check: Check, lens: Tensor) -> Tensor | None:
+    """Which sequences are padding, or None if the host can see that none is."""
+    if not lens.is_cpu:
+        return lens < 0
+    least = int(lens.min()) if len(lens) else 0
+    if least < _PADDING:
+        i = int(lens.argmin())
+        check.fail(f"cache_seqlens[{i}] is {least}, but must be a length, or -1 for padding")
+    return lens < 0 if least < 0 else None
 
 
 def _attend_batch(q: Tensor, keys: Keys, **options: Any) -> tuple[Tensor, Tensor]:
@@ -289,9 +301,16 @@ def _attend_batch(q: Tensor, keys: Keys, **options: Any) -> tuple[Tensor, Tensor
 
 
 def _append(
-    k: Tensor, v: Tensor, keys: Keys, queries: int, left: int | None, starts: Tensor | None
+    k: Tensor,
+    v: Tensor,
+    keys: Keys,
+    queries: int,
+    left: int | None,
+    starts: Tensor | None,
+    padded: bool,
 ) -> None:
     """Store `k` and `v`. A binding first checks every page that attention will then read."""
+    new = equal_lens(k)
     # The binding takes the new keys as its queries, so shift the window to the real first query.
     window = (None if left is None else max(left + queries - k.shape[1], 0), None)
     k_cache, v_cache = whole_heads(keys.k), whole_heads(keys.v)
@@ -301,7 +320,7 @@ def _append(
     )
     bind(
         spec,
-        octavo.Batch(equal_lens(k), keys.lens, keys.table, kv_starts=starts),
+        octavo.Batch(new, keys.lens, keys.table, kv_starts=starts),
         k.device,
         num_blocks=blocks,
         max_tokens=k.shape[0] * k.shape[1],
@@ -311,7 +330,12 @@ def _append(
     )
     # The binding's own append would refuse two tokens with one slot, which upstream allows.
     k_rows, v_rows = (whole_heads(x.flatten(0, 1)) for x in (k, v))
-    octavo.append_kv(k_rows, v_rows, k_cache, v_cache, _last_slots(keys, k.shape[1]))
+    if padded or not k.is_cpu:
+        slots = _last_slots(keys, k.shape[1])
+    else:  # The core is faster, but refuses a sequence with fewer keys than new tokens.
+        slots = k.new_empty(len(k_rows), dtype=torch.int64)
+        _batch_slots(new, keys.lens, keys.table, block_size, slots)
+    octavo.append_kv(k_rows, v_rows, k_cache, v_cache, slots)
     for cache, written in ((keys.k, k_cache), (keys.v, v_cache)):
         if written is not cache:
             cache.copy_(written[..., : cache.shape[3]])
