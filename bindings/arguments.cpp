@@ -210,6 +210,8 @@ Array::Array(const Check& check, Name name, nb::handle source, std::optional<DTy
   const auto known = dtype_stored(array.dtype, dtype);
   if (!known) {
     const std::string stored = name_of(array.dtype);
+    if (stored == "int8" && std::string_view(name.text).ends_with("_cache"))
+      check.fail<TypeError>(name, " is int8, but a cache with a kv_format, even 'int8', is uint8");
     check.fail<TypeError>(
         name, " is ", stored,
         ", but data must be float32, bfloat16 or float16, and indices int32 or int64",

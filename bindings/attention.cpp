@@ -55,7 +55,8 @@ ArrayObject new_out(const Call& call, nb::handle like, const View& q, const View
                    {{"blocks"},
                     {"block_size"},
                     {"kv_heads"},
-                    at_most("v_head_dim", format_of(format).v_row_size(kMaxHeadDim))});
+                    at_most(format_of(format).packed() ? "bytes" : "v_head_dim",
+                            format_of(format).v_row_size(kMaxHeadDim))});
   return empty_like(like, {q.shape[0], q.shape[1], value_channels(call.check, format, v_cache)});
 }
 

@@ -143,8 +143,9 @@ AttentionLayer layer_of(const Check& check, const AttentionSpec& spec) {
   validate_heads(check, {"q_heads", spec.q_heads}, {"kv_heads", spec.kv_heads});
   validate_storage(check, spec);
   const std::int64_t step = format_of(spec.kv_format).channel_step;
-  validate_width(check, "head_dim", spec.head_dim, step, kMaxHeadDim);
-  validate_width(check, "v_head_dim", spec.v_dim(), step, kMaxHeadDim);
+  const std::string_view format = step > kHeadDimStep ? format_of(spec.kv_format).name : "";
+  validate_width(check, "head_dim", spec.head_dim, step, kMaxHeadDim, format);
+  validate_width(check, "v_head_dim", spec.v_dim(), step, kMaxHeadDim, format);
   validate_variant(check, spec.variant);
   validate_sparsity(check, spec);
   return spec;

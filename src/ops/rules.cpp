@@ -15,10 +15,10 @@ void validate_heads(const Check& check, Dim heads, Dim groups) {
 }
 
 void validate_width(const Check& check, Name name, std::int64_t size, std::int64_t step,
-                    std::int64_t most) {
+                    std::int64_t most, std::string_view format) {
   if (size < step || size > most || size % step != 0)
     check.fail(name, " is ", size, ", but must be a multiple of ", step, " from ", step, " to ",
-               most);
+               most, format.empty() ? "" : " in a cache of ", format);
 }
 
 void validate_storage(const Check& check, const AttentionLayer& layer) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "ops/step_call.h"
 
@@ -10,8 +11,10 @@ namespace octavo {
 
 /// Checks both counts, and that `heads` is a multiple of `groups`.
 void validate_heads(const Check& check, Dim heads, Dim groups);
+
+/// `format` names the cache's format, if `step` comes from that.
 void validate_width(const Check& check, Name name, std::int64_t size, std::int64_t step,
-                    std::int64_t most);
+                    std::int64_t most, std::string_view format = {});
 
 /// Checks a layer's block size, dtype, format and shard.
 void validate_storage(const Check& check, const AttentionLayer& layer);

@@ -165,8 +165,23 @@ def test_a_cache_of_the_wrong_format_is_refused(size, kv_format, error, message)
 
 @pytest.mark.parametrize("kv_format", ["nvfp4", "int8", "k8v4"])
 def test_a_head_is_whole_groups(kv_format):
-    with pytest.raises(ValueError, match="head_dim is 72, but must be a multiple of 16"):
+    message = f"head_dim is 72, but must be a multiple of 16 .* in a cache of {kv_format}$"
+    with pytest.raises(ValueError, match=message):
         octavo.AttentionSpec(4, 2, 72, 16, kv_format=kv_format)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "error", "message"),
+    [
+        (36, torch.int8, TypeError, "v_cache is int8, but a cache with a kv_format, .* is uint8"),
+        (580, torch.uint8, ValueError, r"v_cache has shape .*, kv_heads, bytes<=292\]"),
+    ],
+)
+@pytest.mark.cpu_only
+def test_a_packed_cache_is_asked_for_in_bytes(size, dtype, error, message):
+    caches = torch.zeros(1, 4, 1, 68, dtype=torch.uint8), torch.zeros(1, 4, 1, size, dtype=dtype)
+    with pytest.raises(error, match=message):
+        octavo.attention(torch.ones(1, 1, 64), *caches, [1], [1], [[0]], kv_format="k8v4")
 
 
 @pytest.mark.cpu_only
