@@ -1,5 +1,7 @@
 """The benchmark's contenders, at small sizes. No time is asserted."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -151,3 +153,14 @@ def test_the_recurrent_layers_count_the_flops_of_their_products_with_the_state()
     mamba2_token = counted(mamba2, (128, 64, 128), (128, 64, 1), *[(128, 128, 1)] * 2)
     assert RecurrentShape(False, batch=2, queries=3).flops == 6 * delta_token
     assert RecurrentShape(True, batch=2, queries=3).flops == 6 * mamba2_token
+
+
+def test_needles_lie_at_even_depths_or_the_context_is_refused():
+    from octavo._bench.long_context import _haystack  # It imports transformers.
+
+    tokenizer = SimpleNamespace(encode=lambda _words, **_: [1])
+    hay, _, _ = _haystack(tokenizer, [0] * 5000, 4096)
+    depths = [i / 4096 for i, token in enumerate(hay) if token]
+    assert depths == pytest.approx([1 / 8, 3 / 8, 5 / 8, 7 / 8], abs=0.01)
+    with pytest.raises(ValueError, match="the context is 4096, but the text has 2000 tokens"):
+        _haystack(tokenizer, [0] * 2000, 4096)

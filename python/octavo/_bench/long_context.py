@@ -33,6 +33,10 @@ def _haystack(
     needles = [encode(f"{a} {b}.\n") for a, b in zip(openings, answers, strict=True)]
     questions = [encode(opening) for opening in openings]
     room = context - sum(map(len, needles)) - max(map(len, questions)) - 1 - _STEPS
+    if room > len(text):
+        raise ValueError(
+            f"the context is {context}, but the text has {len(text)} tokens; set --context"
+        )
     hay = text[: max(room, 0)]
     for i in reversed(range(len(needles))):
         depth = room * (2 * i + 1) // (2 * len(needles))
