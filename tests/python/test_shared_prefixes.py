@@ -64,6 +64,7 @@ def family(layer, query_lens=(1, 1, 5, 3), length=2 * SEGMENT + 100):
         {"sinks": [-3.0, 0.0, 5.0, 20.0], "softcap": 10.0},
         {"kv_format": "fp8_e4m3", "dtype": torch.bfloat16, "k_scale": 0.1, "v_scale": [0.5, 2.0]},
         {"kv_format": "nvfp4"},
+        {"kv_format": "k8v4"},
         MLA,
         MLA | {"kv_format": "fp8_ds_mla", "out_dtype": None},
         MLA | {"dims": (40, 32), "dtype": torch.float32},

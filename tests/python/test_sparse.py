@@ -96,6 +96,7 @@ def test_heads_and_layouts(heads, dims, layout, dtype):
         {"softcap": 2.0, "sinks": torch.tensor([0.5, -math.inf, 3, -1])},
         {"kv_scales": (torch.tensor([0.5, 0.25]), torch.tensor([2.0, 0.125]))},
         cpu_only({"kv_format": "nvfp4"}),
+        {"kv_format": "k8v4"},
         {"shard": (1, 3, 4)},
         {"causal": [False, True], "trees": {1: TREE}},
         {"kv_starts": [13, 61], "q_starts": [40, 70]},
