@@ -118,8 +118,8 @@ void bind_mla_spec(nb::module_& module) {
 
 ``head_dim`` counts the latent's ``v_dim`` channels and the rope's; it is even, up to 2048. With
 ``topk`` the attention is sparse, and ``run`` takes ``indices`` up to that wide. ``kv_format`` is
-None or ``"fp8_ds_mla"``. ``extra_topk`` bounds ``extra_indices`` likewise. The rest is as in
-``AttentionSpec`` and ``mla_attention``.)");
+None or one of ``mla_attention``'s. ``extra_topk`` bounds ``extra_indices`` likewise. The rest is
+as in ``AttentionSpec`` and ``mla_attention``.)");
   def(
       specs, "__init__",
       [](MlaSpec* self, std::int64_t heads, std::int64_t block_size, const DTypeObject& dtype,
@@ -202,7 +202,8 @@ Args:
         softmax over ``window`` or ``indices``.
     extra_block_table: ``[seqs, max_blocks]`` page ids of the extra cache.
     extra_indices: ``[tokens, extra_topk]``: the extra keys that each token sees, or -1.
-    kv_format: ``"fp8_ds_mla"`` for a uint8 cache of FlashMLA's records.
+    kv_format: For a uint8 cache of FlashMLA's records: ``"fp8_ds_mla"`` (656 bytes),
+        ``"fp8_ds_v4_mla"`` (584) or ``"fp8_ds_v41_mla"`` (528).
     out: ``[tokens, heads, v_dim]`` to fill, in the dtype of ``q`` or float32.
 
 The other arguments and the result are as in ``attention``.)");
@@ -211,7 +212,7 @@ The other arguments and the result are as in ``attention``.)");
       "v_dim"_a = MlaSpec{}.v_dim, "dtype"_a = nb::none(), "kv_format"_a = nb::none(),
       R"(As ``append_kv``, for ``[tokens, head_dim]`` rows that all heads share.
 
-They are MLA's, or the indexer's keys. ``v_dim`` counts only for ``kv_format="fp8_ds_mla"``.)");
+They are MLA's, or the indexer's keys. ``v_dim`` counts only with a ``kv_format``.)");
 }
 
 }  // namespace octavo::python

@@ -26,6 +26,12 @@ enum class KvFormat : std::int32_t {
   kInt8,
   /// Keys as in kInt8. Values likewise, but with 4-bit codes.
   kK8V4,
+  /// For MLA with a head_dim and v_dim of 512, in bytes: DeepSeek V4's 584. A page has each row's
+  /// 448 e4m3 and 64 bfloat16, and after those each row's 8 bytes of e8m0 scales, one for 64
+  /// channels.
+  kFp8DsV4Mla,
+  /// Likewise DeepSeek V4.1's 528: 512 e4m3, and 16 scales, one for 32 channels.
+  kFp8DsV41Mla,
 };
 
 /// One positive number, or [kv_heads] of them in float32.
@@ -67,6 +73,9 @@ struct Format {
   std::optional<RowSize> own_v_row_size = std::nullopt;
   /// Whether rows are stored rotated, as integer codes and a scale.
   bool rotated = false;
+  /// This many of a row's bytes are scales that lie apart: after the other bytes of all rows of its
+  /// page.
+  int scale_bytes = 0;
 
   /// Whether a row is bytes in the format's own layout, rather than one element for each channel.
   [[nodiscard]] constexpr bool packed() const { return dtype == DType::kUInt8; }
@@ -103,6 +112,18 @@ inline constexpr Format kFormats[] = {
      .row_size = codes_and_scale<8>,
      .own_v_row_size = codes_and_scale<4>,
      .rotated = true},
+    {.name = "fp8_ds_v4_mla",
+     .dtype = DType::kUInt8,
+     .for_attention = false,
+     .for_mla = true,
+     .row_size = [](std::int64_t, std::int64_t) { return std::int64_t{584}; },
+     .scale_bytes = 8},
+    {.name = "fp8_ds_v41_mla",
+     .dtype = DType::kUInt8,
+     .for_attention = false,
+     .for_mla = true,
+     .row_size = [](std::int64_t, std::int64_t) { return std::int64_t{528}; },
+     .scale_bytes = 16},
 };
 
 constexpr const Format& format_of(KvFormat id) { return kFormats[static_cast<int>(id)]; }

@@ -20,7 +20,7 @@ struct MlaSpec {
   std::int64_t v_dim = 512;
   std::int64_t block_size = 0;
   DType dtype = DType::kFloat32;
-  /// kPlain or kFp8DsMla.
+  /// kPlain, kFp8DsMla, kFp8DsV4Mla or kFp8DsV41Mla.
   KvFormat kv_format = KvFormat::kPlain;
   /// Makes the attention sparse: each token brings a list of up to this many keys.
   std::optional<std::int64_t> topk = std::nullopt;

@@ -274,8 +274,8 @@ class MlaSpec:
 
     ``head_dim`` counts the latent's ``v_dim`` channels and the rope's; it is even, up to 2048. With
     ``topk`` the attention is sparse, and ``run`` takes ``indices`` up to that wide. ``kv_format`` is
-    None or ``"fp8_ds_mla"``. ``extra_topk`` bounds ``extra_indices`` likewise. The rest is as in
-    ``AttentionSpec`` and ``mla_attention``.
+    None or one of ``mla_attention``'s. ``extra_topk`` bounds ``extra_indices`` likewise. The rest is
+    as in ``AttentionSpec`` and ``mla_attention``.
     """
 
     def __init__(self, heads: int, block_size: int, dtype: octavo._types.DType = 'float32', *, head_dim: int = 576, v_dim: int = 512, kv_format: str | None = None, topk: int | None = None, shard: tuple[int, int, int] | None = None, window: int | None = None, compress_ratio: int | None = None, extra_topk: int | None = None) -> None: ...
@@ -372,7 +372,8 @@ def mla_attention(q: octavo._types.Array, kv_cache: octavo._types.Array, query_l
             softmax over ``window`` or ``indices``.
         extra_block_table: ``[seqs, max_blocks]`` page ids of the extra cache.
         extra_indices: ``[tokens, extra_topk]``: the extra keys that each token sees, or -1.
-        kv_format: ``"fp8_ds_mla"`` for a uint8 cache of FlashMLA's records.
+        kv_format: For a uint8 cache of FlashMLA's records: ``"fp8_ds_mla"`` (656 bytes),
+            ``"fp8_ds_v4_mla"`` (584) or ``"fp8_ds_v41_mla"`` (528).
         out: ``[tokens, heads, v_dim]`` to fill, in the dtype of ``q`` or float32.
 
     The other arguments and the result are as in ``attention``.
@@ -382,7 +383,7 @@ def append_mla(kv: octavo._types.Array, kv_cache: octavo._types.Array, slots: oc
     """
     As ``append_kv``, for ``[tokens, head_dim]`` rows that all heads share.
 
-    They are MLA's, or the indexer's keys. ``v_dim`` counts only for ``kv_format="fp8_ds_mla"``.
+    They are MLA's, or the indexer's keys. ``v_dim`` counts only with a ``kv_format``.
     """
 
 class IndexerSpec:

@@ -1,6 +1,7 @@
 #include "octavo/mla.h"
 
 #include "base/access.h"
+#include "formats/fp8_ds_v4_mla.h"
 #include "ops/lists.h"
 #include "ops/rules.h"
 
@@ -55,12 +56,15 @@ ListArrays checked_extra_keys(const StepCall& call, const std::optional<ExtraKey
               {"block_size"},
               {layer.format().packed() ? "bytes" : "head_dim", layer.k_size()}});
   check.range("the block_size of extra_kv_cache", cache.shape[1], 1, kMaxKvLen);
+  validate_whole_pages(check, layer, {"extra_kv_cache", cache});
+  const LatentCache views(layer, cache);
   check.integers("extra_block_table", extra->block_table,
                  {at_least("seqs", call.step.table.shape[0]), {"max_blocks"}});
   return {
       .extra_indices = checked_indices(call, kExtraList, extra->indices, layer.listing.extra_topk),
       .extra_table = extra->block_table,
-      .extra_cache = with_head_axis(cache)};
+      .extra_cache = views.rows,
+      .extra_scales = views.scales};
 }
 
 void run_step(const StepCall& call, const View& q, const View& kv_cache, const MutableView& out,
@@ -73,18 +77,24 @@ void run_step(const StepCall& call, const View& q, const View& kv_cache, const M
   validate_per_head(check, layer, "sinks", options.sinks, /*allows_minus_infinity=*/true);
   ListArrays lists = checked_extra_keys(call, options.extra);
   lists.indices = checked_indices(call, kOwnList, options.indices, layer.listing.topk);
-  const View cache = with_head_axis(kv_cache);
+  const LatentCache cache(layer, kv_cache);
   const float scale = score_scale(check, options.scale, layer.head_dim);
-  attend(
-      call,
-      {call.step, q, cache, cache, lists, scale, {.lse = options.lse, .sinks = options.sinks}, out},
-      {{"q", q},
-       {"kv_cache", kv_cache},
-       {"indices", lists.indices},
-       {"sinks", options.sinks},
-       {"extra_kv_cache", lists.extra_cache},
-       {"extra_block_table", lists.extra_table},
-       {"extra_indices", lists.extra_indices}});
+  attend(call,
+         {call.step,
+          q,
+          cache.rows,
+          cache.scales,
+          lists,
+          scale,
+          {.lse = options.lse, .sinks = options.sinks},
+          out},
+         {{"q", q},
+          {"kv_cache", kv_cache},
+          {"indices", lists.indices},
+          {"sinks", options.sinks},
+          {"extra_kv_cache", options.extra ? options.extra->kv_cache : View()},
+          {"extra_block_table", lists.extra_table},
+          {"extra_indices", lists.extra_indices}});
 }
 
 }  // namespace
@@ -95,6 +105,12 @@ AttentionLayer layer_of(const Check& check, const MlaSpec& spec) {
   validate_width(check, "head_dim", spec.head_dim, 2, kMaxMlaDim);
   validate_storage(check, spec);
   check.range("v_dim", spec.v_dim, 1, spec.head_dim, "the head_dim");
+  constexpr int kV4Channels = formats::V4Layout::kChannels;
+  if (const Format& format = format_of(spec.kv_format);
+      format.scale_bytes > 0 && (spec.head_dim != kV4Channels || spec.v_dim != kV4Channels)) {
+    check.fail("head_dim is ", spec.head_dim, " and v_dim is ", spec.v_dim, ", but in '",
+               format.name, "' both must be ", kV4Channels);
+  }
   validate_keys(check, spec);
   return spec;
 }
@@ -138,7 +154,8 @@ void append_mla(const View& kv, const MutableView& kv_cache, const View& slots, 
   validate_latent_cache(check, layer, kv_cache.shape[0], {"kv_cache", kv_cache});
   check.rows("kv", kv, {layer.dtype}, {{"tokens"}, {"head_dim"}});
   check.output("kv_cache", kv_cache, {{"kv", kv}});
-  append_to_slots(check, {layer, {{with_head_axis(kv), with_head_axis(kv_cache)}}, nullptr, slots});
+  with_latent_parts(layer, kv, kv_cache,
+                    [&](auto parts) { append_to_slots(check, {layer, parts, nullptr, slots}); });
 }
 
 }  // namespace octavo

@@ -98,12 +98,23 @@ void append_to_slots(const Check& check, const Append& operation) {
   backend_of(check).run(Context(check), operation);
 }
 
+void validate_whole_pages(const Check& check, const AttentionLayer& layer, const NamedView& cache) {
+  const View& view = cache.view;
+  if (layer.format().scale_bytes == 0 || view.shape[0] == 0 || view.shape[1] == 1 ||
+      view.strides[1] == view.shape[2])
+    return;
+  check.fail(cache.name, " has rows ", view.strides[1], " bytes apart, but in '",
+             layer.format().name, "' a page is one piece of memory, with rows ", view.shape[2],
+             " bytes apart");
+}
+
 void validate_latent_cache(const Check& check, const AttentionLayer& layer, std::int64_t num_blocks,
                            const NamedView& cache) {
   check.rows(cache.name, cache.view, {layer.cache_dtype()},
              {at_least("blocks", num_blocks),
               {"block_size", layer.block_size},
               {layer.format().packed() ? "bytes" : "head_dim", layer.k_size()}});
+  validate_whole_pages(check, layer, cache);
 }
 
 void append_latent(const StepCall& call, const AttentionLayer& layer, const NamedView& rows,
@@ -112,7 +123,8 @@ void append_latent(const StepCall& call, const AttentionLayer& layer, const Name
   call.check.rows(rows.name, rows.view, {layer.dtype},
                   {call.tokens(), {"head_dim", layer.head_dim}});
   call.check_overlaps({{cache_name, cache}}, {rows});
-  call.run(Append{layer, {{with_head_axis(rows.view), with_head_axis(cache)}}, &call.step});
+  with_latent_parts(layer, rows.view, cache,
+                    [&](auto parts) { call.run(Append{layer, parts, &call.step}); });
 }
 
 }  // namespace octavo

@@ -40,7 +40,8 @@ struct Append {
   };
 
   const AttentionLayer& layer;
-  std::initializer_list<Part> parts;  ///< Keys and values, or MLA's rows alone.
+  std::initializer_list<Part>
+      parts;  ///< Keys and values, or MLA's rows and any scales that lie apart.
   const BoundStep* step;
   View slots = {};
 };
@@ -49,8 +50,8 @@ struct Attend {
   const BoundStep& step;
   const View& q;
   const View& k_cache;
-  const View& v_cache;
-  ListArrays lists;  ///< For a sparse layer.
+  const View& v_cache;  ///< For MLA, k_cache again, or its scales if those lie apart.
+  ListArrays lists;     ///< For a sparse layer.
   float scale;
   const RunOptions& options;
   const MutableView& out;

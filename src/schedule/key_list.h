@@ -19,7 +19,8 @@ struct ListArrays {
   View indices = {};        ///< [tokens, entries] or [tokens, kv_heads, entries]
   View extra_indices = {};  ///< [tokens, entries]
   View extra_table = {};
-  View extra_cache = {};  ///< [blocks, block_size, 1, row_size]
+  View extra_cache = {};   ///< [blocks, block_size, 1, row_size]
+  View extra_scales = {};  ///< As Attend::v_cache.
 
   /// How many lists a token has: one for each KV head, or one for all.
   [[nodiscard]] OCTAVO_PORTABLE int lists_per_token() const {

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "base/arithmetic.h"
+#include "formats/fp8_ds_v4_mla.h"
 #include "octavo/octavo.h"
 #include "operations.h"
 #include "schedule/layer.h"
@@ -78,6 +79,10 @@ MlaSpec draw_mla(Source& source) {
       .dtype = source.dtype(),
       .kv_format = source.twist(source.pick<KvFormat>({KvFormat::kPlain, KvFormat::kFp8DsMla})),
       .topk = source.maybe([&] { return source.size({1, 5, 70, 1100}); })};
+  if (source.one_in(6)) {
+    spec.kv_format = source.pick<KvFormat>({KvFormat::kFp8DsV4Mla, KvFormat::kFp8DsV41Mla});
+    spec.head_dim = spec.v_dim = source.twist(formats::V4Layout::kChannels);
+  }
   if (!spec.topk && source.one_in(2)) spec.window = source.size({1, 20, 600});
   if ((spec.topk || spec.window) && source.one_in(2)) {
     if (source.one_in(2)) spec.extra_topk = source.size({1, 5, 600});
@@ -322,7 +327,7 @@ bool mla(Source& source) {
         static_cast<void>(binding.describe());
       },
       [&] {
-        mla_attention(q, cache, step.batch, out, options, std::nullopt, spec.window,
+        mla_attention(q, cache, step.batch, out, options, spec.kv_format, spec.window,
                       spec.compress_ratio);
       });
 }
@@ -377,7 +382,7 @@ bool append(Source& source) {
   const MutableView k_cache = step.cache(spec.k_size());
   const View k = step.own(spec.head_dim), where = source.integers(slots);
   if (spec.latent) {
-    append_mla(k, k_cache, where, source.twist(spec.v_dim()));
+    append_mla(k, k_cache, where, source.twist(spec.v_dim()), spec.kv_format);
   } else {
     const View v = step.own(spec.v_dim());
     const MutableView v_cache = step.cache(spec.v_size());

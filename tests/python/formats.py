@@ -85,3 +85,31 @@ def fp8_ds_mla(x, latent, scale_for=power_of_two):
     values = [code.double() * scale for code, scale in zip(codes, scales, strict=True)]
     stored = torch.cat([as_bytes(part) for part in (*codes, *scales, rope)], -1)
     return stored, torch.cat([*values, rope.double()], -1)
+
+
+def v4_record(x, coded, group):
+    """A row's data and then its scales. `into_pages` moves the scales to where they are stored."""
+    groups = x[..., :coded].float().unflatten(-1, (-1, group))
+    scales = power_of_two(groups.abs().amax(-1, keepdim=True))
+    codes, rest = to_fp8(groups / scales), x[..., coded:].bfloat16()
+    exponents = (scales[..., 0].log2() + 127).to(torch.uint8)
+    exponents = torch.nn.functional.pad(exponents, (0, (512 - coded) // group))
+    stored = torch.cat([as_bytes(codes).flatten(-2), as_bytes(rest), exponents], -1)
+    return stored, torch.cat([(codes.double() * scales).flatten(-2), rest.double()], -1)
+
+
+def fp8_ds_v4_mla(x, _latent=512):
+    return v4_record(x, 448, 64)
+
+
+def fp8_ds_v41_mla(x, _latent=512):
+    return v4_record(x, 512, 32)
+
+
+SCALE_BYTES = {"fp8_ds_v4_mla": 8, "fp8_ds_v41_mla": 16}
+
+
+def into_pages(cache, kv_format):
+    """For [blocks, block_size, bytes] of whole records: each page's data, and then its scales."""
+    data, scales = cache.tensor_split([-SCALE_BYTES[kv_format]], 2)
+    return torch.cat([data.flatten(1), scales.flatten(1)], 1).view(cache.shape)

@@ -377,6 +377,8 @@ class MlaStep(Step):
         self.lists = lists and [torch.as_tensor(own) for own in lists]
         super().__init__(seqs, heads=(heads, 1), dims=dims, scale=scale, **options)
         self.kv, self.kv_cache = self.k[:, 0], self.k_cache[:, :, 0]
+        if self.kv_format in formats.SCALE_BYTES:
+            self.kv_cache[:] = formats.into_pages(self.kv_cache, self.kv_format)
         self.indices = None
         if lists:
             self.indices = self.memory.array(len(self.q), self.spec.topk, dtype=torch.int32)
@@ -391,7 +393,8 @@ class MlaStep(Step):
         return torch.cat([v, k[..., v.shape[-1] :]], -1)
 
     def encode(self, k, v):
-        held, value = formats.fp8_ds_mla(k, v.shape[-1]) if self.kv_format else (k, k.double())
+        encoder = self.kv_format and getattr(formats, self.kv_format)
+        held, value = encoder(k, v.shape[-1]) if encoder else (k, k.double())
         return [(held, value), (held[..., :1], value[..., : v.shape[-1]])]
 
     def rules(self, seq):

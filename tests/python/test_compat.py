@@ -480,9 +480,7 @@ def decode_record(cache, head_dim, route):
 @pytest.mark.parametrize(
     ("head_dim", "size", "route", "record"),
     [
-        (512, 528, "sparse", "V4.1's FP8"),
-        (512, 528, "dense", "V4.1's FP8"),
-        (512, 584, "sparse", "V4's FP8"),
+        (512, 288, "dense", "V4.1's NVFP4"),
         (512, 288, "sparse", "V4.1's NVFP4"),
         (576, 352, "extra", "V3.2's NVFP4"),
     ],
@@ -499,7 +497,7 @@ def test_flash_mla_reads_no_other_record(head_dim):
     q, first = torch.zeros(1, 2, head_dim), ints(0).view(1, 1, 1)
     for size in (288, 352, 512, 528, 576, 584, 656):
         cache = torch.zeros(1, 1, 1, size, dtype=torch.uint8)
-        if (head_dim, size) != (576, 656):
+        if (head_dim, size) not in ((576, 656), (512, 584), (512, 528)):
             with pytest.raises(ValueError, match="cache has"):
                 decode_record(cache, head_dim, "sparse")
         for unflagged in (cache, cache.view(FP8)):

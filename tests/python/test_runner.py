@@ -245,6 +245,27 @@ def test_the_fp8_record_equals_eager_attention_on_rounded_latents(model_type, lo
     check_with_the_same_projections(model, PROMPTS, outputs, logits)
 
 
+def test_deepseek_v4s_fp8_cache_equals_a_plain_one_of_rounded_keys(logits, monkeypatch):
+    from octavo.runner._groups import WindowLatent
+
+    with pytest.raises(ValueError, match="in 'fp8_ds_v4_mla' both must be 512"):
+        Runner(tiny_model("deepseek_v4"), kv_dtype="fp8")
+    model = tiny_model("deepseek_v4", head_dim=512, index_head_dim=128)
+    prompt, run = PROMPTS[1], WindowLatent.run
+
+    def logits_with(**options):
+        [output] = Runner(model, **options).generate([prompt], 6)
+        return logits(0, prompt, output)
+
+    def rounded(self, binding, storage, out, q, *inputs):
+        keys = [x if x is None else formats.fp8_ds_v4_mla(x)[1].float() for x in inputs[:2]]
+        run(self, binding, storage, out, q, *keys, *inputs[2:])
+
+    narrow, plain = logits_with(kv_dtype="fp8"), logits_with()
+    monkeypatch.setattr(WindowLatent, "run", rounded)
+    assert (narrow - logits_with()).abs().max() < (narrow - plain)[0].abs().max() / 20
+
+
 def test_what_a_latent_cache_cannot_do_is_refused():
     model = tiny_model("deepseek_v3")
     with pytest.raises(ValueError, match="deepseek_v3's latent cache has no such format"):

@@ -1,7 +1,7 @@
-"""FlashMLA's decode, dense and sparse, and its sparse prefill."""
+"""FlashMLA's decode and prefill, dense and sparse."""
 
 import math
-from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,33 +9,33 @@ from torch import Tensor
 
 import octavo
 from octavo._check import Check
-from octavo.compat._attention import equal_lens, heads_first
+from octavo.compat._attention import attend, empty_results, equal_lens, heads_first, packed_keys
+from octavo.compat._mla_lists import Listed, State, attend_lists, cut, join, record_format
+from octavo.compat._tracing import Arguments, traceable
 
 __all__ = [
     "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "get_mla_metadata",
 ]
 
-_MAX_TOPK = 4096  # The core's limit. A longer list is attended in parts.
 # With the scale multiplied by _SHARPNESS, lse / _SHARPNESS is the largest logit, plus at most
 # ln(topk) / _SHARPNESS if all logits tie. A power of two adds no rounding.
 _SHARPNESS = 2.0**20
-# FlashMLA tells its quantized records apart by (head_dim, bytes). Octavo reads (576, 656), but not
-# these. Its own "fp8_ds_mla" row of 512 channels has 528 bytes too, but holds float32 scales.
-_MISSING_RECORDS = {
-    (512, 584): "DeepSeek V4's FP8 record, with e8m0 scales at the end of each page",
-    (512, 528): "DeepSeek V4.1's FP8 record, with an e8m0 scale for each 32 channels",
-    (512, 288): "DeepSeek V4.1's NVFP4 record",
-    (576, 352): "DeepSeek V3.2's NVFP4 record",
-}
-
-_State = tuple[Tensor, Tensor]
 
 
+@dataclass(eq=False)
 class FlashMLASchedMeta:
-    """A placeholder for upstream's schedule. It is empty: Octavo schedules each call itself."""
+    """A placeholder for upstream's schedule. No call reads or fills it: each schedules itself."""
+
+    have_initialized: bool = False
+    config: object = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
@@ -43,6 +43,31 @@ def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta
     return FlashMLASchedMeta(), None
 
 
+def _writes(given: Arguments) -> tuple[str, ...]:
+    return ("out",)
+
+
+def _out_of(given: Arguments, v_dim: int) -> Tensor:
+    q, out = given["q"], given.get("out")
+    result: Tensor = q.new_empty((*q.shape[:-1], v_dim)) if out is None else out
+    return result
+
+
+def _decode_results(given: Arguments) -> State:
+    return _out_of(given, given["head_dim_v"]), empty_results(given["q"], given["q"])[1]
+
+
+def _sparse_results(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    lse = given["q"].new_empty(given["q"].shape[:-1], dtype=torch.float32)
+    return _out_of(given, given.get("d_v", 512)), torch.empty_like(lse), lse
+
+
+def _dense_results(given: Arguments) -> State:
+    out, lse = empty_results(given["q"], given["v"])
+    return out, lse.mT
+
+
+@traceable(_decode_results, _writes)
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -60,6 +85,9 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    *,
+    enable_batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend from ``[seqs, tokens, heads, dim]`` over a paged latent cache.
 
@@ -70,32 +98,34 @@ def flash_mla_with_kvcache(
     check.shape("q", q, "seqs", "queries", "heads", "head_dim")
     check.constant(softmax_scale=softmax_scale)
     rows, query_lens = q.flatten(0, 1), equal_lens(q)
-    options: dict[str, Any] = {
-        "scale": q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale,
-        "v_dim": head_dim_v,
-        "kv_format": "fp8_ds_mla" if is_fp8_kvcache else None,
-    }
+    scale = q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
+    options: dict[str, Any] = {"scale": scale, "v_dim": head_dim_v}
 
     def pages(name: str, cache: object, kv_heads: str | int) -> Tensor:
         dims = (f"{name}'s blocks", f"{name}'s slots", kv_heads, f"{name}'s row")
         tensor = check.shape(name, cache, *dims)
-        return _records(check, name, tensor, q.shape[3]) if is_fp8_kvcache else tensor
+        if not is_fp8_kvcache:
+            return tensor
+        own = record_format(check, name, tensor, q.shape[3])
+        if options.setdefault("kv_format", own) != own:
+            check.fail(f"{name} has another record than k_cache, but both must have the same")
+        return tensor.view(torch.uint8)
 
-    def listed(prefix: str, cache: object, slots: object, length: object) -> Iterator[_State]:
+    def listed(prefix: str, cache: object, slots: object, length: object) -> Listed:
         lists = check.shape(f"{prefix}indices", slots, "seqs", "queries", f"{prefix}topk")
         if length is not None:
-            lists = _cut(lists, check.shape(f"{prefix}topk_length", length, "seqs")[:, None])
-        cache = pages(f"{prefix}k_cache", cache, 1)[:, :, 0]
-        return _attend_lists(rows, query_lens, cache, lists.flatten(0, 1), **options)
+            lists = cut(lists, check.shape(f"{prefix}topk_length", length, "seqs")[:, None])
+        return Listed(pages(f"{prefix}k_cache", cache, 1)[:, :, 0], lists.flatten(0, 1))
 
     extras = (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     has_extras = any(x is not None for x in extras)
     if indices is not None:
         if causal:
             check.fail("causal is True, but must be False with indices")
-        parts = list(listed("", k_cache, indices, topk_length))
-        out, lse = _join(
-            check, parts + (list(listed("extra_", *extras)) if has_extras else []), attn_sink
+        own = listed("", k_cache, indices, topk_length)
+        extra = listed("extra_", *extras) if has_extras else None
+        result, lse = join(
+            check, list(attend_lists(rows, query_lens, own, extra, **options)), attn_sink
         )
     else:
         if has_extras or attn_sink is not None or topk_length is not None:
@@ -106,10 +136,12 @@ def flash_mla_with_kvcache(
             check.shape("cache_seqlens", cache_seqlens, "seqs"),
             check.shape("block_table", block_table, "seqs", "max_blocks"),
         )
-        out, lse = _attend_dense(check, rows, cache, *batch, causal=bool(causal), **options)
-    return out.unflatten(0, q.shape[:2]), heads_first(lse.unflatten(0, q.shape[:2]))
+        result, lse = _attend_dense(check, rows, cache, *batch, causal=bool(causal), **options)
+    result = _deliver(check, result.unflatten(0, q.shape[:2]), out)
+    return result, heads_first(lse.unflatten(0, q.shape[:2]))
 
 
+@traceable(_sparse_results, _writes)
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -118,6 +150,8 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attend from ``[tokens, heads, dim]`` over the listed rows of ``kv``, ``[keys, 1, dim]``.
 
@@ -131,28 +165,98 @@ def flash_mla_sparse_fwd(
     lists = check.shape("indices", indices, "tokens", 1, "topk")[:, 0]
     lists = lists.masked_fill(lists >= len(kv), -1)
     if topk_length is not None:
-        lists = _cut(lists, check.shape("topk_length", topk_length, "tokens"))
-    arguments = (q, equal_lens(q[None]), kv, lists)
-    out, lse = _join(check, list(_attend_lists(*arguments, scale=sm_scale, v_dim=d_v)), attn_sink)
+        lists = cut(lists, check.shape("topk_length", topk_length, "tokens"))
+    arguments = (q, equal_lens(q[None]), Listed(kv, lists))
+    result, lse = join(check, list(attend_lists(*arguments, scale=sm_scale, v_dim=d_v)), attn_sink)
     # The kernels return no maximum, so a second pass finds it. Its unused output is narrow.
-    sharp = _attend_lists(*arguments, scale=sm_scale * _SHARPNESS, v_dim=8)
+    sharp = attend_lists(*arguments, scale=sm_scale * _SHARPNESS, v_dim=8)
     max_logits = torch.stack([part for _, part in sharp]).amax(0) / _SHARPNESS
-    return out, max_logits, lse.masked_fill(lse.isneginf(), math.inf)
+    return _deliver(check, result, out), max_logits, lse.masked_fill(lse.isneginf(), math.inf)
 
 
-def _records(check: Check, name: str, cache: Tensor, head_dim: int) -> Tensor:
-    """The bytes of a quantized cache, unless they are a record that Octavo would misread."""
-    check.constant(**{name: cache})
-    size = cache.shape[3] * cache.element_size()
-    if record := _MISSING_RECORDS.get((head_dim, size)):
-        check.fail(
-            f"{name} has {size} bytes a token at a head_dim of {head_dim}, which is {record}, but "
-            "of FlashMLA's records Octavo reads only that of 656 bytes at a head_dim of 576"
-        )
-    return cache.view(torch.uint8)
+@traceable(_dense_results)
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Dense attention over ``[tokens, heads, dim]`` tensors.
+
+    Returns ``out``, and ``lse`` as ``[tokens, heads]``, contiguous along the tokens.
+    """
+    check = Check("flash_attn_varlen_func")
+    check.unsupported(0, dropout_p=dropout_p)
+    check.shape("q", q, "tokens", "heads", "head_dim")
+    check.constant(softmax_scale=softmax_scale)
+    query_lens = check.lengths("cu_seqlens_qo", cu_seqlens_qo)
+    keys = packed_keys(check, k, v, cu_seqlens_kv, max_seqlen_kv)
+    out, lse = attend(q, query_lens, keys, scale=softmax_scale, causal=bool(causal))
+    return out, heads_first(lse).T
 
 
-def _attend_dense(check: Check, q: Tensor, cache: Tensor, *batch: Tensor, **options: Any) -> _State:
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """As ``flash_attn_varlen_func``. Each head of ``kv`` has its key, and then its value."""
+    k, v = _unpack(Check("flash_attn_varlen_kvpacked_func"), "kv", kv, head_dim_qk, 1)
+    lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
+    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, softmax_scale, causal)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """As ``flash_attn_varlen_func``. Each head of ``qkv`` has its query, key and value."""
+    q, k, v = _unpack(Check("flash_attn_varlen_qkvpacked_func"), "qkv", qkv, head_dim_qk, 2)
+    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, softmax_scale, causal)
+
+
+def _unpack(check: Check, name: str, packed: Tensor, size: int, count: int) -> tuple[Tensor, ...]:
+    """`count` parts of `size` channels, and then the rest."""
+    channels = check.shape(name, packed, "rows", "heads", "channels").shape[2]
+    if not 0 < count * check.integer("head_dim_qk", size) < channels:
+        check.fail(f"head_dim_qk is {size}, but must leave a value in {name}'s {channels} channels")
+    return tuple(packed.split_with_sizes([size] * count + [channels - count * size], 2))
+
+
+def _deliver(check: Check, result: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return result
+    if check.shape("out", out, *result.shape).dtype != result.dtype:
+        check.fail(f"out is {out.dtype}, but must be {result.dtype}, as q is", TypeError)
+    return out.copy_(result)
+
+
+def _attend_dense(check: Check, q: Tensor, cache: Tensor, *batch: Tensor, **options: Any) -> State:
     heads, kv_heads = q.shape[1], cache.shape[2]
     if kv_heads == 0 or heads % kv_heads:
         check.fail(f"q has {heads} heads, but must have a multiple of k_cache's {kv_heads}")
@@ -164,31 +268,3 @@ def _attend_dense(check: Check, q: Tensor, cache: Tensor, *batch: Tensor, **opti
         strict=True,
     )
     return (outs[0], lses[0]) if kv_heads == 1 else (torch.cat(outs, 1), torch.cat(lses, 1))
-
-
-def _cut(lists: Tensor, lengths: Tensor) -> Tensor:
-    places = torch.arange(lists.shape[-1], device=lists.device)
-    return lists.masked_fill(places >= lengths[..., None], -1)
-
-
-def _attend_lists(
-    q: Tensor, query_lens: Tensor, cache: Tensor, lists: Tensor, **options: Any
-) -> Iterator[_State]:
-    """Upstream lists cache slots. If a table row has all pages in order, slots are positions."""
-    if cache.numel() and cache.stride(0) == cache.shape[1] * cache.stride(1):
-        cache = cache.flatten(0, 1)[None]  # As one page, the cache needs a table of one column.
-    blocks, block_size = cache.shape[:2]
-    table = torch.arange(blocks, dtype=torch.int32, device=q.device).expand(len(query_lens), -1)
-    kv_lens = torch.full_like(query_lens, blocks * block_size)
-    for part in lists.split(_MAX_TOPK, dim=1):
-        yield octavo.mla_attention(
-            q, cache, query_lens, kv_lens, table, indices=part, return_lse=True, **options
-        )
-
-
-def _join(check: Check, parts: Sequence[_State], sink: Tensor | None) -> _State:
-    out, lse = parts[0] if len(parts) == 1 else octavo.merge_states(*zip(*parts, strict=True))
-    if sink is not None:
-        share = torch.sigmoid(lse - check.shape("attn_sink", sink, "heads"))
-        out *= share.masked_fill(lse.isneginf(), 0)[..., None]
-    return out, lse

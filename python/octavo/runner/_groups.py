@@ -74,7 +74,14 @@ class CompressedKeys(_Grouped, Latent):
     called = False
 
     def _unit(self) -> Unit:
-        return (self._rows, self.spec.row_size), self._stored_dtype()
+        # On CUDA, a block of records must start on a multiple of 16 bytes.
+        size = self.spec.block_size * self.spec.row_size
+        padding = -size % 16 if self.spec.kv_format else 0
+        return (self._rows // self.spec.block_size, size + padding), self._stored_dtype()
+
+    def blocks(self, cache: Tensor) -> Tensor:
+        rows, size = self.spec.block_size, self.spec.row_size
+        return cache.flatten(0, 1)[:, : rows * size].view(-1, rows, size)
 
     def bind(self, plan: Any, scratch: Tensor, /, *step: Any) -> Any:
         *lengths, pages = step

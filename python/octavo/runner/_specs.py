@@ -153,7 +153,7 @@ def deepseek_v4(source: Source, index: int) -> list[Layer]:
         dtype=source.cache_dtype,
         head_dim=dim,
         v_dim=dim,
-        kv_format=source.latent_format(),
+        kv_format=source.latent_format(fp8="fp8_ds_v4_mla"),
     )
     own = partial(spec, heads, source.block_size, window=window)
     if kind == "sliding_attention":

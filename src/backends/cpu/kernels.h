@@ -34,6 +34,7 @@ struct Rows {
   int count;
   int channels;
   int latent = 0;  ///< How many of the channels are MLA's latent, which a format may store apart.
+  const std::byte* const* scales = nullptr;  ///< Of each row, if the format has scale_bytes.
 };
 
 /// Copies a tile into rows that are `stride` floats apart, in the type that a kernel takes.

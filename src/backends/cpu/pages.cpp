@@ -21,7 +21,7 @@ Strides::Strides(const View& cache)
 Pages::Pages(const View& table, std::int32_t table_row, const View& k_cache, const View& v_cache,
              bool latent, int heads, bool may_alternate)
     : k(k_cache),
-      v(v_cache),
+      v(latent ? k_cache : v_cache),
       heads_together(k.head == k.row && v.head == v.row),
       alternate(may_alternate && !latent && !heads_together),
       parts(latent || alternate ? kStreams : kStreams / 2),
@@ -52,7 +52,7 @@ void Pages::follow(const KeyList& list, const ListArrays& arrays, KeyRange keys,
   };
   find(keys & KeyRange{0, list.first_extra}, table_, k_cache_, v_cache_);
   find(keys & KeyRange{list.first_extra, list.length}, arrays.extra_table, arrays.extra_cache,
-       arrays.extra_cache);
+       arrays.extra_scales);
   first_head_ = first_head;
   listed_ = {rows, rows + keys.end};
   touch({.begin = keys.begin, .end = keys.begin + kTouchAhead});
@@ -72,7 +72,7 @@ void Pages::locate(KeyRange keys, std::int32_t origin, KeyAddresses& tile) const
 void Pages::read_table(KeyAddresses& tile) const {
   const int count = tile.keys.size();
   const std::int64_t k_stride = k.token;
-  const std::int64_t v_stride = v.token;
+  const std::int64_t v_stride = stride_bytes(v_cache_, 1);
   std::int32_t column = tile.keys.begin / block_size_;
   std::int32_t row = tile.keys.begin % block_size_;
   for (int i = 0; i < count; row = 0, ++column) {

@@ -56,8 +56,8 @@ struct ListedRow {
 /// The pages of one sequence, as a task reads them.
 class Pages {
  public:
-  /// For a task that takes `heads` KV heads. With a latent, both caches are the same. With
-  /// `may_alternate`, QK and PV take about as long as each other.
+  /// For a task that takes `heads` KV heads. With a latent, `v_cache` is `k_cache` again, or its
+  /// scales if those lie apart. With `may_alternate`, QK and PV take about as long as each other.
   Pages(const View& table, std::int32_t table_row, const View& k_cache, const View& v_cache,
         bool latent, int heads, bool may_alternate = false);
 

@@ -82,6 +82,7 @@ struct ListedKeys {
   /// The slots of the extra cache are numbered after those of the layer's own.
   std::int32_t first_extra_slot;
   View extra_cache;
+  View extra_scales;
   Divisor extra_block_size;
 };
 
@@ -89,7 +90,7 @@ struct AttendArguments {
   AttentionStep step;
   View q;
   View k_cache;
-  View v_cache;
+  View v_cache;  ///< For a latent in FP8, its scales.
   Divisor group;
   Divisor block_size;
   float scale;

@@ -50,6 +50,14 @@ std::int64_t finishing_blocks(const AttentionStep& step, const MutableView& out)
   return std::clamp<std::int64_t>(blocks, 1, step.workers * (step.tuning.hopper != 0 ? 4 : 2));
 }
 
+// The kernels read every record's scales through a view of their own.
+View values_or_scales(const AttentionLayer& spec, View cache) {
+  if (spec.kv_format != KvFormat::kFp8DsMla || cache.shape[0] == 0) return cache;
+  cache.data = address(cache, 0) + kLatent;
+  cache.shape[3] = kRopeOffset - kLatent;
+  return cache;
+}
+
 ListArguments list_arguments(const Check& check, const AttentionStep& step, const Attend& problem) {
   constexpr std::int64_t kMaxSlots = std::numeric_limits<std::int32_t>::max();
   const ListArrays& arrays = problem.lists;
@@ -98,7 +106,7 @@ void run(Queue& queue, const Attend& problem) {
       .step = step,
       .q = problem.q,
       .k_cache = problem.k_cache,
-      .v_cache = problem.v_cache,
+      .v_cache = values_or_scales(step.spec, problem.v_cache),
       .group = Divisor(step.spec.group()),
       .block_size = Divisor(step.spec.block_size),
       .scale = problem.scale,
@@ -110,6 +118,7 @@ void run(Queue& queue, const Attend& problem) {
                  .v_scale = per_head(options.kv_scales.v),
                  .rows = lists.rows},
       .listed = {arrays.lists_per_token(), lists.first_extra_slot, arrays.extra_cache,
+                 values_or_scales(step.spec, arrays.extra_scales),
                  Divisor(std::max<std::int64_t>(arrays.extra_cache.shape[1], 1))}};
   queue.upload(std::array{&arrays.indices, &arrays.extra_indices, &arrays.extra_table,
                           &call.k_scale.array, &call.alibi_slopes, &call.output.sinks.array,

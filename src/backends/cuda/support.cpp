@@ -15,8 +15,9 @@ namespace {
 constexpr int kAlignment = 16;
 
 // The formats that CUDA has. kernels/append.cu writes them, and kernels/pipeline.h reads them.
-constexpr KvFormat kCudaFormats[] = {KvFormat::kPlain, KvFormat::kFp8E4M3, KvFormat::kFp8DsMla,
-                                     KvFormat::kInt8, KvFormat::kK8V4};
+constexpr KvFormat kCudaFormats[] = {
+    KvFormat::kPlain, KvFormat::kFp8E4M3,    KvFormat::kFp8DsMla,   KvFormat::kInt8,
+    KvFormat::kK8V4,  KvFormat::kFp8DsV4Mla, KvFormat::kFp8DsV41Mla};
 
 template <class... Parts>
 [[noreturn]] void refuse(const Check& check, const Parts&... parts) {
@@ -93,7 +94,9 @@ void validate_rows(const Check& check, std::initializer_list<NamedView> arrays) 
 
 void validate_caches(const Check& check, const AttentionLayer& spec, const View& k_cache,
                      const View& v_cache) {
-  validate_alignment(check, {{spec.latent ? "kv_cache" : "k_cache", k_cache}, {"v_cache", v_cache}},
+  validate_alignment(check,
+                     {{spec.latent ? "kv_cache" : "k_cache", k_cache},
+                      {"v_cache", spec.latent ? k_cache : v_cache}},
                      spec.format().rotated ? 4 : kAlignment);
 }
 

@@ -168,6 +168,11 @@ class Driver {
                                static_cast<int>(spec_.latent_dim())},
                       .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_},
                       .scale = problem_.score_scale(kv_head)};
+    // A latent's values lie with its keys, and `tile.v` has any scales that lie apart.
+    if (spec_.latent) {
+      operands.keys.scales = operands.values.scales = tile.v.data();
+      operands.values.at = tile.k.data();
+    }
     stage_tile(operands);
     for (const Panel& panel : rows_.panels) attend_panel(operands, head, panel);
   }

@@ -4,6 +4,7 @@
 // be linked into callers on a processor that cannot run it; the test `isolation` checks for that.
 
 #include "backends/cpu/formats/fp8_ds_mla.h"
+#include "backends/cpu/formats/fp8_ds_v4_mla.h"
 #include "backends/cpu/formats/fp8_e4m3.h"
 #include "backends/cpu/formats/integer.h"
 #include "backends/cpu/formats/nvfp4.h"
@@ -103,6 +104,8 @@ constexpr Kernels kernels_of(Format /*format*/) {
   Kernels kernels =
       staged_by(kKernels<T, Exact>, Format::template read<Exact>, Format::template read<float>);
   kernels.write_key = kernels.write_value = Format::template write<T>;
+  if constexpr (detail::format_of(Format::kId).scale_bytes > 0)
+    kernels.write_value = Format::template write_scales<T>;
   return kernels;
 }
 
@@ -165,7 +168,8 @@ constexpr Kernels all_bfloat16(Format format) {
     } else if constexpr (!std::is_same_v<Format, Plain>) {
       paired = staged_by(paired, Format::template read<BFloat16>, nullptr);
     }
-    paired.write_key = paired.write_value = kernels.write_key;
+    paired.write_key = kernels.write_key;
+    paired.write_value = kernels.write_value;
     kernels = paired;
   }
 #endif
@@ -187,6 +191,7 @@ constexpr KernelSet kernel_set_of() {
 
 // The formats that the CPU has.
 extern constinit const KernelSet kKernelSet =
-    kernel_set_of<Plain, Fp8E4M3, Nvfp4, Fp8DsMla, Int8Format, K8V4Format>();
+    kernel_set_of<Plain, Fp8E4M3, Nvfp4, Fp8DsMla, Int8Format, K8V4Format, Fp8DsV4Mla,
+                  Fp8DsV41Mla>();
 
 }  // namespace octavo::cpu::OCTAVO_TARGET

@@ -9,6 +9,7 @@
 #include "backends/cuda/kernels/rotation.h"
 #include "backends/cuda/kernels/team.h"
 #include "backends/cuda/tiling.h"
+#include "formats/fp8_ds_v4_mla.h"
 
 namespace octavo::cuda {
 namespace {
@@ -51,6 +52,10 @@ struct AppendRows {
       }
       const std::int32_t page = slot / call.block_size;
       const std::int32_t row = slot - (page * call.block_size.value);
+      if (call.format == KvFormat::kFp8DsV4Mla || call.format == KvFormat::kFp8DsV41Mla) {
+        store_v4_record(call, token, page, row);
+        continue;
+      }
       OCTAVO_UNROLL
       for (const Arguments::Part& part : call.parts) {
         if (part.rows.rank == 0) continue;
@@ -123,6 +128,37 @@ struct AppendRows {
     }
   }
 
+  // The scale of a record's group, whose `chunks` chunks lie in neighbouring lanes.
+  OCTAVO_DEVICE static float group_scale(const Chunk& values, int chunks) {
+    // As integers, NaN's bits are the largest.
+    std::uint32_t largest = 0;
+    OCTAVO_UNROLL
+    for (const float value : values.at) largest = std::max(largest, ptx::bits_of(value) << 1 >> 1);
+    for (int mask = 1; mask < chunks; mask *= 2)
+      largest = std::max(largest, ptx::shuffle_xor(largest, mask));
+    return formats::Fp8DsMla::scale_for(ptx::float_of(largest));
+  }
+
+  // The second part is the cache's scales. The bfloat16 channels' group gets a byte of 0 there.
+  OCTAVO_DEVICE static void store_v4_record(const Arguments& call, int token, int page, int row) {
+    const auto [coded, group] = formats::v4_layout(call.format);
+    const View& rows = call.parts[0].rows;
+    const int first = ptx::thread_index() * kChunkChannels;
+    if (first >= formats::V4Layout::kChannels) return;
+    const Chunk values = Chunk::load(address(rows, token), rows.dtype, ptx::thread_index());
+    const float scale = group_scale(values, group / kChunkChannels);
+    std::byte* const data = address(call.parts[0].cache, page, row);
+    if (first < coded) {
+      ptx::store(data + first, values.encoded(scale));
+    } else {
+      values.store(data + coded, DType::kBFloat16, (first - coded) / kChunkChannels);
+    }
+    if (first % group == 0) {
+      ptx::store(address(call.parts[1].cache, page, row) + (first / group),
+                 first < coded ? formats::E8M0::code_of(scale) : std::uint8_t{0});
+    }
+  }
+
   // Half a warp holds each group of the latent.
   OCTAVO_DEVICE static void store_record(const View& rows, int token, std::byte* record) {
     constexpr int kLatentChunks = kLatent / kChunkChannels;
@@ -133,14 +169,7 @@ struct AppendRows {
     if (chunk >= kLatentChunks) {
       return values.store(record + kRopeOffset, DType::kBFloat16, chunk - kLatentChunks);
     }
-    // As integers, NaN's bits are the largest.
-    std::uint32_t largest = 0;
-    OCTAVO_UNROLL
-    for (const float value : values.at) largest = std::max(largest, ptx::bits_of(value) << 1 >> 1);
-    OCTAVO_UNROLL
-    for (int mask = 1; mask < kGroupChunks; mask *= 2)
-      largest = std::max(largest, ptx::shuffle_xor(largest, mask));
-    const float scale = formats::Fp8DsMla::scale_for(ptx::float_of(largest));
+    const float scale = group_scale(values, kGroupChunks);
     ptx::store(record + (chunk * sizeof(Codes)), values.encoded(scale));
     if (chunk % kGroupChunks == 0)
       ptx::store(record + kLatent + (chunk / kGroupChunks * sizeof(float)), scale);

@@ -28,7 +28,15 @@ class KeyFinder {
   /// to be read: so one shuffle tells both.
   [[nodiscard]] OCTAVO_DEVICE std::intptr_t place_of(const View& cache, std::int32_t first,
                                                      std::int32_t entry) const {
-    return entry < 0 ? -kLineBytes * kLanes : address_of(cache, own_key(first), entry);
+    return entry < 0 ? -kLineBytes * kLanes
+                     : address_of(cache, call_.listed.extra_cache, own_key(first), entry);
+  }
+
+  /// The same for the scales of a record.
+  [[nodiscard]] OCTAVO_DEVICE std::intptr_t scales_place_of(std::int32_t first,
+                                                            std::int32_t entry) const {
+    return entry < 0 ? -kLineBytes
+                     : address_of(call_.v_cache, call_.listed.extra_scales, own_key(first), entry);
   }
 
   /// The first row of the tile that the thread copies, where `lanes` lanes share a row.
@@ -36,6 +44,9 @@ class KeyFinder {
     const int thread = index_in_group();
     return (thread / kLanes * kWarpKeys) + (thread % kLanes / lanes);
   }
+
+ protected:
+  [[nodiscard]] OCTAVO_DEVICE const AttendArguments& call() const { return call_; }
 
  private:
   static constexpr int kElementBytes = kStorage == Storage::kPlain ? 2 : 1;
@@ -47,12 +58,11 @@ class KeyFinder {
 
   [[nodiscard]] OCTAVO_DEVICE bool is_listed() const { return call_.step.list_room > 0; }
 
-  [[nodiscard]] OCTAVO_DEVICE std::intptr_t address_of(const View& cache, std::int32_t key,
-                                                       std::int32_t entry) const {
+  [[nodiscard]] OCTAVO_DEVICE std::intptr_t address_of(const View& cache, const View& extra,
+                                                       std::int32_t key, std::int32_t entry) const {
     const ListedKeys& listed = call_.listed;
     if (!kHead.latent() || entry < listed.first_extra_slot)
       return reinterpret_cast<std::intptr_t>(cache.data) + offset_in(cache, key, entry);
-    const View& extra = listed.extra_cache;
     const std::int32_t slot = entry - listed.first_extra_slot;
     const std::int32_t page = slot / listed.extra_block_size;
     const std::int32_t row = slot - (page * listed.extra_block_size.value);

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/kernels/key_finder.h"
 #include "backends/cuda/kernels/shared_rows.h"
+#include "formats/fp8_ds_v4_mla.h"
 
 namespace octavo::cuda {
 
@@ -71,28 +72,30 @@ class TileLoader : public KeyFinder<kHead, kStorage, kKeys> {
       for (int chunk = 0; chunk < kRowChunks; chunk += kRowLanes)
         move(rows.at(row, kFp8 ? 2 * chunk : chunk), chunk);
       if constexpr (kRecords) {
-        if (own == 0) move(scales(start, first_row + row), kRowChunks);
-        move(rope(start, first_row, own, row), kRopeOffset / kChunkBytes);
+        move(rope(start, first_row, own, row), rope_chunk(Finder::call().step.spec.kv_format));
       }
     }
+    if constexpr (kRecords) copy_scales(start, first, entry);
   }
 
   /// For FP8, once the thread's copies have landed. Every e4m3 is exact in either dtype, and so is
   /// its product with the power of two of a record.
-  OCTAVO_DEVICE static void widen(int start) {
-    if constexpr (kRecords) ptx::sync_warp();  // One lane has copied a row's scales.
+  OCTAVO_DEVICE static void widen(int start, KvFormat format) {
+    if constexpr (kRecords) ptx::sync_warp();  // Other lanes have copied a row's scales.
     const int first_row = own_row();
     const int own = own_chunk();
     const bool swapped = is_swapped(own);
     const Rows rows = landing(start, first_row, own);
     OCTAVO_UNROLL
     for (int row = 0; row < kWarpKeys; row += kWarpRows) {
-      Floats factors{{1, 1, 1, 1}};
-      if constexpr (kRecords) factors = ptx::load<Floats>(scales(start, first_row + row));
       OCTAVO_UNROLL
       for (int chunk = 0; chunk < kRowChunks; chunk += kRowLanes) {
+        if (kRecords && format == KvFormat::kFp8DsV4Mla && chunk + own >= kV4Coded / kChunkBytes)
+          continue;
         const auto [at] = ptx::load<Words>(rows.at(row, 2 * chunk));
-        const float factor = factors.at[chunk * kChunkBytes / formats::Fp8DsMla::kGroup];
+        const float factor =
+            kRecords ? scale_of(format, scales(start, first_row + row), (chunk + own) * kChunkBytes)
+                     : 1;
         OCTAVO_UNROLL
         for (int half = 0; half < 2; ++half) {
           const Codes codes =
@@ -103,10 +106,7 @@ class TileLoader : public KeyFinder<kHead, kStorage, kKeys> {
                          : Chunk::decoded(codes, factor).template packed<kType>());
         }
       }
-      if constexpr (kRecords && kType != DType::kBFloat16) {
-        std::byte* const at = rope(start, first_row, own, row);
-        Chunk::load(at, DType::kBFloat16, 0).store(at, kType, 0);
-      }
+      if constexpr (kRecords) place_rope(format, Rows(start, first_row, own), row);
     }
   }
 
@@ -124,6 +124,48 @@ class TileLoader : public KeyFinder<kHead, kStorage, kKeys> {
   OCTAVO_DEVICE static bool is_swapped(int own) { return own >= kLineChunks / 2; }
   OCTAVO_DEVICE static Rows landing(int start, int row, int own) {
     return {start, row, kFp8 ? (2 * own) + (is_swapped(own) ? 1 : 0) : own};
+  }
+
+  static constexpr int kV4Coded = formats::v4_layout(KvFormat::kFp8DsV4Mla).coded;
+
+  // Where a record's bfloat16 channels start. V4.1's has none, and ends before this.
+  OCTAVO_DEVICE static int rope_chunk(KvFormat format) {
+    return (format == KvFormat::kFp8DsV4Mla ? kV4Coded : +kRopeOffset) / kChunkBytes;
+  }
+
+  // The first lanes of a row each copy a word.
+  OCTAVO_DEVICE void copy_scales(int start, std::int32_t first, std::int32_t entry) const {
+    const std::intptr_t place = Finder::scales_place_of(first, entry);
+    const int offset = own_chunk() * int{sizeof(float)};
+    OCTAVO_UNROLL
+    for (int row = 0; row < kWarpKeys; row += kWarpRows) {
+      const std::intptr_t from = ptx::shuffle(place, row + (lane_index() / kRowLanes)) + offset;
+      if (offset >= Finder::call().v_cache.shape[3]) continue;
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      ptx::copy_word_async(scales(start, own_row() + row) + offset,
+                           reinterpret_cast<const void*>(from), from >= 0);
+    }
+  }
+
+  OCTAVO_DEVICE static float scale_of(KvFormat format, const std::byte* row_scales, int channel) {
+    constexpr int kV4Group = formats::v4_layout(KvFormat::kFp8DsV4Mla).group;
+    constexpr int kV41Group = formats::v4_layout(KvFormat::kFp8DsV41Mla).group;
+    if (format == KvFormat::kFp8DsMla)
+      return ptx::load<float>(row_scales + (channel / formats::Fp8DsMla::kGroup * sizeof(float)));
+    const int group = format == KvFormat::kFp8DsV4Mla ? channel / kV4Group : channel / kV41Group;
+    return formats::E8M0::value_of(ptx::load<std::uint8_t>(row_scales + group));
+  }
+
+  // The bfloat16 channels have landed after the latent. Those of V4's record are its last instead.
+  OCTAVO_DEVICE static void place_rope(KvFormat format, const Rows& rows, int row) {
+    const bool moves = format == KvFormat::kFp8DsV4Mla;
+    if (kType == DType::kBFloat16 && !moves) return;
+    std::byte* const from = rows.at(row, kLatent / kChunkChannels);
+    Words words = ptx::load<Words>(from);
+    if constexpr (kType != DType::kBFloat16)
+      words = Chunk::of<DType::kBFloat16>(words).packed<kType>();
+    if (moves) ptx::store(rows.at(row, kV4Coded / kChunkChannels), words);
+    ptx::store(from, moves ? Words{} : words);
   }
 
   OCTAVO_DEVICE static std::byte* scales(int start, int row) {

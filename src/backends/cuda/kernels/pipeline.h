@@ -76,7 +76,7 @@ class Pipeline {
   OCTAVO_DEVICE int take(int place) {
     const int start = kStart + (slot_ * Loader::kSlotBytes);
     ptx::wait_copies<kSlots - 2>();
-    if constexpr (kStorage == Storage::kFp8) Loader::widen(start);
+    if constexpr (kStorage == Storage::kFp8) Loader::widen(start, call_.step.spec.kv_format);
     if constexpr (kIntegers) Loader::widen(start, has_nibbles(place));
     ptx::sync_block();
     load(slot_ == 0 ? kSlots - 1 : slot_ - 1, place + kSlots - 1);

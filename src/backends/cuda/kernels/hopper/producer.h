@@ -94,7 +94,7 @@ class Producer {
 
   OCTAVO_DEVICE void widen_oldest() {
     const Slot slot = oldest_narrow_.advance();
-    Loader::widen(Shared::start(slot));
+    Loader::widen(Shared::start(slot), call_.step.spec.kv_format);
     ptx::fence_for_products();
     Shared::handover(slot).full.arrive();
     --narrow_slots_;
