@@ -176,6 +176,20 @@ def test_mla(c, spec):
     layer.run(results, q=halves(ROWS, 3, 48), kv_cache=cache, **options)
 
 
+def test_deepseek_v4s_record_in_both_caches(c):
+    sizes = {"heads": 2, "head_dim": 512, "v_dim": 512, "block_size": 4}
+    spec = sizes | {"kv_format": "fp8_ds_v4_mla", "window": 3, "compress_ratio": 2}
+    layer, rows, slots = Layer(c, "mla", spec, pages()), halves(9, 512), torch.randperm(9)
+    cache, (extra, expected) = layer.cache(5, 4), layer.cache(2, 3, 3)
+    layer.append({"k_cache": cache}, k=halves(ROWS, 512))
+    c.append(layer.plan, {"k": rows, "k_cache": extra, "slots": slots}, None)
+    octavo.append_mla(rows, expected, slots, kv_format="fp8_ds_v4_mla")
+    assert extra.equal(expected)
+    extras = {"extra_kv_cache": extra, "extra_block_table": ints([2, 0], [1, -1])}
+    out, q = halves(2, ROWS, 2, 512)
+    layer.run({"out": out}, q=q, kv_cache=cache, scale=0.05, **extras)
+
+
 @pytest.mark.parametrize(
     ("spec", "shape"),
     [
