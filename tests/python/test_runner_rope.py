@@ -91,6 +91,16 @@ def test_phi3_computes_a_sequence_again_when_it_outgrows_the_original_context(lo
     assert runner.score([prompts[0] + outputs[0]])[0][28:] == logprobs[0]
 
 
+@pytest.mark.parametrize(("kind", "shared"), [("longrope", 48), ("dynamic", 0)])
+def test_long_prompts_share_a_prefix_if_their_frequencies_are_equal(kind, shared, logits):
+    model = scaled_model(kind)
+    runner = Runner(model)
+    for length, cached in ((32, 0), (50, 0), (70, shared), (31, 16)):
+        prompts = [TEXT[:length]]
+        check_against_generate(model, prompts, runner.generate(prompts, 3), logits)
+        assert runner.stats["cached_tokens"] == cached
+
+
 def test_the_model_and_its_runner_share_no_rope_state(logits):
     model = scaled_model("dynamic")
     fresh = copy.deepcopy(model)

@@ -15,7 +15,7 @@ import octavo
 from octavo.runner._device import Graphs, free_memory, upload
 from octavo.runner._families import family_of, list_layers
 from octavo.runner._layers import BoundLayer, Layer, Storage
-from octavo.runner._rope import dynamic_ropes, original_context
+from octavo.runner._rope import dynamic_ropes, original_context, settled_length
 from octavo.runner._settings import Settings
 from octavo.runner._sizing import STATES, Pool, Sizing, base_layout, pool_of
 
@@ -37,8 +37,10 @@ class KvCache:
         prompts: Sequence[list[int]] = (),
     ) -> None:
         self._name = type(model).__name__
+        ropes = dynamic_ropes(model)
+        self._settled_length = max(map(settled_length, ropes), default=0)
         # The prompt length past which dynamic RoPE changes its frequencies; None without it.
-        self.rope_limit = min(map(original_context, dynamic_ropes(model)), default=None)
+        self.rope_limit = min(map(original_context, ropes), default=None)
         # The same, if a sequence that grows past it is computed again with the new frequencies.
         self.restart_length = self.rope_limit if family_of(model.config).restarts else None
         self._layers = list_layers(model, settings)
@@ -105,7 +107,7 @@ class KvCache:
     def _salt(self, prompt_length: int) -> int | None:
         """With dynamic RoPE, a long prompt's keys depend on its length as well as its tokens."""
         is_scaled = self.rope_limit is not None and prompt_length > self.rope_limit
-        return prompt_length if is_scaled else None
+        return min(prompt_length, self._settled_length) if is_scaled else None
 
     def _set_sizes(self, sizes: dict[Pool, int]) -> None:
         base = base_layout(self._layers, self.settings)

@@ -7,6 +7,7 @@ whatever else is in the step.
 """
 
 import re
+import sys
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -38,28 +39,37 @@ def dynamic_ropes(model: torch.nn.Module) -> list[Any]:
     return [each for each in ropes if re.search("dynamic|longrope", str(each.rope_type))]
 
 
-def original_context(rope: Any) -> int:
-    """The length past which a dynamic RoPE module changes its frequencies."""
+def _switches(rope: Any) -> list[int]:
+    """The lengths past which a module takes longrope's long factors, for any type of layer."""
     given = rope.config.rope_parameters
     kinds = (
         [given[name] for name in rope.rope_type] if isinstance(rope.rope_type, dict) else [given]
     )
-    switches = (
-        x["original_max_position_embeddings"] for x in kinds if x["rope_type"] == "longrope"
-    )
-    return int(min([rope.original_max_seq_len, *switches]))
+    return [x["original_max_position_embeddings"] for x in kinds if x["rope_type"] == "longrope"]
+
+
+def original_context(rope: Any) -> int:
+    """The length past which a dynamic RoPE module changes its frequencies."""
+    return int(min([rope.original_max_seq_len, *_switches(rope)]))
+
+
+def settled_length(rope: Any) -> int:
+    """The length from which its frequencies no longer change. Only longrope has one."""
+    return sys.maxsize if "dynamic" in str(rope.rope_type) else int(max(_switches(rope))) + 1
 
 
 class RopePerRequest:
     """The ``forward`` of a twin's dynamic RoPE module."""
 
     def __init__(self, module: Any) -> None:
-        self._module, self._shortest = module, original_context(module)
+        self._module = module
+        self._shortest, self._longest = original_context(module), settled_length(module)
         self.lengths: Sequence[int] = ()  # For each token of the step, the length to rotate it by.
 
     def __call__(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         module, start, angles = self._module, 0, []
-        for length, tokens in groupby(max(n, self._shortest) for n in self.lengths):
+        lengths = (min(max(n, self._shortest), self._longest) for n in self.lengths)
+        for length, tokens in groupby(lengths):
             end = start + len(list(tokens))
             # The module takes the largest position for the length, so one is added and cut off.
             last = position_ids.new_full((*position_ids.shape[:-1], 1), length - 1)
