@@ -41,6 +41,7 @@ FAMILIES = {
     "gemma3": Family("Gemma3", "gemma", fused=True),
     "gemma4": Family("Gemma4", None, specs.gemma4),
     "gemma4_unified": Family("Gemma4Unified", None, specs.gemma4),
+    "glm": Family("Glm"),
     "glm4": Family("Glm4"),
     "glm4_moe": Family("Glm4Moe"),
     "glm_moe_dsa": Family("GlmMoeDsa", attention=specs.sparse_latent),
