@@ -240,13 +240,16 @@ def tiny_model(model_type, **changes):
 def odd_model(model_type):
     """Few sizes are whole vectors, so that a row's place in a step decides what a tail gets.
 
-    A token sums three experts.
+    A token sums three experts, and no two norms have the same weights.
     """
     sizes = {"hidden_size": 72, "intermediate_size": 85, "moe_intermediate_size": 37}
     sizes |= {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 21, "hc_lowrank": 5}
     if model_type == "gpt2":
         sizes = {"hidden_size": 96, "n_inner": 85}
     model = tiny_model(model_type, **sizes)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data += 0.1 * torch.randn_like(weight)
     model.config.get_text_config()._experts_implementation = "eager"  # The others refuse the sizes.
     return model
 

@@ -56,6 +56,16 @@ def test_each_family_equals_eager_and_keeps_its_bits_with_chunks_hits_forks_and_
     assert "not promised" not in caplog.text
 
 
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "qwen4_exp_text"])
+def test_a_prefix_hit_may_end_inside_a_group(model_type, logits):
+    """A hit of 30 tokens leaves 2 of a group of 4, and 6 of a group of 12."""
+    model, prompts = tiny_model(model_type), [PROMPTS[3][:31] + PROMPTS[2]]
+    runner = Runner(model, layout=octavo.CacheLayout(24, 6, 3))
+    runner.generate([PROMPTS[3]], 1)
+    check_against_eager(model, prompts, runner.generate(prompts, 2), logits)
+    assert runner.stats["cached_tokens"] == 30
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
