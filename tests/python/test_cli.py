@@ -227,6 +227,12 @@ def test_bench_of_a_model(cli, folder):
     assert [(row["batch"], row["context"]) for row in report["speculation"]] == [
         (batch, context) for batch in (1, 8) for context in (8, 32, 64)
     ]
+    for row in report["paged"]:
+        if "not measured" not in row:  # As with an older transformers.
+            assert row["same tokens"] == 1
+            assert row["sdpa, tokens/s"] * row["octavo's lead"] == pytest.approx(
+                row["octavo, tokens/s"]
+            )
     assert [row["context"] for row in report["sdpa"]] == [32] * 4 + [128] * 4
     for row in report["sdpa"]:
         assert row["octavo, ms"] * row["octavo's lead"] == pytest.approx(row["sdpa, ms"])

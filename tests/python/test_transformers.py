@@ -222,6 +222,13 @@ def check_mask(mask, see, dtype=torch.float32, **keywords):
     assert_close(out.double(), expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fill", [-1e4, -5e4])
+def test_a_mask_may_hide_keys_with_minus_10000(dtype, fill):
+    see = torch.ones(2, 5, 5, dtype=torch.bool).tril()
+    check_mask((~see[:, None] * fill).to(dtype), see)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_any_mask_of_stretches(seed, monkeypatch):
     monkeypatch.setattr(_mask, "_PIECE_BYTES", 300)
@@ -474,10 +481,11 @@ STRIPED = torch.tensor([[1, 0, 1], [1, 1, 1], [1, 1, 1]]).bool()
         ({"position_bias": X}, "position_bias is given"),
         ({"indices": X}, "indices is given"),
         ({"block_table": X}, "block_table is given"),
-        ({"read_index": [X]}, "read_index is"),
+        ({"read_index": [X]}, "a paged cache needs the name"),
         ({"sliding_window": (2, 9)}, "attention_mask is None"),
         ({"attention_mask": STRIPED[None, None]}, "hides from query 0 of batch row 0"),
         ({"attention_mask": torch.full((1, 1, 3, 3), -2.0)}, "holds -2.0"),
+        ({"attention_mask": torch.full((1, 1, 3, 3), -9000.0)}, "holds -9000.0"),
         ({"attention_mask": torch.stack([STRIPED, ~STRIPED])[None]}, "differs between heads"),
         ({"attention_mask": STRIPED[:1]}, r"attention_mask has shape \[1, 3\]"),
         ({"attention_mask": STRIPED.long()[None, None]}, "is torch.int64"),

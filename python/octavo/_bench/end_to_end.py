@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from octavo._bench.continuous import continuous_batching
 from octavo._bench.implementations import Row, against_sdpa
 from octavo._bench.long_context import long_context
 from octavo._bench.steps import steps
@@ -141,6 +142,7 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
 
 PARTS = {
     "needles": long_context,
+    "paged": continuous_batching,
     "quality": quality,
     "sdpa": against_sdpa,
     "speculation": speculation,

@@ -49,7 +49,8 @@ def bench(
     model: Annotated[
         str | None,
         typer.Option(
-            help="Measure this model instead, in quality, sdpa, speculation, steps and throughput."
+            help="Measure this model instead, in needles, paged, quality, sdpa, speculation, "
+            "steps and throughput."
         ),
     ] = None,
     context: Annotated[

@@ -2,11 +2,14 @@
 
 import platform
 from importlib import metadata
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 import octavo
 from octavo import _core
 from octavo._cli.terminal import JsonFlag, print_json
+from octavo._integrations._local_kernels import local_kernels
 
 _CUDA_NOTE = "The CUDA back end is compiled and emulated. An earlier commit of it ran on an H100."
 
@@ -40,8 +43,20 @@ def _cuda_facts() -> dict[str, Any]:
     }
 
 
-def info(as_json: JsonFlag = False) -> None:
+def info(
+    as_json: JsonFlag = False,
+    only_local_kernels: Annotated[
+        bool,
+        typer.Option(
+            "--local-kernels",
+            help="Print only the value of LOCAL_KERNELS with which transformers finds Octavo.",
+        ),
+    ] = False,
+) -> None:
     """Print the build, the instruction set, the threads and the GPUs."""
+    if only_local_kernels:
+        (print_json if as_json else print)(local_kernels())
+        return
     cuda = _cuda_facts()
     if as_json:
         print_json({**facts(), "cuda": cuda})

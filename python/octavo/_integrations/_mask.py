@@ -23,6 +23,9 @@ from octavo._integrations._sequences import (
 )
 
 _PIECE_BYTES = 1 << 24
+# An additive mask hides a key with -10000 or less, as older models write it. bfloat16 rounds that
+# to this value. Such a key's weight is exactly 0, unless its score leads by nearly as much.
+_HIDDEN = -9984
 _NO_TENSOR = (
     "octavo: this model computes with its attention mask, but Octavo's Mask is no tensor; "
     'load it with attn_implementation="sdpa" or "eager"'
@@ -187,10 +190,10 @@ def _pieces(
         mask = seen = piece(first, min(step, queries - first))
         if mask.is_floating_point():
             seen = mask == 0
-            if len(bias := mask[~(seen | (mask <= torch.finfo(mask.dtype).min))]):
+            if len(bias := mask[~(seen | (mask <= _HIDDEN))]):
                 raise ValueError(
                     f"octavo: attention_mask holds {float(bias[0])}, but must hold only 0, and "
-                    f"-inf or the least {mask.dtype}; a bias is not supported"
+                    "-10000 or less; a bias is not supported"
                 )
         if seen.shape[1] > 1 and (seen != seen[:, :1]).any():
             raise ValueError("octavo: attention_mask differs between heads, but must not")

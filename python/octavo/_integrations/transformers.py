@@ -1,5 +1,6 @@
 """``attn_implementation="octavo"``. ``octavo.register_transformers`` turns it on."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from octavo._check import Check
+from octavo._integrations._local_kernels import PAGED_NAME, local_kernels
 from octavo._integrations._mask import Mask, make_mask, read_mask
 from octavo._integrations._packing import separate
 from octavo._tensors import whole_heads
@@ -16,18 +18,18 @@ NAME = "octavo"
 
 # Models pass on every keyword that they get, so an unknown one is no error. These are the keywords
 # that change the result in one of transformers' own attention functions, and that Octavo lacks.
-_UNSUPPORTED = {
-    *("position_bias", "indices", "block_indices", "sinks", "head_mask"),
-    *("block_table", "k_cache", "v_cache", "read_index", "write_index"),  # A paged cache.
-}
+_UNSUPPORTED = frozenset(
+    ("position_bias", "indices", "block_indices", "sinks", "head_mask", "block_table")
+)
 
 
 def register() -> None:
-    AttentionInterface.register(NAME, _outside_graphs(_attention))
-    AttentionMaskInterface.register(NAME, _outside_graphs(make_mask))
+    AttentionInterface.register(NAME, outside_graphs(attention))
+    AttentionMaskInterface.register(NAME, outside_graphs(make_mask))
+    os.environ["LOCAL_KERNELS"] = local_kernels()
 
 
-def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     """A graph cannot hold a binding, so break it. Eager calls skip the slower wrapper for that."""
     opaque = torch.compiler.disable(function)
 
@@ -37,7 +39,7 @@ def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _attention(
+def attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -47,15 +49,13 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    output_attentions: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From ``[batch, heads, tokens, dim]`` tensors to ``[batch, tokens, heads, dim]``."""
     check = Check(NAME)
-    if dropout or output_attentions or not _UNSUPPORTED.isdisjoint(kwargs):
-        check.unsupported(0, dropout=dropout or 0)
-        check.unsupported(False, output_attentions=bool(output_attentions))
-        check.unsupported(**{name: kwargs.get(name) for name in _UNSUPPORTED})
+    check_options(check, dropout, kwargs)
+    if kwargs.get("read_index") is not None:
+        check.fail(f'read_index is given, but a paged cache needs the name "{PAGED_NAME}"')
     if isinstance(scaling, Tensor) or isinstance(softcap, Tensor):
         check.constant(scaling=scaling, softcap=softcap)
     (batch, heads, queries, dim), (rows, kv_heads, keys, v_dim) = query.shape, value.shape
@@ -74,7 +74,7 @@ def _attention(
         check.fail(
             f"attention_mask has shape {list(mask.shape)}, but must be {[batch, 1, queries, keys]}"
         )
-    maybe_foreign = mask is not attention_mask and not _is_causal(module, kwargs)
+    maybe_foreign = mask is not attention_mask and not is_causal(module, kwargs)
     mask = separate(check, mask, kwargs, maybe_foreign)
 
     if torch.is_autocast_enabled(device := "cpu" if query.is_cpu else "cuda"):
@@ -87,7 +87,14 @@ def _attention(
     return out if out.shape[3] == v_dim else out[..., :v_dim].contiguous(), None
 
 
-def _is_causal(module: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
+def check_options(check: Check, dropout: float | None, kwargs: dict[str, Any]) -> None:
+    if dropout or kwargs.get("output_attentions") or not _UNSUPPORTED.isdisjoint(kwargs):
+        check.unsupported(0, dropout=dropout or 0)
+        check.unsupported(False, output_attentions=bool(kwargs.get("output_attentions")))
+        check.unsupported(**{name: kwargs.get(name) for name in _UNSUPPORTED})
+
+
+def is_causal(module: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
     causal = kwargs.get("is_causal")
     return bool(getattr(module, "is_causal", False) if causal is None else causal)
 
@@ -101,7 +108,7 @@ def _implied_mask(
     kwargs: dict[str, Any],
 ) -> Mask:
     """The mask of a layer that gets none, unless transformers' own functions disagree on it."""
-    causal = queries > 1 and _is_causal(module, kwargs)
+    causal = queries > 1 and is_causal(module, kwargs)
     window = kwargs.get("sliding_window") or keys  # A size, or a size for each side.
     narrowest = min(window) if isinstance(window, tuple | list) else window
     if (causal and queries != keys) or narrowest < keys:
