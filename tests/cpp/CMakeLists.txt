@@ -3,6 +3,7 @@ if(OCTAVO_GTEST_SOURCE)
   set(BUILD_GMOCK OFF CACHE BOOL "")
   set(INSTALL_GTEST OFF CACHE BOOL "")
   add_subdirectory(${OCTAVO_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -O0)
 else()
   find_package(GTest REQUIRED)
 endif()
@@ -28,6 +29,8 @@ add_library(octavo_suite OBJECT
   schedule_test.cpp
   visibility_test.cpp)
 octavo_configure(octavo_suite)
+# The suite takes far longer to compile than to run.
+target_compile_options(octavo_suite PRIVATE -O1)
 target_link_libraries(octavo_suite PUBLIC octavo GTest::gtest)
 
 add_executable(octavo_tests)
