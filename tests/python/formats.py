@@ -9,7 +9,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def as_bytes(x):
-    return x.contiguous().view(torch.uint8)
+    return x.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def to_fp8(x):
@@ -53,10 +53,18 @@ def integers(x, scale, bits):
     rotated = hadamard(x.float() * signs(dim) / math.gcd(dim, 128))
     largest = rotated.abs().amax(-1, keepdim=True)
     is_negative = (rotated == -largest).any(-1, keepdim=True)
-    step = largest / (127 if bits == 8 else torch.where(is_negative, 8, -8))
-    step = step.where(largest.isfinite(), math.nan)
     lowest = -(2 ** (bits - 1))
-    codes = (rotated / step).where(step.abs() > 0, 0).round().clamp(lowest, ~lowest).to(torch.int8)
+    trials = torch.tensor([127.0] if bits == 8 else [7, 7.5, 8, 8.5, 9]).view(-1, *[1] * x.ndim)
+    steps = largest / trials.where(is_negative | (bits == 8), -trials)
+    steps = steps.where(largest.isfinite(), math.nan)
+    ratios = (rotated / steps).where(steps.abs() > 0, 0)
+    rounded = ratios.round().clamp(lowest, ~lowest)
+    errors = ((256 * ratios.clamp(-10, 10)).round() - 256 * rounded).long().square()
+    best = (errors.sum(-1, keepdim=True).float() / trials**2).argmin(0, keepdim=True)
+    step, codes = (
+        steps.take_along_dim(best, 0)[0],
+        rounded.take_along_dim(best, 0)[0].to(torch.int8),
+    )
     packed = codes if bits == 8 else codes[..., 0::2] & 15 | codes[..., 1::2] << 4
     own = step / scale
     value = hadamard(codes.double() * own.double() * scale) * signs(dim)

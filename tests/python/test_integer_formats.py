@@ -52,11 +52,13 @@ def test_the_layout_is_the_documented_one():
     hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
     signs = torch.tensor([1, 1, 1, -1, 1, 1, -1, 1, 1, 1, 1, -1, -1, -1, 1, -1])
     x = (signs * (hadamard @ rotated)).view(1, 1, 16).to(DTYPE)
-    k, v = (cache.flatten() for cache in written("k8v4", x, -x))
+    nibbles = torch.tensor([-8.0, 4, 4, 7, 1, -1, 2, 0, *[0] * 8])
+    y = (signs * (hadamard @ nibbles)).view(1, 1, 16).to(DTYPE)
+    k, v = (cache.flatten() for cache in written("k8v4", x, -3 * y))
     assert k[:16].view(torch.int8).tolist() == [-127, 64, 64, 120, 8, -8, 24, 0, *[0] * 8]
     assert k[16:].view(torch.float32).item() == 1
     assert v[:8].tolist() == [0x48, 0x74, 0xF1, 0x02, 0, 0, 0, 0]
-    assert v[8:].view(torch.float32).item() == -127 / 8
+    assert v[8:].view(torch.float32).item() == -3
 
 
 @each_format
@@ -100,6 +102,13 @@ def test_an_outlier_or_an_offset_costs_no_more_than_plain_noise(kv_format, error
     v[0, 2] += 20
     out, _ = attend(kv_format, v, v, v)
     assert ((out - v).float().norm(dim=-1) < error * v.float().norm(dim=-1)).all()
+
+
+@each_format
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_constant_row_does_not_shrink(kv_format, dim):
+    v = torch.full((1, 1, dim), 3.0).to(DTYPE)
+    torch.testing.assert_close(attend(kv_format, v, v, v)[0], v)
 
 
 @each_format

@@ -141,11 +141,11 @@ def quality(model: PreTrainedModel, text: list[int], context: int) -> Iterator[R
 
 
 PARTS = {
-    "needles": long_context,
     "paged": continuous_batching,
     "quality": quality,
     "sdpa": against_sdpa,
     "speculation": speculation,
     "steps": steps,
     "throughput": throughput,
+    "needles": long_context,
 }

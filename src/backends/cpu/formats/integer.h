@@ -33,7 +33,11 @@ struct ScaledRows {
     const float largest = largest_magnitude(row, count);
     int negatives = 0;
     for (int i = 0; i < count; ++i) negatives += int{row[i] == -largest};
-    const float step = Codes::scale_for(largest, negatives > 0);
+    const float step = Codes::scale_for(largest, negatives > 0, [&](float trial) {
+      std::int32_t total = 0;
+      for (int i = 0; i < count; ++i) total += Codes::error_of(row[i], trial);
+      return total;
+    });
     for (int i = 0; i < count / kEach; ++i) {
       std::uint32_t bits = Codes::code_of(row[i * kEach], step);
       if constexpr (kEach == 2) bits |= Codes::code_of(row[(2 * i) + 1], step) << kBits;

@@ -89,7 +89,7 @@ struct AppendRows {
     }
   }
 
-  // A warp takes a head. It rotates the row twice: for its scale, and then for its codes.
+  // A warp takes a head. It rotates the row anew for each pass, which keeps it out of local memory.
   template <int kBits>
   OCTAVO_DEVICE static void store_integers(const Arguments::Part& part, int token,
                                            std::byte* heads) {
@@ -114,7 +114,18 @@ struct AppendRows {
       OCTAVO_UNROLL
       for (int mask = 1; mask < kLanes; mask *= 2)
         extreme = std::max(extreme, ptx::shuffle_xor(extreme, mask));
-      const float step = Code::scale_for(ptx::float_of(extreme >> 1), (extreme & 1) != 0);
+      const float step =
+          Code::scale_for(ptx::float_of(extreme >> 1), (extreme & 1) != 0, [&](float trial) {
+            std::int32_t total = 0;
+            for (int start = 0; start < channels; start += RowPiece::kChannels) {
+              const RowPiece piece = rotated(start);
+              OCTAVO_UNROLL
+              for (const float value : piece.values.at) total += Code::error_of(value, trial);
+            }
+            OCTAVO_UNROLL
+            for (int mask = 1; mask < kLanes; mask *= 2) total += ptx::shuffle_xor(total, mask);
+            return total;
+          });
 
       std::byte* const to = heads + (head * stride_bytes(part.cache, 2));
       for (int start = 0; start < channels; start += RowPiece::kChannels) {
