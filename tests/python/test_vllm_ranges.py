@@ -29,7 +29,6 @@ def load(monkeypatch):
         kinds = ("DECODER", "ENCODER", "ENCODER_ONLY", "ENCODER_DECODER")
         names = SimpleNamespace(
             __version__=version,
-            envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
             init_logger=lambda name: SimpleNamespace(info_once=logging.getLogger(name).info),
             AttentionType=SimpleNamespace(**{kind: kind.lower() for kind in kinds}),
             compute_mm_prefix_range_tensor=range_tensor,

@@ -17,13 +17,15 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
-import torch
+import pytest
+from transformers import LlamaConfig
 from vllm.plugins import load_general_plugins
 
-
-@torch.library.custom_op("_C::init_cpu_memory_env", mutates_args=())
-def _bind_to_numa_nodes(nodes: list[int]) -> None:
-    """The one C++ function that vLLM's CPU worker always calls."""
-
-
 load_general_plugins()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    return str(folder)

@@ -5,8 +5,6 @@ import itertools
 import pytest
 import torch
 import vllm
-from transformers import LlamaConfig
-from vllm import envs
 from vllm.config import CacheConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
@@ -28,13 +26,6 @@ from support import DTYPES, WILD_PAGE, Step, raw
 MIXED = [(1, 700), (4, 50), (33, 33), (20, 90), (0, 0), (0, 0)]
 SLOPES = [0.5, 0.25, 0.125, 0.0625]
 SINKS = torch.tensor([-1, 0, 0.5, 3])
-
-
-@pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
-    return str(folder)
 
 
 class Worker:
@@ -200,6 +191,17 @@ def test_layers_of_one_group_share_a_binding_only_if_alike(model_folder):
     assert len(built[0].bindings) == 2
 
 
+def test_batch_invariant_mode(model_folder, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert OctavoBackend.supports_batch_invariance()
+    worker, mixed = Worker(model_folder), Step(MIXED)
+    together = worker.forward(mixed, worker.layer(mixed))
+    for i, sequence in enumerate(MIXED[:4]):
+        step = Step([sequence], page_seed=1)
+        alone = worker.forward(step, worker.layer(step))
+        assert raw(alone[step.rows(0)]) == raw(together[mixed.rows(i)])
+
+
 def test_profiling_run_gives_zeros(model_folder):
     worker, step = Worker(model_folder), Step(MIXED)
     layer = worker.layer(step)
@@ -217,14 +219,13 @@ def test_another_cache_dtype_is_refused(model_folder):
         Worker(model_folder, cache_dtype="fp8_e5m2").layer(Step(MIXED))
 
 
-@pytest.mark.parametrize("feature", ["R-SWA", "context parallelism", "VLLM_BATCH_INVARIANT"])
+@pytest.mark.parametrize("feature", ["R-SWA", "context parallelism"])
 def test_what_the_cpu_platform_lets_through_is_refused(model_folder, monkeypatch, feature):
     worker, step = Worker(model_folder), Step(MIXED)
     layer = worker.layer(step)
     setting = {
         "R-SWA": (ModelConfig, "rswa_window", 64),
         "context parallelism": (worker.config.parallel_config, "decode_context_parallel_size", 2),
-        "VLLM_BATCH_INVARIANT": (envs, "VLLM_BATCH_INVARIANT", True),
     }
     monkeypatch.setattr(*setting[feature])
     with pytest.raises(ValueError, match=f"does not support {feature}"):

@@ -8,7 +8,6 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from models import eager_logits, random_prompts, tiny_model
-from octavo._integrations.vllm_backend import OctavoBackend
 
 TOLERANCE = {"rtol": 0, "atol": 1e-4}
 
@@ -19,6 +18,7 @@ def engine(model, **options):
         str(model),
         dtype="float32",
         enforce_eager=True,
+        worker_cls="uncompiled.Worker",
         compilation_config={"custom_ops": ["none"]},
         kv_cache_memory_bytes=2**26,
         block_size=16,
@@ -26,7 +26,8 @@ def engine(model, **options):
         **{"max_model_len": 128, "max_num_batched_tokens": 32} | options,
     )
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    assert {issubclass(layer.attn_backend, OctavoBackend) for layer in layers} == {True}
+    impls = [type(layer.impl) for layer in layers if hasattr(layer, "impl")]
+    assert {impl.__module__.split(".")[0] for impl in impls} == {"octavo"}
     try:
         yield llm
     finally:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 import vllm
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import (
@@ -72,18 +71,30 @@ class _Step:
             causal=common.causal if paged else False,
             ranges=compute_mm_prefix_range_tensor(ranges, len(kv_lens), device),
         )
-        return bind(
-            spec,
-            batch,
-            device,
-            num_blocks=len(pages),
-            max_tokens=common.num_actual_tokens,
-            max_seqs=common.num_reqs,
-            max_kv_len=table.shape[1] * spec.block_size,
-        )
+        binding: octavo.Binding = bind_step(spec, batch, common, pages, table)
+        return binding
 
 
-class _Builder(AttentionMetadataBuilder[_Step]):
+def bind_step(
+    spec: Any,
+    batch: octavo.Batch,
+    common: CommonAttentionMetadata,
+    pages: torch.Tensor,
+    table: torch.Tensor,
+) -> Any:
+    """Bind a step of attention or of MLA, within limits that are known without reading a GPU."""
+    return bind(
+        spec,
+        batch,
+        pages.device,
+        num_blocks=len(pages),
+        max_tokens=common.num_actual_tokens,
+        max_seqs=common.num_reqs,
+        max_kv_len=table.shape[1] * spec.block_size,
+    )
+
+
+class Builder(AttentionMetadataBuilder[_Step]):
     def __init__(
         self,
         kv_cache_spec: KVCacheSpec,
@@ -96,7 +107,6 @@ class _Builder(AttentionMetadataBuilder[_Step]):
         for feature, wanted in {
             "R-SWA": vllm_config.model_config.rswa_window is not None,
             "context parallelism": vllm_config.parallel_config.decode_context_parallel_size > 1,
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }.items():
             if wanted:
                 raise ValueError(f"Octavo's back end does not support {feature}; unset OCTAVO_VLLM")
@@ -265,8 +275,8 @@ class OctavoBackend(AttentionBackend):
         return _Impl
 
     @staticmethod
-    def get_builder_cls() -> type[_Builder]:
-        return _Builder
+    def get_builder_cls() -> type[Builder]:
+        return Builder
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
@@ -290,6 +300,7 @@ class OctavoBackend(AttentionBackend):
         return True
 
     supports_attn_type = _yes
+    supports_batch_invariance = _yes
     supports_mm_prefix = _yes
     supports_non_causal = _yes
     supports_per_head_quant_scales = _yes
