@@ -8,6 +8,7 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from models import eager_logits, random_prompts, tiny_model
+from octavo._integrations.vllm_backend import OctavoBackend
 
 TOLERANCE = {"rtol": 0, "atol": 1e-4}
 
@@ -26,8 +27,7 @@ def engine(model, **options):
         **{"max_model_len": 128, "max_num_batched_tokens": 32} | options,
     )
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    impls = [type(layer.impl) for layer in layers if hasattr(layer, "impl")]
-    assert {impl.__module__.split(".")[0] for impl in impls} == {"octavo"}
+    assert {issubclass(layer.attn_backend, OctavoBackend) for layer in layers} == {True}
     try:
         yield llm
     finally:
