@@ -7,6 +7,7 @@ import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
+from sglang.srt.model_executor import forward_batch_info
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.runner_utils.forward_batch import set_forward_batch
@@ -104,6 +105,18 @@ def test_a_step_that_sglang_pads_to_a_number_of_tokens():
     assert raw(runner.forward(batch)) == raw(step.out)
 
 
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_requests_that_sglang_adds_as_padding(on_cpu, monkeypatch):
+    monkeypatch.setattr(forward_batch_info, "_is_cpu", on_cpu)
+    step = checked(DECODE[:3], padding=2)
+    runner = Runner(step)
+    runner.attn_backend = ATTENTION_BACKENDS["octavo"](runner)
+    batch = runner.batch(ForwardMode.DECODE, positions=torch.zeros(5, dtype=torch.int64))
+    batch._pad_inputs_to_size(runner, num_tokens=5, bs=5)
+    assert batch.seq_lens.tolist() == [700, 1, 33, 0, 0]
+    assert raw(runner.forward(batch)) == raw(step.out)
+
+
 @pytest.mark.parametrize("whole_bucket", [False, True])
 def test_a_step_in_the_bucket_of_a_prefill_graph(whole_bucket):
     """The layer hands the back end the step's own rows, or all that the graph was captured with."""
@@ -139,6 +152,10 @@ VARIANTS = {
     "sinks": ({"sinks": SINKS}, {"arguments": {"sinks": torch.nn.Parameter(SINKS.bfloat16())}}),
     "narrow values": ({"dims": (192, 128)}, {}),
     "encoder": ({"causal": False}, {"attn_type": AttentionType.ENCODER_ONLY}),
+    "EmbeddingGemma's layers": (
+        {"causal": False, "window": 24},
+        {"attn_type": AttentionType.DECODER_BIDIRECTIONAL, "sliding_window_size": 23},
+    ),
 }
 
 
@@ -158,6 +175,7 @@ def test_variant(name):
         ({}, {"is_cross_attention": True}, "cross attention"),
         ({}, {"pos_encoding_mode": "ALIBI"}, "the position encoding ALIBI"),
         ({}, {"arguments": {"rel_bias": SINKS}}, "the argument rel_bias"),
+        ({}, {"window_anchor_at_start": True}, "a window that is anchored"),
         ({}, {"sliding_window_size": 8}, "a tree of drafts in a local layer"),
     ],
 )
@@ -167,3 +185,16 @@ def test_refusals(changes, options, feature):
     runner = Runner(step, **changes)
     with pytest.raises(ValueError, match=f"does not support {feature}"):
         runner.forward(runner.batch(ForwardMode.TARGET_VERIFY, spec_info=drafts), **options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "fields", "feature"),
+    [
+        (ForwardMode.EXTEND, {"bidir_blocks": [(696, 700)] + [(-1, -1)] * 3}, "a bidirectional"),
+        (ForwardMode.TARGET_VERIFY, {"ragged_verify_layout": object()}, "unequal numbers"),
+    ],
+)
+def test_refused_steps(mode, fields, feature):
+    runner = Runner(Step(VERIFY, block_size=1))
+    with pytest.raises(ValueError, match=f"does not support {feature}"):
+        runner.forward(runner.batch(mode, **fields))

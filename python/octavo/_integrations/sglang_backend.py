@@ -70,6 +70,8 @@ class OctavoBackend(AttentionBackend):
         """A request that pads a step has no key, so it reads nothing."""
         return 0
 
+    get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
@@ -81,11 +83,13 @@ class OctavoBackend(AttentionBackend):
         if mode.is_decode():
             query_lens = kv_lens.clamp(max=1)
         elif mode.is_target_verify():  # In this mode alone, seq_lens leaves out the step's tokens.
+            _refuse({"unequal numbers of drafts": forward_batch.ragged_verify_layout is not None})
             drafts = forward_batch.spec_info.draft_token_num
             parents = _parents(forward_batch.spec_info, kv_lens)
             query_lens = (kv_lens > 0) * drafts
             kv_lens, longest = kv_lens + query_lens, longest + drafts
         else:
+            _refuse({"a bidirectional block in a prompt": forward_batch.bidir_blocks is not None})
             query_lens = forward_batch.extend_seq_lens
         slots = self.req_to_token_pool.req_to_token[:, : max(longest, 1) : self._page_size]
         first_slots = slots[forward_batch.req_pool_indices]
@@ -108,6 +112,7 @@ class OctavoBackend(AttentionBackend):
                 f"the position encoding {layer.pos_encoding_mode}": layer.pos_encoding_mode
                 != "NONE",
                 "a temperature by position": layer.xai_temperature_len > 0,
+                "a window that is anchored at the step's start": layer.window_anchor_at_start,
                 **{f"the argument {name}": x is not None for name, x in options.items()},
             }
         )
@@ -163,10 +168,8 @@ class OctavoBackend(AttentionBackend):
             chunk=self._chunk if layer.use_irope else None,
             softcap=layer.logit_cap or None,
         )
-        causal, in_window_pool = (
-            layer.attn_type != AttentionType.ENCODER_ONLY,
-            self._in_window_pool(layer),
-        )
+        causal = layer.attn_type == AttentionType.DECODER
+        in_window_pool = self._in_window_pool(layer)
         if (kind := (spec, causal, in_window_pool, pages, len(q))) not in step.bindings:
             # Octavo gives a tree's tokens consecutive positions, and SGLang their depths.
             by_position = layer.sliding_window_size > 0 or spec.chunk is not None
