@@ -1,5 +1,6 @@
 """``attn_implementation="octavo/flash"``: continuous batching, against eager attention."""
 
+import functools
 import os
 
 import pytest
@@ -87,6 +88,24 @@ def test_requests_that_share_pages(gathers):
 @SLOW
 def test_a_cache_that_the_requests_fill(gathers):
     check_against_eager(tiny_model("llama"), random_prompts(22, 21, 23, 15), num_blocks=6)
+
+
+def test_a_second_pass_over_a_steps_tensors_reads_them_again(monkeypatch):
+    """As the capture of a CUDA graph must. Here the first pass finds every request empty."""
+    model = tiny_model("llama")
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def twice(*args, **kwargs):
+        if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
+            kept = offsets.clone()
+            offsets.zero_()
+            forward(*args, **kwargs)
+            offsets.copy_(kept)
+        return forward(*args, **kwargs)
+
+    monkeypatch.setattr(model, "forward", twice)
+    check_against_eager(model, random_prompts(30, 4))
 
 
 def test_a_model_goes_back_to_sdpa():

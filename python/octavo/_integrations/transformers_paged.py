@@ -23,7 +23,8 @@ from octavo._tensors import bind, whole_heads
 
 # The keyword that carries an `_Update` from the stand-in to the attention function.
 _UPDATE = "octavo_update"
-# Each step's bindings, which its layers share. The key is the step's `cu_seq_lens_q`.
+# Each step's bindings, which its layers share, each with the layer that made it. The key is the
+# step's `cu_seq_lens_q`.
 _bindings = WeakIdKeyDictionary()
 
 
@@ -31,6 +32,7 @@ _bindings = WeakIdKeyDictionary()
 class _Update:
     """What one layer's ``cache.update`` did."""
 
+    layer: int
     allocator: Any  # Transformers has one for all full layers, and one for all sliding layers.
     # The layer's key pages and value pages, if the update left the step's rows to Octavo to store.
     pages: tuple[Tensor, Tensor] | None
@@ -65,7 +67,7 @@ class _StandIn:
                 kwargs[name] = kwargs[name][allocator.layer_type]
         else:
             returned = self._cache.update(key_states, value_states, layer_idx, kwargs)
-        kwargs[_UPDATE] = _Update(allocator, pages, returned)
+        kwargs[_UPDATE] = _Update(layer_idx, allocator, pages, returned)
         return returned
 
 
@@ -138,9 +140,12 @@ def _paged(query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) ->
     )
     bindings = _bindings.setdefault(kwargs["cu_seq_lens_q"], {})
     kind = (update.allocator.index, spec)
-    if kind not in bindings:
-        bindings[kind] = _bind(spec, update, len(q), kwargs)
-    binding = bindings[kind]
+    # To capture a CUDA graph, transformers runs a step twice on the same tensors. The second pass
+    # must bind too, or every replay would run the first pass's schedule.
+    binder, binding = bindings.get(kind, (update.layer, None))
+    if binder == update.layer:
+        binding = _bind(spec, update, len(q), kwargs)
+        bindings[kind] = binder, binding
     if update.pages is not None:
         binding.append(k, v, keys, values)
     scale, sinks = kwargs.get("scaling"), kwargs.get("s_aux")
