@@ -142,8 +142,8 @@ class TileLoader : public KeyFinder<kHead, kStorage, kKeys> {
       const std::intptr_t from = ptx::shuffle(place, row + (lane_index() / kRowLanes)) + offset;
       if (offset >= Finder::call().v_cache.shape[3]) continue;
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      ptx::copy_word_async(scales(start, own_row() + row) + offset,
-                           reinterpret_cast<const void*>(from), from >= 0);
+      const auto* source = reinterpret_cast<const std::byte*>(from);
+      ptx::copy_word_async(scales(start, own_row() + row) + offset, source, from >= 0);
     }
   }
 
@@ -161,7 +161,7 @@ class TileLoader : public KeyFinder<kHead, kStorage, kKeys> {
     const bool moves = format == KvFormat::kFp8DsV4Mla;
     if (kType == DType::kBFloat16 && !moves) return;
     std::byte* const from = rows.at(row, kLatent / kChunkChannels);
-    Words words = ptx::load<Words>(from);
+    auto words = ptx::load<Words>(from);
     if constexpr (kType != DType::kBFloat16)
       words = Chunk::of<DType::kBFloat16>(words).packed<kType>();
     if (moves) ptx::store(rows.at(row, kV4Coded / kChunkChannels), words);
