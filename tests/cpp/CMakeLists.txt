@@ -29,6 +29,7 @@ add_library(octavo_suite OBJECT
   schedule_test.cpp
   visibility_test.cpp)
 octavo_configure(octavo_suite)
+octavo_precompile(octavo_suite gtest/gtest.h random)
 # The suite takes far longer to compile than to run.
 target_compile_options(octavo_suite PRIVATE -O1)
 target_link_libraries(octavo_suite PUBLIC octavo GTest::gtest)
