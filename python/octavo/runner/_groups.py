@@ -54,8 +54,8 @@ class _Grouped(Layer):
 class GroupIndexer(_Grouped, Indexer):
     """It takes a key for each token, and keeps those of the tokens that end a group."""
 
-    def _unit(self) -> Unit:
-        return (self._rows, self.spec.head_dim), self.dtype
+    def _units(self) -> list[Unit]:
+        return [((self._rows, self.spec.head_dim), self.dtype)]
 
     def bind(self, plan: Any, scratch: Tensor, /, *step: Any) -> Any:
         *lengths, pages = step
@@ -73,11 +73,11 @@ class CompressedKeys(_Grouped, Latent):
 
     called = False
 
-    def _unit(self) -> Unit:
+    def _units(self) -> list[Unit]:
         # On CUDA, a block of records must start on a multiple of 16 bytes.
         size = self.spec.block_size * self.spec.row_size
         padding = -size % 16 if self.spec.kv_format else 0
-        return (self._rows // self.spec.block_size, size + padding), self._stored_dtype()
+        return [((self._rows // self.spec.block_size, size + padding), self._stored_dtype())]
 
     def blocks(self, cache: Tensor) -> Tensor:
         rows, size = self.spec.block_size, self.spec.row_size
@@ -134,8 +134,9 @@ class Compressor(Layer):
     spec: CompressorSpec
     capturable = False  # The number of groups changes from step to step.
 
-    def _unit(self) -> Unit:
-        return (self.spec.block_size, 2 * (1 + self.spec.overlaps) * self.spec.head_dim), self.dtype
+    def _units(self) -> list[Unit]:
+        width = 2 * (1 + self.spec.overlaps) * self.spec.head_dim
+        return [((self.spec.block_size, width), self.dtype)]
 
     def plan(self, _settings: Settings, _count: int, _longest: int) -> None:
         """It runs in torch."""

@@ -16,7 +16,7 @@ import octavo
 from octavo.runner._settings import Settings
 
 Storage = Sequence[Tensor]
-Unit = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of one block or slot.
+Unit = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of one block or slot of a tensor.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +60,12 @@ class Layer(ABC):
 
     def allocate(self, count: int, device: torch.device) -> Storage:
         """`count` blocks or slots, along each tensor's first axis. None is read unwritten."""
-        shape, dtype = self._unit()
-        return [torch.empty((count, *shape), dtype=dtype, device=device)]
+        units = self._units()
+        return [torch.empty((count, *shape), dtype=dtype, device=device) for shape, dtype in units]
 
     @abstractmethod
-    def _unit(self) -> Unit: ...
+    def _units(self) -> list[Unit]:
+        """One for each tensor of the layer's storage."""
 
     @abstractmethod
     def new_out(self, *inputs: Any) -> Tensor: ...
@@ -84,14 +85,12 @@ class Layer(ABC):
 class Attention(Layer):
     spec: octavo.AttentionSpec
 
-    def _unit(self) -> Unit:  # Head-major is faster.
-        return (self.spec.kv_heads, self.spec.block_size, self.spec.row_size), self._stored_dtype()
+    def _units(self) -> list[Unit]:  # Head-major is faster.
+        page, dtype = (self.spec.kv_heads, self.spec.block_size), self._stored_dtype()
+        return [((*page, size), dtype) for size in (self.spec.row_size, self.spec.v_row_size)]
 
     def allocate(self, count: int, device: torch.device) -> Storage:
-        (heads, tokens, _), dtype = self._unit()
-        sizes = self.spec.row_size, self.spec.v_row_size
-        caches = (torch.empty(count, heads, tokens, n, dtype=dtype, device=device) for n in sizes)
-        return [cache.transpose(1, 2) for cache in caches]
+        return [cache.transpose(1, 2) for cache in super().allocate(count, device)]
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         return self._new_rows(q, self.spec.head_dim)
@@ -114,7 +113,7 @@ class Attention(Layer):
 class SharedAttention(Attention):
     """It has no cache: the layer that it `reads` has stored the step's keys and values."""
 
-    def allocate(self, _count: int, _device: torch.device) -> Storage:
+    def _units(self) -> list[Unit]:
         return []
 
     def run(self, binding: Any, storage: Any, out: Tensor, /, *inputs: Any) -> None:
@@ -132,8 +131,8 @@ class SparseAttention(Attention):
 class Latent(Layer):
     spec: octavo.MlaSpec
 
-    def _unit(self) -> Unit:
-        return (self.spec.block_size, self.spec.row_size), self._stored_dtype()
+    def _units(self) -> list[Unit]:
+        return [((self.spec.block_size, self.spec.row_size), self._stored_dtype())]
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         return self._new_rows(q, self.spec.v_dim)
@@ -147,8 +146,8 @@ class Latent(Layer):
 class Indexer(Layer):
     spec: octavo.IndexerSpec
 
-    def _unit(self) -> Unit:
-        return (self.spec.block_size, self.spec.head_dim), self.dtype
+    def _units(self) -> list[Unit]:
+        return [((self.spec.block_size, self.spec.head_dim), self.dtype)]
 
     def new_out(self, q: Tensor, *_: Any) -> Tensor:
         heads = [self.spec.heads] if self.spec.index_block_size else []
@@ -164,8 +163,8 @@ class Convolution(Layer):
     spec: octavo.Conv1dSpec
     recurrent = True
 
-    def _unit(self) -> Unit:
-        return (self.spec.width - 1, self.spec.channels), self.dtype
+    def _units(self) -> list[Unit]:
+        return [((self.spec.width - 1, self.spec.channels), self.dtype)]
 
     def new_out(self, x: Tensor, *_: Any) -> Tensor:
         return x.new_empty(x.shape)
@@ -181,8 +180,8 @@ class GatedDelta(Layer):
     spec: octavo.GatedDeltaSpec
     recurrent = True
 
-    def _unit(self) -> Unit:
-        return (self.spec.v_heads, self.spec.k_dim, self.spec.v_dim), torch.float32
+    def _units(self) -> list[Unit]:
+        return [((self.spec.v_heads, self.spec.k_dim, self.spec.v_dim), torch.float32)]
 
     def new_out(self, qkv: Tensor, *_: Any) -> Tensor:
         return qkv.new_empty((len(qkv), self.spec.v_heads, self.spec.v_dim))
@@ -199,8 +198,8 @@ class Mamba2(Layer):
     spec: octavo.Mamba2Spec
     recurrent = True
 
-    def _unit(self) -> Unit:
-        return (self.spec.heads, self.spec.head_dim, self.spec.state_dim), torch.float32
+    def _units(self) -> list[Unit]:
+        return [((self.spec.heads, self.spec.head_dim, self.spec.state_dim), torch.float32)]
 
     def new_out(self, xbc: Tensor, *_: Any) -> Tensor:
         return xbc.new_empty((len(xbc), self.spec.heads, self.spec.head_dim), dtype=torch.float32)
