@@ -33,9 +33,9 @@ std::string message_of(const Fault& fault) {
       return out_of_range("sum(query_lens)", fault, kMaxTokens, ", the plan's max_tokens");
     case Fault::kKvLen:
       return out_of_range({"kv_lens", index}, fault, kMaxKvLen, ", the plan's max_kv_len");
-    case Fault::kNarrowTable:
+    case Fault::kNarrowTable:  // A shard or a compressed cache has fewer keys than tokens.
       return text(Name("kv_lens", index), " is ", value, ", but a row of block_table holds only ",
-                  bound, " pages of ", column, " tokens");
+                  bound, " pages of ", column, " keys");
     case Fault::kQueryStart:
     case Fault::kKvStart:
       return out_of_range({kind == Fault::kKvStart ? "kv_starts" : "q_starts", index}, fault,

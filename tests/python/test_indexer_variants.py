@@ -147,7 +147,7 @@ def test_a_table_need_not_have_a_page_for_the_unfinished_group():
         ({"weights": torch.tensor(1.0)}, r"weights has shape \[\]"),
         ({**MINIMAX, "out": OUT}, r"out has shape \[1, 2\], but must be \[tokens, heads, topk=2"),
         ({**QWEN4, "out": OUT}, r"out has shape \[1, 2\], .*topk \+ 1=3"),
-        ({"compress_ratio": 2, "kv_lens": [10]}, r"kv_lens\[0\] is 10, but a row of block_table"),
+        ({"compress_ratio": 2, "kv_lens": [10]}, r"kv_lens\[0\] is 10, .* 1 pages of 4 keys"),
     ],
 )
 @pytest.mark.host_metadata

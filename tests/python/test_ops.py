@@ -190,7 +190,7 @@ def test_batch_slots_are_where_a_binding_appends():
     [
         ({"kv_lens": integers([7])}, r"kv_lens has shape \[1\], but must be \[seqs=2\]"),
         ({"kv_lens": integers([4, 3])}, r"kv_lens\[0\] is 4, but must count .* own 5 tokens"),
-        ({"kv_lens": integers([9, 3])}, "is 9, but .* holds only 2 pages of 4 tokens"),
+        ({"kv_lens": integers([9, 3])}, "is 9, but .* holds only 2 pages of 4 keys"),
         ({"query_lens": integers([5, -1])}, r"query_lens\[1\] is -1"),
         ({"kv_lens": integers([7, 5])}, r"block_table\[1\]\[1\] is -1, but a page that"),
         ({"block_table": torch.tensor([[2, 0], [2**62, 0]])}, rf"block_table\[1\]\[0\] is {2**62}"),
