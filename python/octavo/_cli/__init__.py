@@ -12,6 +12,7 @@ from octavo._cli.audit import audit
 from octavo._cli.bench import bench
 from octavo._cli.generate import generate
 from octavo._cli.info import info
+from octavo._cli.same_bits import same_bits
 from octavo._cli.score import score
 from octavo._cli.terminal import printable
 
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 app.command(epilog='Example: octavo generate "Why is the sky blue?" --temperature 0.7')(generate)
 app.command(epilog='Example: octavo score "The sky is blue." "The sky is glue."')(score)
+app.command(epilog="Example: octavo same-bits --seed 1 --kv-dtype int8")(same_bits)
 app.command(epilog="Example: octavo bench decode --rounds 15")(bench)
 app.add_typer(audit, name="audit")
 app.command(epilog="Example: OCTAVO_ISA=portable octavo info --json")(info)
