@@ -61,3 +61,8 @@ def test_links_lead_to_a_page_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_lists_every_page():
+    listing = PAGES[0].read_text("utf-8").partition("## Documentation")[2]
+    assert set(re.findall(r"\(docs/(.*?)\)", listing)) == {page.name for page in PAGES[1:]}
