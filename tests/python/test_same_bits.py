@@ -85,7 +85,7 @@ def test_a_tiny_change_in_the_steps_of_one_way_is_reported(cli, folder, monkeypa
 def test_a_way_that_did_not_happen_is_no_success(cli, folder):
     code, out, _ = cli("same-bits", "a", "-m", folder, "-n", 1)
     assert code == 2
-    assert "was not fully chunked or cached or speculated" in out
+    assert "did not do all that they should: chunked, cached, speculated." in out
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ def _judge(outcomes: "dict[str, Outcome]") -> int:
         return status
     if missed := [name for name, outcome in outcomes.items() if not outcome.as_named]:
         print(
-            f"Could not judge: the bits are equal, but the request was not fully "
-            f"{' or '.join(missed)}. Give a longer prompt, more new tokens or another seed."
+            "Could not judge: the bits are equal, but these runs did not do all that they should: "
+            f"{', '.join(missed)}. Give a longer prompt, more new tokens or another seed."
         )
         return _UNKNOWN
     print(f"Same bits: all {len(alone.tokens)} tokens and their log-probs are equal in every run.")

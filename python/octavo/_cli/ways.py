@@ -126,7 +126,7 @@ def _speculated(request: Request) -> Outcome:
     outcome = Outcome(request, runner)
     accepted = runner.stats["accepted"]
     rejected = runner.stats["drafted"] - accepted
-    outcome.evidence = f"{accepted} drafts accepted, {rejected} rejected, {outcome.steps} steps"
+    outcome.evidence = f"drafts: {accepted} accepted, {rejected} rejected; {outcome.steps} steps"
     outcome.as_named = accepted > 0 and rejected > 0
     return outcome
 
