@@ -17,14 +17,18 @@ add_library(octavo_suite OBJECT
   conversion_test.cpp
   dense_test.cpp
   fault_cases_test.cpp
-  invariance_test.cpp
   latent_test.cpp
   main.cpp
   many_workers_test.cpp
   one_order_test.cpp
   overlap_test.cpp
+  paged_cache.cpp
+  promises_test.cpp
+  property.cpp
   ramp.cpp
+  recurrent_property_test.cpp
   recurrent_test.cpp
+  reference.cpp
   scenario.cpp
   schedule_test.cpp
   visibility_test.cpp)

@@ -41,18 +41,18 @@ TEST_F(Allocation, NoneInAStep) {
   Scenario scenario({.seqs = {{1, 6000}, {40, 50}, {0, 0}, {3, 3}}});
   const std::int64_t before = allocations;
   ASSERT_GT(before, at_start);
-  const Binding binding = scenario.run();
+  scenario.run();
   EXPECT_EQ(allocations, before);
-  EXPECT_TRUE(binding.describe().sequences[0].split);
+  EXPECT_TRUE(scenario.describe().sequences[0].split);
 }
 
 TEST_F(Allocation, NoneInASparseStep) {
-  Scenario scenario({.spec = {.q_heads = 4, .kv_heads = 1, .head_dim = 16, .block_size = 16},
-                     .seqs = {{2, 1100}},
-                     .latent = true,
-                     .sparse = true});
+  Scenario scenario(
+      {.spec = {.q_heads = 4, .kv_heads = 1, .head_dim = 16, .block_size = 16, .topk = 1100},
+       .seqs = {{2, 1100}},
+       .latent = true});
   const std::int64_t before = allocations;
-  scenario.run_latent();
+  scenario.run();
   EXPECT_EQ(allocations, before);
 }
 

@@ -1,6 +1,7 @@
 #include "arrays.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/access.h"
 
@@ -16,20 +17,21 @@ constexpr std::byte kPoison{0xff};
 
 }  // namespace
 
-Guarded::Guarded(DType dtype, std::initializer_list<std::int64_t> shape)
+Guarded::Guarded(DType dtype, std::initializer_list<std::int64_t> shape, std::byte junk)
     : view(nullptr, dtype, shape),
-      memory_((view.shape[0] * stride_bytes(view, 0)) + (2 * kGuard), kPoison) {
-  view.data = memory_.data() + kGuard;
+      junk_(junk),
+      size_(view.shape[0] * stride_bytes(view, 0)),
+      memory_(std::make_unique_for_overwrite<std::byte[]>(size_ + (2 * kGuard))) {
+  std::memset(memory_.get(), static_cast<int>(junk), size_ + (2 * kGuard));
+  view.data = memory_.get() + kGuard;
 }
 
 Guarded::~Guarded() {
-  EXPECT_EQ(std::count(memory_.begin(), memory_.begin() + kGuard, kPoison), kGuard);
-  EXPECT_EQ(std::count(memory_.end() - kGuard, memory_.end(), kPoison), kGuard);
+  for (const std::byte* guard : {memory_.get(), memory_.get() + kGuard + size_})
+    EXPECT_EQ(std::count(guard, guard + kGuard, junk_), kGuard);
 }
 
-std::span<std::byte> Guarded::bytes() const {
-  return {static_cast<std::byte*>(view.data), memory_.size() - (2 * kGuard)};
-}
+std::span<std::byte> Guarded::bytes() const { return {memory_.get() + kGuard, size_}; }
 
 MutableView rows_of(MutableView view, std::int64_t first, std::int64_t count) {
   view.data = address(view, first);

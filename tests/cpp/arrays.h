@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,10 +14,11 @@
 
 namespace octavo::test {
 
-/// An array whose every byte, and 64 more on either side, start as 0xff: NaN in every format.
+/// An array whose every byte, and 64 more on either side, start as `junk`. 0xff is NaN in every
+/// format.
 class Guarded {
  public:
-  Guarded(DType dtype, std::initializer_list<std::int64_t> shape);
+  Guarded(DType dtype, std::initializer_list<std::int64_t> shape, std::byte junk = std::byte{0xff});
   Guarded(const Guarded&) = delete;
   Guarded& operator=(const Guarded&) = delete;
   ~Guarded();
@@ -26,7 +28,9 @@ class Guarded {
   MutableView view;
 
  private:
-  std::vector<std::byte> memory_;
+  std::byte junk_;
+  std::size_t size_;
+  std::unique_ptr<std::byte[]> memory_;
 };
 
 /// Entries `first` to `first + count - 1` of the first axis.

@@ -40,12 +40,6 @@ TEST_P(Attention, EdgesOfTheBatch) {
   }
 }
 
-TEST_P(Attention, OutputInItsOwnDType) {
-  Setting s = setting({{1, 600}, {30, 45}});
-  s.float_out = false;
-  EXPECT_TRUE(is_right(s));
-}
-
 TEST_P(Attention, EveryHeightOfPanel) {
   for (std::int32_t rows = 1; rows <= 97; rows += rows < 50 ? 1 : 7) {
     Setting s = setting({{rows, rows + 19}});
@@ -79,18 +73,6 @@ TEST_P(Attention, GroupSizes) {
   }
 }
 
-TEST_P(Attention, BlockSizesInBothLayouts) {
-  for (const int block_size : {1, 2, 7, 53, 640}) {
-    for (const bool head_major : {false, true}) {
-      Setting s = setting({{1, 150}, {26, 70}});
-      s.spec.block_size = block_size;
-      s.spec.head_dim = 16;
-      s.head_major = head_major;
-      EXPECT_TRUE(is_right(s)) << block_size << (head_major ? ", head-major" : "");
-    }
-  }
-}
-
 TEST_P(Attention, Fp8CachesAtEveryHeightAndWidth) {
   for (const auto& [head_dim, v_dim] : {std::pair{8, 24}, {72, 40}, {128, 136}}) {
     Setting s = setting({{1, 70}, {2, 19}, {3, 5}, {4, 35}, {53, 53}});
@@ -111,7 +93,7 @@ TEST_P(Attention, SoftcapAlibiAndAWindow) {
     s.spec.q_heads = 2;
     s.spec.head_dim = 32;
     s.spec.variant = {.window = {.left = 40}, .softcap = softcap};
-    s.alibi_slopes = {0.25F, 0.01F};
+    s.alibi = true;
     EXPECT_TRUE(is_right(s)) << softcap;
   }
 }

@@ -37,15 +37,6 @@ TEST_P(Latent, AnyWidthInEitherFormat) {
   }
 }
 
-TEST_P(Latent, SparseAtFewAndManyHeads) {
-  for (const int heads : {3, 50}) {
-    Setting sparse = setting(heads, 24, 16, KvFormat::kPlain);
-    sparse.seqs = {{2, 230}, {0, 0}, {3, 3}};
-    sparse.sparse = true;
-    EXPECT_TRUE(is_right(sparse)) << heads;
-  }
-}
-
 TEST_P(Latent, AttentionOverEachPackedFormat) {
   for (const KvFormat format : {KvFormat::kNvfp4, KvFormat::kInt8, KvFormat::kK8V4}) {
     for (const auto& [heads, head_dim, v_dim] : {std::tuple{5, 48, 16}, {4, 128, 176}, {1, 16, 32}})

@@ -3,9 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <functional>
 #include <iostream>
-#include <queue>
 #include <vector>
 
 #include "backends/cpu/dispatch.h"
@@ -25,45 +23,11 @@ struct Times {
   double slowest;
 };
 
-// Each task costs what its own rows see, and goes to the first worker that is free.
-double finish_time(const ScheduledStep& step, int workers) {
-  std::priority_queue<double, std::vector<double>, std::greater<>> free_at(
-      {}, std::vector<double>(workers));
-  double end = 0;
-  double merge = 0;
-  // The merge is a pass of its own, with half of a partial's cost.
-  Policy policy = step.policy;
-  policy.keys_per_partial /= 2;
-  for (const WorkItem& item : step.items()) {
-    const Cohort& cohort = *item.cohort;
-    const Member& member = step.schedule().members[cohort.first_member];
-    const Visibility visibility =
-        step.step().visibility(step.step().sequences[member.sequence], step.spec.listing);
-    const KeyRange run = cohort.grid.keys(cohort.runs[item.run]) & cohort.keys;
-    const auto seen_by = [&](std::int64_t row) {
-      return cohort.members > 1 ? run.size()
-                                : (sight_of_rows(step.spec, visibility, row, 1).any & run).size();
-    };
-    const auto keys =
-        static_cast<float>(seen_by(item.first_row) + seen_by(item.first_row + item.rows - 1)) / 2;
-    const auto cost = [&](bool split) {
-      return policy.cost(step.spec, static_cast<float>(item.rows), static_cast<float>(item.heads),
-                         keys, split);
-    };
-    const double done = free_at.top() + cost(member.split());
-    merge += cost(member.split()) - cost(false);
-    free_at.pop();
-    free_at.push(done);
-    end = std::max(end, done);
-  }
-  return end + (merge / workers);
-}
-
 Times simulate(const AttentionLayer& spec, const std::vector<Request>& requests, Machine machine) {
-  const double work = finish_time(ScheduledStep(spec, requests, 1, machine.device), 1);
+  const double work = ScheduledStep(spec, requests, 1, machine.device).finish_time();
   const ScheduledStep step(spec, requests, machine.workers, machine.device);
   return {work / machine.workers / machine.per_microsecond,
-          finish_time(step, machine.workers) / machine.per_microsecond};
+          step.finish_time() / machine.per_microsecond};
 }
 
 std::vector<std::vector<Request>> sweep() {

@@ -98,8 +98,6 @@ struct Sample {
 
 using OneOrder = testing::TestWithParam<Precision>;
 
-TEST_P(OneOrder, OverSeveralSegments) { Sample(GetParam(), 40, 1540).expect_one_result(6); }
-
 TEST_P(OneOrder, AtEveryKindOfWidth) {
   for (const std::int64_t dim : {8, 24, 200}) {
     Sample(GetParam(), dim, 70).expect_one_result(5);

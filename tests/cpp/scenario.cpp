@@ -1,102 +1,75 @@
 #include "scenario.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
-#include <numeric>
-#include <random>
+#include <utility>
 
 #include "base/access.h"
-#include "base/arithmetic.h"
-#include "formats/nvfp4.h"
 #include "numbers.h"
 
 namespace octavo::test {
 namespace {
 
-constexpr std::int32_t kWildPage = 2'147'480'000;
+// Each list has room for padding.
+std::optional<std::int64_t> padded(const Setting& setting, std::optional<std::int64_t> topk) {
+  return topk ? std::optional(*topk + setting.padding) : std::nullopt;
+}
 
-constexpr std::int64_t kListStep = 3;
+AttentionSpec attention_spec(const Setting& setting) {
+  AttentionSpec spec = setting.spec;
+  spec.topk = padded(setting, spec.topk);
+  return spec;
+}
 
-MlaSpec mla_spec(const Setting& setting, const Limits& limits) {
+MlaSpec mla_spec(const Setting& setting) {
   const AttentionSpec& spec = setting.spec;
-  MlaSpec mla{.heads = spec.q_heads,
-              .head_dim = spec.head_dim,
-              .v_dim = spec.v_dim(),
-              .block_size = spec.block_size,
-              .dtype = spec.dtype,
-              .kv_format = spec.kv_format};
-  if (setting.sparse) mla.topk = limits.max_kv_len;
-  return mla;
+  const auto& left = spec.variant.window.left;
+  return {.heads = spec.q_heads,
+          .head_dim = spec.head_dim,
+          .v_dim = spec.v_dim(),
+          .block_size = spec.block_size,
+          .dtype = spec.dtype,
+          .kv_format = spec.kv_format,
+          .topk = padded(setting, spec.topk),
+          .window = left ? std::optional(*left + 1) : std::nullopt,
+          .compress_ratio = setting.compress_ratio,
+          .extra_topk = padded(setting, setting.extra_topk)};
 }
 
-std::int64_t scratch_bytes(const Setting& setting, const Limits& limits) {
-  return static_cast<std::int64_t>(setting.latent
-                                       ? MlaPlan(mla_spec(setting, limits), limits).scratch_bytes()
-                                       : Plan(setting.spec, limits).scratch_bytes());
+AttentionLayer layer_of(const Setting& setting) {
+  if (setting.latent) return mla_spec(setting);
+  return attention_spec(setting);
 }
 
-Limits limits_for(const Setting& setting) {
-  Limits limits{.num_blocks = setting.padding,
+Limits limits_for(const Setting& setting, const PagedCache& cache) {
+  Limits limits{.num_blocks = cache.keys().shape[0],
                 .max_tokens = setting.padding,
                 .max_seqs = std::ssize(setting.seqs),
                 .max_threads = setting.threads};
   for (const Seq& seq : setting.seqs) {
-    if (seq.query_len == 0) continue;
-    limits.num_blocks += ceil_div<std::int64_t>(seq.kv_len, setting.spec.block_size);
     limits.max_tokens += seq.query_len;
-    limits.max_kv_len = std::max<std::int64_t>(limits.max_kv_len, seq.kv_len);
+    if (seq.query_len > 0) limits.max_kv_len = std::max<std::int64_t>(limits.max_kv_len, seq.end());
   }
   return limits;
 }
 
-std::vector<float> random_values(std::int64_t count, DType dtype, std::minstd_rand& random) {
-  std::uniform_real_distribution<float> uniform(-2, 2);
-  std::vector<float> values(count);
-  for (float& value : values) value = static_cast<float>(round_to(dtype, uniform(random)));
-  return values;
+std::variant<Plan, MlaPlan> plan_for(const Setting& setting, const Limits& limits) {
+  if (setting.latent) return MlaPlan(mla_spec(setting), limits);
+  return Plan(attention_spec(setting), limits);
 }
 
-// Values that the cache holds exactly, unless it rotates them.
-std::vector<float> random_rows(std::int64_t count, const AttentionSpec& spec,
-                               std::minstd_rand& random) {
-  if (spec.kv_format == KvFormat::kPlain) return random_values(count, spec.dtype, random);
-  std::vector<float> values = random_values(count, DType::kFloat8E4M3, random);
-  constexpr float kCodes[] = {6, -6, 4, -4, 3, -3, 2, -2, 1.5, -1.5, 1, -1, 0.5, -0.5, 0};
-  for (std::int64_t i = 0; spec.kv_format == KvFormat::kNvfp4 && i < count; ++i) {
-    const float code = kCodes[random() % (i % formats::Nvfp4::kGroup == 5 ? 2 : std::size(kCodes))];
-    values[i] = code / static_cast<float>(4 << (i / formats::Nvfp4::kGroup % 3));
-  }
-  return values;
+std::int64_t scratch_bytes(const std::variant<Plan, MlaPlan>& plan) {
+  return static_cast<std::int64_t>(std::visit([](auto& own) { return own.scratch_bytes(); }, plan));
 }
 
-// As docs/formats.md defines a row of "int8" or "k8v4".
-void decode_integers(const std::byte* row, int bits, std::span<float> to) {
-  const std::size_t block = std::gcd(to.size(), 128);
-  float scale = 0;
-  std::memcpy(&scale, row + (to.size() * bits / 8), sizeof scale);
-  for (std::size_t i = 0; i < to.size(); ++i) {
-    int sum = 0;
-    for (std::size_t j = i / block * block; j < (i / block + 1) * block; ++j) {
-      const int field = (static_cast<int>(row[j * bits / 8]) >> (j * bits % 8)) % (1 << bits);
-      const int code = field - (field >> (bits - 1) << bits);
-      sum += (std::popcount(i & j & (block - 1)) + std::popcount(i & (i >> 1))) % 2 ? -code : code;
-    }
-    to[i] = static_cast<float>(sum) * scale;
-  }
+View view_of(const std::vector<std::int32_t>& values) {
+  return {values.data(), DType::kInt32, {std::ssize(values)}};
 }
 
-// Copies one token's heads from `from` to `to[i, j]`, or to `to[i]` for an array of rank 3.
-void put_token(const MutableView& to, std::int64_t i, std::int64_t j,
-               const std::vector<float>& from, std::int64_t token) {
-  const std::int64_t heads = to.shape[to.rank - 2];
-  const std::int64_t dim = to.shape[to.rank - 1];
-  for (std::int64_t head = 0; head < heads; ++head) {
-    void* row = to.rank == 3 ? address(to, i, head) : address(to, i, j, head);
-    for (std::int64_t c = 0; c < dim; ++c)
-      put(row, to.dtype, c, from[(((token * heads) + head) * dim) + c]);
-  }
+std::optional<View> view_if(bool is_wanted, const std::vector<float>& values) {
+  if (!is_wanted) return std::nullopt;
+  return View(values.data(), DType::kFloat32, {std::ssize(values)});
 }
 
 // The largest of some errors, or NaN if any is.
@@ -110,200 +83,201 @@ struct Worst {
 
 }  // namespace
 
-Scenario::Scenario(const Setting& setting)
-    : setting_(setting),
-      limits_(limits_for(setting)),
-      layer_(setting.latent ? AttentionLayer(mla_spec(setting, limits_)) : AttentionLayer(spec_)),
-      columns_(ceil_div(limits_.max_kv_len, spec_.block_size) + setting.padding),
+Scenario::Scenario(Setting setting)
+    : setting_(std::move(setting)),
+      layer_(layer_of(setting_)),
+      limits_(limits_for(setting_, cache_)),
+      plan_(plan_for(setting_, limits_)),
       appends_(std::ranges::all_of(
-          setting.seqs, [](const Seq& s) { return s.query_len == 0 || s.kv_len >= s.query_len; })),
-      table_(setting.seqs.size() * columns_, kWildPage),
-      scratch_(DType::kUInt8, {scratch_bytes(setting, limits_)}),
-      q_(spec_.dtype, {limits_.max_tokens, spec_.q_heads, spec_.head_dim}),
-      k_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.head_dim}),
-      v_(spec_.dtype, {limits_.max_tokens, spec_.kv_heads, spec_.v_dim()}),
-      k_cache_(spec_.cache_dtype(),
-               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, layer_.k_size()}),
-      v_cache_(spec_.cache_dtype(),
-               {limits_.num_blocks, spec_.block_size, spec_.kv_heads, layer_.v_size()}),
-      out_(setting.float_out ? DType::kFloat32 : spec_.dtype,
-           {limits_.max_tokens, spec_.q_heads, spec_.v_dim()}),
-      lse_(DType::kFloat32, {limits_.max_tokens, spec_.q_heads}) {
-  if (setting.head_major) {
-    for (MutableView* cache : {&k_cache_.view, &v_cache_.view}) {
-      cache->strides[1] = cache->shape[3];
-      cache->strides[2] = cache->shape[3] * spec_.block_size;
-    }
+          setting_.seqs, [](const Seq& s) { return s.query_len == 0 || s.kv_len >= s.query_len; })),
+      scratch_(DType::kUInt8, {scratch_bytes(plan_)}, setting_.junk),
+      q_(layer_.dtype, {limits_.max_tokens, layer_.q_heads, layer_.head_dim}, setting_.junk),
+      k_(layer_.dtype, {limits_.max_tokens, layer_.kv_heads, layer_.head_dim}, setting_.junk),
+      v_(layer_.dtype, {limits_.max_tokens, layer_.kv_heads, layer_.v_dim()}, setting_.junk),
+      out_(setting_.float_out ? DType::kFloat32 : layer_.dtype,
+           {limits_.max_tokens, layer_.q_heads, layer_.v_dim()}),
+      lse_(DType::kFloat32, {limits_.max_tokens, layer_.q_heads}) {
+  if (setting_.has_extra()) extra_.emplace(setting_, layer_, Reference::kExtra);
+  for (std::int64_t head = 0; head < layer_.q_heads; ++head) {
+    sinks_.push_back(reference_.sink(head));
+    slopes_.push_back(reference_.slope(head));
   }
-  std::vector<std::int32_t> pages(limits_.num_blocks);
-  std::iota(pages.begin(), pages.end(), 0);
-  std::shuffle(pages.begin(), pages.end(), std::minstd_rand(setting.page_seed + 1));
-  std::int64_t token = 0;
-  for (std::size_t i = 0; const Seq& seq : setting.seqs) {
-    query_lens_.push_back(seq.query_len);
-    kv_lens_.push_back(seq.kv_len);
-    causal_.push_back(seq.causal ? 1 : 0);
-    fill(i++, token, pages);
-    token += seq.query_len;
+  for (std::int64_t index = 0; index < limits_.max_seqs; ++index) {
+    fill_step(index);
+    if (setting_.seqs[index].query_len == 0) continue;
+    fill_cache(index, Reference::kKey, cache_);
+    if (extra_) fill_cache(index, Reference::kExtra, *extra_);
   }
-}
-
-void Scenario::fill(std::size_t seq, std::int64_t first_token,
-                    std::vector<std::int32_t>& free_pages) {
-  const auto [query_len, stated_kv_len, causal, seed] = setting_.seqs[seq];
-  const std::int64_t kv_len = query_len == 0 ? 0 : stated_kv_len;
-  std::minstd_rand random(seed + (kv_len * 7919) + query_len + 1);
-  Data& data = data_.emplace_back(
-      Data{first_token, random_rows(kv_len * spec_.kv_heads * spec_.head_dim, spec_, random),
-           random_rows(kv_len * spec_.kv_heads * spec_.v_dim(), spec_, random),
-           random_values(query_len * spec_.q_heads * spec_.head_dim, spec_.dtype, random)});
-  for (std::int64_t p = 0; setting_.latent && p < kv_len; ++p)
-    std::copy_n(&data.k[p * spec_.head_dim], spec_.v_dim(), &data.v[p * spec_.v_dim()]);
-  for (std::int64_t i = 0; i < query_len; ++i) {
-    put_token(q_.view, first_token + i, 0, data.q, i);
-    for (std::int64_t entry = 0; entry < layer_.listing.topk; ++entry)
-      lists_.push_back(static_cast<std::int32_t>(kv_len - query_len + i - (entry * kListStep)));
-  }
-
-  for (std::int64_t p = 0; p < kv_len; ++p) {
-    std::int32_t& page = table_[(seq * columns_) + (p / spec_.block_size)];
-    if (page == kWildPage) {
-      page = free_pages.back();
-      free_pages.pop_back();
-    }
-    const std::int64_t query = p - (kv_len - query_len);
-    if (appends_ && query >= 0) {
-      put_token(k_.view, first_token + query, 0, data.k, p);
-      put_token(v_.view, first_token + query, 0, data.v, p);
-    } else {
-      put_key(data, p, (page * spec_.block_size) + (p % spec_.block_size));
-    }
-  }
-}
-
-void Scenario::put_key(Data& data, std::int64_t position, std::int64_t slot) const {
-  if (!format_of(spec_.kv_format).packed()) {
-    put_token(k_cache_.view, slot / spec_.block_size, slot % spec_.block_size, data.k, position);
-    put_token(v_cache_.view, slot / spec_.block_size, slot % spec_.block_size, data.v, position);
-    return;
-  }
-  const auto row = [&](std::vector<float>& rows, std::int64_t dim) {
-    return MutableView(&rows[position * spec_.kv_heads * dim], DType::kFloat32,
-                       {1, spec_.kv_heads, dim});
+  const auto add_padding_rows = [&](std::vector<std::int32_t>& lists, std::int64_t width) {
+    lists.resize(lists.size() + (setting_.padding * width), setting_.wild_page);
   };
-  const View slots(&slot, DType::kInt64, {1});
-  if (setting_.latent) {
-    append_mla(only_head(row(data.k, spec_.head_dim)), only_head(k_cache_.view), slots,
-               spec_.v_dim());
-  } else {
-    append_kv(row(data.k, spec_.head_dim), row(data.v, spec_.v_dim()), k_cache_.view, v_cache_.view,
-              slots, {}, spec_.kv_format);
+  add_padding_rows(lists_, layer_.listing.topk * (setting_.lists_by_head ? layer_.kv_heads : 1));
+  add_padding_rows(extra_lists_, layer_.listing.extra_topk);
+}
+
+void Scenario::put_rows(const Seq& seq, Part part, std::int32_t key, const MutableView& rows,
+                        std::int64_t token) const {
+  for (std::int64_t head = 0; head < layer_.kv_heads; ++head) {
+    std::memcpy(address(rows, token, head), reference_.row(seq, part, key, head).in_dtype,
+                stride_bytes(rows, 1));
   }
 }
 
-void Scenario::read_integers_back() {
-  for (std::size_t seq = 0; Data& data : data_) {
-    for (const bool is_key : {true, false}) {
-      const std::int64_t dim = is_key ? spec_.head_dim : spec_.v_dim();
-      std::vector<float>& rows = is_key ? data.k : data.v;
-      for (std::int64_t row = 0; row < std::ssize(rows) / dim; ++row) {
-        const std::int64_t p = row / spec_.kv_heads;
-        decode_integers(address((is_key ? k_cache_ : v_cache_).view,
-                                table_[(seq * columns_) + (p / spec_.block_size)],
-                                p % spec_.block_size, row % spec_.kv_heads),
-                        !is_key && spec_.kv_format == KvFormat::kK8V4 ? 4 : 8,
-                        std::span(&rows[row * dim], dim));
+void Scenario::fill_step(std::int64_t index) {
+  const Seq& seq = setting_.seqs[index];
+  query_lens_.push_back(seq.query_len);
+  kv_lens_.push_back(seq.end());
+  kv_starts_.push_back(seq.left_padding);
+  causal_.push_back(seq.causal ? 1 : 0);
+  first_tokens_.push_back(first_tokens_.back() + seq.query_len);
+  for (std::int64_t query = 0; query < seq.query_len; ++query) {
+    const std::int64_t token = first_tokens_[index] + query;
+    const std::int32_t position = seq.position(query);
+    for (std::int64_t head = 0; head < layer_.q_heads; ++head) {
+      std::memcpy(address(q_.view, token, head), reference_.query(seq, position, head).in_dtype,
+                  stride_bytes(q_.view, 1));
+    }
+    if (!appends_) continue;
+    cache_.claim(index, position);
+    put_rows(seq, Reference::kKey, position, k_.view, token);
+    put_rows(seq, Reference::kValue, position, v_.view, token);
+    if (query < seq.nan_from) continue;
+    for (const Guarded* array : {&q_, &k_, &v_}) poison(rows_of(array->view, token));
+  }
+  if (layer_.listing.topk > 0) add_lists(seq, Reference::kKey, lists_);
+  if (layer_.listing.extra_topk > 0) add_lists(seq, Reference::kExtra, extra_lists_);
+}
+
+void Scenario::add_lists(const Seq& seq, Part part, std::vector<std::int32_t>& lists) const {
+  const Listing& listing = layer_.listing;
+  const std::int64_t width = part == Reference::kExtra ? listing.extra_topk : listing.topk;
+  Random random{setting_.page_seed, std::ssize(lists)};
+  for (std::int64_t query = 0; query < seq.query_len; ++query) {
+    for (std::int64_t head = 0; head < (setting_.lists_by_head ? layer_.kv_heads : 1); ++head) {
+      const Reference::Keys entries = reference_.entries(seq, part, seq.position(query), head);
+      auto next = entries.begin();
+      for (std::int64_t room = width; room > 0; --room) {
+        const bool is_gap = random.number(1, room) > entries.end() - next;
+        lists.push_back(is_gap ? -random.magnitude(30) : *next++);
       }
     }
-    ++seq;
   }
 }
 
-Batch Scenario::batch() const {
-  const std::int64_t seqs = std::ssize(query_lens_);
-  return {.query_lens = {query_lens_.data(), DType::kInt32, {seqs}},
-          .kv_lens = {kv_lens_.data(), DType::kInt32, {seqs}},
-          .block_table = {table_.data(), DType::kInt32, {seqs, columns_}},
-          .causal = View(causal_.data(), DType::kInt32, {seqs})};
+void Scenario::fill_cache(std::int64_t index, Part part, PagedCache& cache) {
+  const Seq& seq = setting_.seqs[index];
+  std::vector<std::uint8_t> is_seen(seq.end());
+  for (std::int64_t query = 0; query < seq.query_len; ++query) {
+    for (std::int64_t head = 0; head < (setting_.lists_by_head ? layer_.kv_heads : 1); ++head) {
+      for (const std::int32_t key : reference_.seen(seq, part, seq.position(query), head))
+        is_seen[key] = 1;
+    }
+  }
+  // A few rows at a time, which stay in the processor's cache.
+  constexpr std::int64_t kRows = 64;
+  const Guarded keys(layer_.dtype, {kRows, layer_.kv_heads, layer_.head_dim});
+  const Guarded values(layer_.dtype, {kRows, layer_.kv_heads, layer_.v_dim()});
+  for (std::int32_t key = 0; key < seq.end();) {
+    Integers slots;
+    for (; key < seq.end() && std::ssize(slots) < kRows; ++key) {
+      const std::int64_t slot = is_seen[key] != 0 ? cache.claim(index, key) : -1;
+      if (slot < 0) continue;
+      put_rows(seq, part, key, keys.view, std::ssize(slots));
+      if (!layer_.latent) put_rows(seq, Reference::kValue, key, values.view, std::ssize(slots));
+      slots.push_back(slot);
+    }
+    cache.store(rows_of(keys.view, 0, std::ssize(slots)),
+                rows_of(values.view, 0, std::ssize(slots)), slots);
+  }
 }
 
-MlaBinding Scenario::run_latent() {
+void Scenario::run() {
   set_num_threads(setting_.threads);
-  const MlaBinding binding =
-      MlaPlan(mla_spec(setting_, limits_), limits_).bind(scratch_.bytes(), batch());
-  if (appends_) binding.append(only_head(k_.view), only_head(k_cache_.view));
-  MlaOptions options{.scale = 1 / std::sqrt(static_cast<float>(spec_.head_dim)), .lse = lse_.view};
-  if (setting_.sparse)
-    options.indices = View(lists_.data(), DType::kInt32,
-                           {std::ssize(lists_) / layer_.listing.topk, layer_.listing.topk});
-  binding.run(q_.view, only_head(k_cache_.view), out_.view, options);
-  return binding;
-}
-
-Binding Scenario::run() {
-  set_num_threads(setting_.threads);
-  const Binding binding = Plan(spec_, limits_).bind(scratch_.bytes(), batch());
-  if (appends_) binding.append(k_.view, v_.view, k_cache_.view, v_cache_.view);
-  RunOptions options{.lse = lse_.view};
-  if (!setting_.alibi_slopes.empty())
-    options.alibi_slopes = View(setting_.alibi_slopes.data(), DType::kFloat32, {spec_.q_heads});
-  binding.run(q_.view, k_cache_.view, v_cache_.view, out_.view, options);
-  return binding;
-}
-
-// In double, this is the reference. In float, it rounds its weights and result to `rounding`.
-template <class Real>
-Scenario::Row Scenario::plain_row(std::size_t seq, std::int64_t query, std::int64_t head,
-                                  DType rounding) const {
-  const auto stored = [&](Real x) {
-    return std::is_same_v<Real, double> ? x : static_cast<Real>(round_to(rounding, x));
+  const Batch batch{.query_lens = view_of(query_lens_),
+                    .kv_lens = view_of(kv_lens_),
+                    .block_table = cache_.table(),
+                    .causal = view_of(causal_),
+                    .kv_starts = view_of(kv_starts_)};
+  const auto indices = [&](const auto& lists, std::int64_t width) -> std::optional<View> {
+    if (width == 0) return std::nullopt;
+    if (!setting_.lists_by_head)
+      return View(lists.data(), DType::kInt32, {limits_.max_tokens, width});
+    return View(lists.data(), DType::kInt32, {limits_.max_tokens, layer_.kv_heads, width});
   };
-  const Seq& s = setting_.seqs[seq];
-  const Data& data = data_[seq];
-  const std::int64_t position = s.kv_len - s.query_len + query;
-  const std::int64_t seen = s.causal ? position + 1 : s.kv_len;
-  const std::int64_t kv_head = head / spec_.group();
-  if (seen <= 0) return {.out = std::vector<double>(spec_.v_dim()), .lse = -INFINITY};
+  if (const Plan* plan = std::get_if<Plan>(&plan_)) {
+    const Binding binding = plan->bind(scratch_.bytes(), batch);
+    if (appends_) binding.append(k_.view, v_.view, cache_.keys(), cache_.values(), cache_.scales());
+    binding.run(q_.view, cache_.keys(), cache_.values(), out_.view,
+                {.lse = lse_.view,
+                 .sinks = view_if(setting_.sinks, sinks_),
+                 .alibi_slopes = view_if(setting_.alibi, slopes_),
+                 .kv_scales = cache_.scales(),
+                 .indices = indices(lists_, layer_.listing.topk)});
+    binding_ = binding;
+    return;
+  }
+  const MlaBinding binding = std::get<MlaPlan>(plan_).bind(scratch_.bytes(), batch);
+  if (appends_) binding.append(only_head(k_.view), only_head(cache_.keys()));
+  MlaOptions options{.scale = 1 / std::sqrt(static_cast<float>(layer_.head_dim)),
+                     .lse = lse_.view,
+                     .indices = indices(lists_, layer_.listing.topk),
+                     .sinks = view_if(setting_.sinks, sinks_)};
+  if (extra_) {
+    options.extra = {only_head(extra_->keys()), extra_->table(),
+                     indices(extra_lists_, layer_.listing.extra_topk)};
+  }
+  binding.run(q_.view, only_head(cache_.keys()), out_.view, options);
+  binding_ = binding;
+}
 
-  std::vector<Real> scores(seen);
-  const float* q = &data.q[((query * spec_.q_heads) + head) * spec_.head_dim];
-  for (std::int64_t j = 0; j < seen; ++j) {
-    const float* k = &data.k[((j * spec_.kv_heads) + kv_head) * spec_.head_dim];
-    Real dot = 0;
-    for (std::int64_t c = 0; c < spec_.head_dim; ++c) dot += Real{q[c]} * k[c];
-    scores[j] = dot / std::sqrt(static_cast<Real>(spec_.head_dim));
-    if (const auto cap = spec_.variant.softcap) scores[j] = *cap * std::tanh(scores[j] / *cap);
-    if (!setting_.alibi_slopes.empty())
-      scores[j] -= setting_.alibi_slopes[head] * static_cast<Real>(std::abs(position - j));
-    if (position - j > spec_.variant.window.left.value_or(kMaxKvLen)) scores[j] = -INFINITY;
-    if (setting_.sparse && (position - j) % kListStep != 0) scores[j] = -INFINITY;
+Description Scenario::describe() const {
+  if (!binding_) return {};
+  return std::visit([](const auto& binding) { return binding.describe(); }, *binding_);
+}
+
+Reference::Stored Scenario::stored(std::int64_t seq) const {
+  return [this, seq, decoded = std::vector<float>()](Part part, std::int32_t key,
+                                                     std::int64_t kv_head) mutable {
+    const float* const given = reference_.row(setting_.seqs[seq], part, key, kv_head).exact;
+    if (!layer_.format().rotated) return given;
+    cache_.read_integers(seq, part, key, kv_head, decoded);
+    float error = 0, size = 0;
+    for (std::size_t c = 0; c < decoded.size(); ++c) {
+      error += (decoded[c] - given[c]) * (decoded[c] - given[c]);
+      size += given[c] * given[c];
+    }
+    // Three times what docs/formats.md gives as the error of a row.
+    const bool is_narrow = part == Reference::kValue && layer_.kv_format == KvFormat::kK8V4;
+    EXPECT_LE(std::sqrt(error / size), is_narrow ? 0.3 : 0.02) << "key " << key << " as stored";
+    return std::as_const(decoded).data();
+  };
+}
+
+testing::AssertionResult Scenario::padding_is_intact() const {
+  for (std::int64_t token = first_tokens_.back(); token < limits_.max_tokens; ++token) {
+    const std::byte* row = address(out_.view, token);
+    const std::int64_t size = stride_bytes(out_.view, 0);
+    const float* lse = &float_at(lse_.view, token);
+    if (std::count(row, row + size, std::byte{0}) != size ||
+        std::count(lse, lse + layer_.q_heads, -INFINITY) != layer_.q_heads) {
+      return testing::AssertionFailure() << "padding row " << token << " is not 0 and -inf";
+    }
   }
-  const Real top = *std::ranges::max_element(scores);
-  Real sum = 0;
-  for (Real& score : scores) sum += score = std::exp(score - top);
-  std::vector<Real> out(spec_.v_dim());
-  for (std::int64_t j = 0; j < seen; ++j) {
-    const Real weight = stored(scores[j] / sum);
-    const float* v = &data.v[((j * spec_.kv_heads) + kv_head) * spec_.v_dim()];
-    for (std::int64_t c = 0; c < spec_.v_dim(); ++c) out[c] += weight * v[c];
-  }
-  std::ranges::transform(out, out.begin(), stored);
-  return {.out = {out.begin(), out.end()}, .lse = top + std::log(sum)};
+  const testing::AssertionResult result = cache_.has_junk_in_all_other_slots();
+  return result && extra_ ? extra_->has_junk_in_all_other_slots() : result;
 }
 
 testing::AssertionResult Scenario::is_right() {
-  setting_.latent ? void(run_latent()) : void(run());
-  const bool is_integer = layer_.format().rotated;
-  if (is_integer) read_integers_back();
+  run();
   const DType dtype = out_.view.dtype;
   Worst ours, plain, our_lse, plain_lse;
-  std::int64_t token = 0;
-  for (std::size_t seq = 0; seq < data_.size(); ++seq) {
-    for (std::int64_t query = 0; query < query_lens_[seq]; ++query, ++token) {
-      for (std::int64_t head = 0; head < spec_.q_heads; ++head) {
-        const Row exact = plain_row<double>(seq, query, head, dtype);
-        const Row rough = plain_row<float>(seq, query, head, dtype);
-        for (std::int64_t c = 0; c < spec_.v_dim(); ++c) {
+  for (std::int64_t index = 0, token = 0; const Seq& seq : setting_.seqs) {
+    const Reference::Stored rows = stored(index++);
+    for (std::int64_t query = 0; query < seq.query_len; ++query, ++token) {
+      for (std::int64_t head = 0; head < layer_.q_heads; ++head) {
+        const auto exact = reference_.attend<double>(seq, seq.position(query), head, rows, dtype);
+        const auto rough = reference_.attend<float>(seq, seq.position(query), head, rows, dtype);
+        for (std::int64_t c = 0; c < layer_.v_dim(); ++c) {
           ours.add(get(address(out_.view, token, head), dtype, c), exact.out[c]);
           plain.add(rough.out[c], exact.out[c]);
         }
@@ -312,32 +286,84 @@ testing::AssertionResult Scenario::is_right() {
       }
     }
   }
-  for (; token < limits_.max_tokens; ++token) {
-    const std::byte* row = address(out_.view, token);
-    const std::int64_t size = stride_bytes(out_.view, 0);
-    const float* lse = &float_at(lse_.view, token);
-    if (std::count(row, row + size, std::byte{0}) != size ||
-        std::count(lse, lse + spec_.q_heads, -INFINITY) != spec_.q_heads) {
-      return testing::AssertionFailure() << "padding row " << token << " is not 0 and -inf";
-    }
-  }
   // One float32 step at the size of the results, for when plain attention is exact by luck.
   constexpr double kOutStep = 0x1p-22;
   constexpr double kLseStep = 0x1p-20;
   // Over an integer cache, queries and weights may be rounded to 16-bit integers.
-  const double rounding = is_integer ? 0x1p-12 : 0;
+  const double rounding = layer_.format().rotated ? 0x1p-12 : 0;
   if (ours.error <= (2 * plain.error) + kOutStep + rounding &&
       our_lse.error <= (2 * plain_lse.error) + kLseStep + rounding) {
-    return testing::AssertionSuccess();
+    return padding_is_intact();
   }
   return testing::AssertionFailure()
          << "out is off by " << ours.error << " (plain: " << plain.error << "), lse by "
          << our_lse.error << " (" << plain_lse.error << ")";
 }
 
-std::vector<std::byte> Scenario::bits(std::size_t seq) const {
-  const std::int64_t first = data_[seq].first_token, count = query_lens_[seq];
-  return bytes_of({rows_of(out_.view, first, count), rows_of(lse_.view, first, count)});
+testing::AssertionResult Scenario::is_right_in_sample(Random& random, std::int64_t products) {
+  run();
+  const DType dtype = out_.view.dtype;
+  // Scores are below 16, and a few roundings of each are lost: to float32, or over an integer cache
+  // to 16 bits.
+  const double sums = layer_.format().rotated ? 0x1p-11 : 0x1p-17;
+  // The result is rounded to the output's dtype, and for bfloat16 each weight may be too.
+  const double result = dtype == DType::kFloat32 ? 0 : std::exp2(-1 - HalfFormat(dtype).mantissa);
+  const double weights = dtype == DType::kBFloat16 ? result : 0;
+  constexpr double kLargestValue = 3.5;  // 2, and what 4-bit codes may add.
+  const std::int64_t per_row = (layer_.head_dim + layer_.v_dim()) *
+                               (layer_.sparse() ? layer_.listing.most_keys(limits_.max_kv_len)
+                                                : std::max<std::int64_t>(limits_.max_kv_len, 1));
+  std::int64_t rows_left = 0, sample = 1 + (products / per_row);
+  for (const Seq& seq : setting_.seqs)
+    rows_left += std::min(seq.query_len, seq.nan_from) * layer_.q_heads;
+
+  for (std::int64_t index = 0; index < limits_.max_seqs; ++index) {
+    const Seq& seq = setting_.seqs[index];
+    const Reference::Stored rows = stored(index);
+    for (std::int64_t row = 0; row < std::min(seq.query_len, seq.nan_from) * layer_.q_heads;
+         ++row) {
+      const std::int64_t query = row / layer_.q_heads, head = row % layer_.q_heads;
+      const std::byte* out = address(out_.view, first_tokens_[index] + query, head);
+      const double lse = float_at(lse_.view, first_tokens_[index] + query, head);
+      const auto failure = [&] {
+        return testing::AssertionFailure()
+               << "sequence " << index << ", query " << query << ", head " << head << ": ";
+      };
+      if (random.number(1, rows_left--) > sample) {
+        const double any = get(out, dtype, random.number(0, layer_.v_dim() - 1));
+        const double last = get(out, dtype, layer_.v_dim() - 1);
+        if (std::abs(any) < kLargestValue && std::abs(last) < kLargestValue && lse < INFINITY)
+          continue;
+        return failure() << "out has " << any << " and " << last << ", and lse is " << lse;
+      }
+      --sample;
+      const auto exact = reference_.attend<double>(seq, seq.position(query), head, rows, dtype);
+      // ALiBi can take lse far below any score.
+      if (lse != exact.lse &&
+          !(std::abs(lse - exact.lse) <= sums + (0x1p-22 * std::abs(lse)) && std::isfinite(lse))) {
+        return failure() << "lse is off by " << lse - exact.lse << " from " << exact.lse;
+      }
+      for (std::int64_t c = 0; c < layer_.v_dim(); ++c) {
+        const double error = std::abs(get(out, dtype, c) - exact.out[c]);
+        if (!(error <= sums + (result * std::abs(exact.out[c])) + (weights * exact.magnitude[c])))
+          return failure() << "channel " << c << " is off by " << error << " from " << exact.out[c];
+      }
+    }
+  }
+  return padding_is_intact();
+}
+
+std::vector<std::byte> Scenario::bits(std::size_t seq, std::int64_t first, std::int64_t count,
+                                      std::int64_t group) const {
+  std::vector<std::byte> bytes;
+  first += first_tokens_[seq];
+  for (std::int64_t token = first; token < first + count; ++token) {
+    for (std::int64_t head = 0; head < layer_.q_heads; head += layer_.group()) {
+      for (const MutableView& view : {out_.view, lse_.view})
+        bytes.insert(bytes.end(), address(view, token, head), address(view, token, head + group));
+    }
+  }
+  return bytes;
 }
 
 double Scenario::output(std::int64_t token, std::int64_t head) const {

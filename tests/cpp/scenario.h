@@ -1,38 +1,21 @@
-// A batch with NaN in all of its padding and guard bytes round all of its arrays.
+// A batch with junk in all of its padding and guard bytes round all of its arrays.
 #pragma once
 
 #include <gtest/gtest.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <variant>
 #include <vector>
 
 #include "arrays.h"
 #include "octavo/octavo.h"
+#include "paged_cache.h"
+#include "reference.h"
 #include "schedule/layer.h"
 
 namespace octavo::test {
-
-/// A request's data follow from its seed alone, wherever it stands in a batch.
-struct Seq {
-  std::int32_t query_len = 0;
-  std::int32_t kv_len = 0;
-  bool causal = true;
-  std::uint32_t seed = 0;
-};
-
-struct Setting {
-  AttentionSpec spec = {.q_heads = 4, .kv_heads = 2, .head_dim = 64, .block_size = 16};
-  std::vector<Seq> seqs;
-  bool latent = false;  ///< MLA, on the sizes of `spec`.
-  bool sparse = false;  ///< MLA whose queries list their own key and every third before it.
-  bool head_major = false;
-  bool float_out = false;
-  std::vector<float> alibi_slopes = {};
-  std::int64_t threads = 2;
-  std::int64_t padding = 3;  ///< Rows of q, pages and table entries beyond what is needed.
-  std::uint32_t page_seed = 0;
-};
 
 /// A float32 output shows errors that a 16-bit one would round away. A bfloat16 output has kernels
 /// of its own.
@@ -52,18 +35,26 @@ inline auto each_precision() {
 
 class Scenario {
  public:
-  explicit Scenario(const Setting& setting);
+  /// Stores the keys that some query sees, but for the step's own. All other slots are padding.
+  explicit Scenario(Setting setting);
 
   /// Binds, appends the step's own keys, and runs.
-  Binding run();
-  MlaBinding run_latent();
+  void run();
+  [[nodiscard]] Description describe() const;
 
-  /// Runs, and compares with float64 attention. As in FlashAttention's tests, the error may be
-  /// twice that of plain attention in the output's own precision.
+  /// Runs, and compares every row with float64 attention. As in FlashAttention's tests, the largest
+  /// error may be twice that of plain attention in the output's own precision.
   [[nodiscard]] testing::AssertionResult is_right();
 
-  /// The bytes of one sequence's out and lse.
-  [[nodiscard]] std::vector<std::byte> bits(std::size_t seq) const;
+  /// Runs, and compares random rows with float64 attention, until that has taken about `products`
+  /// multiply-adds. Plain attention is often nearly exact by luck on so few rows, so here the
+  /// formats' precisions bound the error. Each of the other rows must lie among the values.
+  [[nodiscard]] testing::AssertionResult is_right_in_sample(Random& random, std::int64_t products);
+
+  /// The bytes of out and lse, for `count` queries of a sequence from `first` on, and the first
+  /// `group` heads of each KV head.
+  [[nodiscard]] std::vector<std::byte> bits(std::size_t seq, std::int64_t first, std::int64_t count,
+                                            std::int64_t group) const;
 
   /// The first channel of one head of a token.
   [[nodiscard]] double output(std::int64_t token, std::int64_t head = 0) const;
@@ -72,33 +63,29 @@ class Scenario {
   void spoil_value(std::int64_t token);
 
  private:
-  struct Data {
-    std::int64_t first_token;
-    // Drawn in this order, so that more heads leave the rest as it was.
-    std::vector<float> k, v, q;
-  };
-  struct Row {
-    std::vector<double> out;
-    double lse;
-  };
+  using Part = Reference::Part;
 
-  void fill(std::size_t seq, std::int64_t first_token, std::vector<std::int32_t>& free_pages);
-  void put_key(Data& data, std::int64_t position, std::int64_t slot) const;
-  void read_integers_back();
-  [[nodiscard]] Batch batch() const;
-  template <class Real>
-  [[nodiscard]] Row plain_row(std::size_t seq, std::int64_t query, std::int64_t head,
-                              DType rounding) const;
+  void fill_step(std::int64_t index);
+  void fill_cache(std::int64_t index, Part part, PagedCache& cache);
+  void add_lists(const Seq& seq, Part part, std::vector<std::int32_t>& lists) const;
+  void put_rows(const Seq& seq, Part part, std::int32_t key, const MutableView& rows,
+                std::int64_t token) const;
+  [[nodiscard]] Reference::Stored stored(std::int64_t seq) const;
+  [[nodiscard]] testing::AssertionResult padding_is_intact() const;
 
-  Setting setting_;
-  const AttentionSpec& spec_ = setting_.spec;
-  Limits limits_;
-  AttentionLayer layer_;
-  std::int64_t columns_;
-  bool appends_;  // Not if a sequence has more queries than keys.
-  std::vector<std::int32_t> query_lens_, kv_lens_, causal_, table_, lists_;
-  std::vector<Data> data_;
-  Guarded scratch_, q_, k_, v_, k_cache_, v_cache_, out_, lse_;
+  const Setting setting_;
+  const Reference reference_{setting_};
+  const AttentionLayer layer_;
+  PagedCache cache_{setting_, layer_, Reference::kKey};
+  std::optional<PagedCache> extra_;
+  const Limits limits_;
+  const std::variant<Plan, MlaPlan> plan_;
+  std::optional<std::variant<Binding, MlaBinding>> binding_;
+  const bool appends_;  // Not if a sequence has more queries than keys.
+  std::vector<std::int32_t> first_tokens_{0}, query_lens_, kv_lens_, kv_starts_, causal_;
+  std::vector<std::int32_t> lists_, extra_lists_;
+  std::vector<float> sinks_, slopes_;
+  Guarded scratch_, q_, k_, v_, out_, lse_;
 };
 
 inline testing::AssertionResult is_right(const Setting& setting) {
