@@ -14,6 +14,33 @@
 #include "formats/format.h"
 
 namespace octavo::python {
+namespace {
+
+void bind_probes(nb::module_& module) {
+  using cpu::MemoryProbe;
+  using Memory = nb::ndarray<std::uint8_t, nb::c_contig, nb::device::cpu>;
+  nb::class_<MemoryProbe>(module, "_MemoryProbe")
+      .def(
+          "__init__",
+          [](MemoryProbe* self, const Memory& memory, std::int64_t layer_bytes,
+             std::int64_t piece_bytes, std::vector<std::vector<std::int64_t>> lists) {
+            new (self) MemoryProbe({memory.data(), memory.size()}, layer_bytes, piece_bytes,
+                                   std::move(lists));
+          },
+          "memory"_a.noconvert(), "layer_bytes"_a, "piece_bytes"_a, "lists"_a,
+          nb::keep_alive<1, 2>())
+      .def(
+          "read",
+          [](MemoryProbe& self, int streams, int ahead) { return self.read({streams, ahead}); },
+          "streams"_a, "lines_ahead"_a)
+      .def(
+          "update",
+          [](MemoryProbe& self, int streams, int ahead) { self.update({streams, ahead}); },
+          "streams"_a, "lines_ahead"_a);
+  module.def("_multiply_registers", cpu::multiply_registers, "flops"_a, "bfloat16"_a);
+}
+
+}  // namespace
 
 void bind_runtime(nb::module_& module) {
   def(module, "set_num_threads", set_num_threads, "n"_a,
@@ -52,14 +79,7 @@ void bind_runtime(nb::module_& module) {
       [](std::optional<std::uintptr_t> stream) { return std::exchange(chosen_stream, stream); },
       "stream"_a.none());
   module.def("_compiler", [] { return std::string_view(OCTAVO_COMPILER); });
-  module.def(
-      "_read_memory",
-      [](const nb::ndarray<const std::uint8_t, nb::c_contig, nb::device::cpu>& data, int streams) {
-        cpu::read_memory(reinterpret_cast<const float*>(data.data()), std::ssize(data) / 4,
-                         streams);
-      },
-      "data"_a.noconvert(), "streams"_a);
-  module.def("_multiply_registers", cpu::multiply_registers, "flops"_a, "bfloat16"_a);
+  bind_probes(module);
 }
 
 }  // namespace octavo::python

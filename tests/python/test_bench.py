@@ -7,11 +7,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import octavo
-from octavo._bench import attention, indexer, latent, sparse
+from octavo._bench import attention, indexer, latent, sparse, turns
 from octavo._bench.cases import CASES, Case
 from octavo._bench.contenders import WrongResultError
-from octavo._bench.measure import measure
+from octavo._bench.measure import _KINDS, Measurement, Timing, measure
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint, Limits
 from octavo._bench.report import report
 from octavo._bench.shapes import (
     BindShape,
@@ -84,6 +85,84 @@ def test_every_kind_of_case_is_measured():
 def test_the_sparse_cases_pass_their_checks_and_count_their_flops(call, shape, multiply_adds):
     call(shape, Pool(16 << 20))()
     assert shape.flops == 2 * multiply_adds
+
+
+@pytest.mark.parametrize("walk", [(4, 0), (4, 5), (8, 4), (8, 40)])
+@pytest.mark.parametrize(("piece_bytes", "count"), [(64, 3), (1152, 1203), (4000, 77)])
+def test_a_probe_touches_each_line_of_its_pieces_layer_after_layer(walk, piece_bytes, count):
+    generator = torch.Generator().manual_seed(0)
+    memory = torch.randint(256, (2, 2 * count, piece_bytes), dtype=torch.uint8, generator=generator)
+    lists = [torch.randperm(2 * count, generator=generator)[:count] for _ in range(3)]
+    footprint = Footprint(2 * count * piece_bytes, piece_bytes, lists)
+    probe = footprint.probe(SimpleNamespace(bytes=memory.view(-1)))
+    for call in range(4):
+        assert probe.read(*walk) == memory[call % 2, lists[call % 3], ::64].sum()
+    expected = memory.clone()
+    expected[0, lists[1], ::64] ^= 1
+    probe.update(*walk)
+    assert torch.equal(memory, expected)
+
+
+def test_a_probe_refuses_a_piece_outside_its_layer():
+    with pytest.raises(ValueError, match="a piece is 4"):
+        Footprint(256, 64, [torch.tensor([0, 4])]).probe(Pool(1 << 20))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape((1, 1), (48, 64), shared=32),
+        Shape((1,), (96,), window=32),
+        Shape((1,), (48,), token_major=True),
+        MlaShape(4, 64, batch=2),
+        MlaShape(4, 64, topk=8),
+        SparseShape(4, 2, 16, 64, 8),
+        SparseShape(4, 2, 16, 64, 3, block=4),
+        SparseShape(4, 2, 16, 256, 3, block=32, per_head=True),
+        ExtraKeysShape(1024, 4, 8, heads=2),
+        ExtraKeysShape(4096, 128, heads=2),
+        LinearShape(3, inputs=40, outputs=50),
+    ],
+    ids=str,
+)
+def test_a_footprint_holds_what_the_kernel_reads_and_no_more(shape):
+    kind, pool = _KINDS[type(shape)], Pool(2 << 20)
+    call, footprint = kind.octavo(shape, pool), kind.footprint(shape)
+    assert footprint.bytes == shape.bytes
+    layers = pool.arrays(footprint.layer_bytes // footprint.piece_bytes, footprint.piece_bytes // 2)
+    for layer, pieces in zip(layers[:2], 2 * list(footprint.lists), strict=False):
+        kept = layer[pieces]
+        layer.fill_(torch.nan)[pieces] = kept
+        assert call().isfinite().all()
+
+
+def test_a_round_judges_a_case_by_the_probes_of_that_round():
+    # The machine runs at full, half and a quarter of its speed; in the first round, Octavo stalls.
+    shape, speeds = Shape((1,), (16,)), (1, 0.5, 0.25)
+    limits = Limits(*(tuple(x * work for x in speeds) for work in (shape.bytes, 9 * shape.flops)))
+    timing = Timing(Case("", shape, 2, 0.9), (50, 2.5, 5), (3, 6, 12), "way", (), limits)
+    [result] = report(Measurement((timing,), 1, 1, 1)).results
+    assert (result.of_roofline.value, result.vs_torch.value) == (0.8, 2.4)
+    assert (result.bound_by, result.milliseconds, result.met) == ("memory", 5000, False)
+
+
+def test_calls_take_turns_within_a_round_and_the_fastest_is_chosen(monkeypatch):
+    clock, order = SimpleNamespace(now=0, perf_counter=lambda: clock.now), []
+
+    def taking(seconds):
+        def call():
+            clock.now += seconds
+            order.append(seconds)
+
+        return call
+
+    monkeypatch.setattr(turns, "time", clock)
+    timers = [turns.Timer(taking(seconds)) for seconds in (1, 2, 8)]
+    turns.play_round(timers, seconds=4)
+    assert order == [1, 2, 8, 1, 2, 1, 1]
+    assert [timer.rounds for timer in timers] == [(1,), (2,), (8,)]
+    ways = [taking(seconds) for seconds in (3, 1, 2)]
+    assert turns.fastest(ways) is ways[1]
 
 
 def test_shared_pages_are_the_same_in_every_row_and_count_once():

@@ -184,7 +184,7 @@ def test_bench_derives_its_figures_from_its_timings(cli):
     report = json.loads(cli(*arguments, "--json")[1])
     [result] = report["results"]
     floor = max(
-        2048 * 4096 / report["gigabytes_per_second"], 2048 * 16384 / report["gigaflops_per_second"]
+        2048 * 4096 / result["gigabytes_per_second"], 2048 * 16384 / result["gigaflops_per_second"]
     )
     assert result["of_roofline"]["value"] == pytest.approx(floor / 1e6 / result["milliseconds"])
     assert result["vs_torch"]["value"] == pytest.approx(

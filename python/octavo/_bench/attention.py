@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import octavo
 from octavo._bench.contenders import Call, Offer, WrongResultError, bind, check_close, seeded
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint
 from octavo._bench.shapes import BindShape, Shape
 
 _MAX_LAYERS = 4096
@@ -116,6 +117,15 @@ def octavo_attention(shape: Shape, pool: Pool) -> Call:
     check("octavo", shape, out[:live], k, v)
     cycle = itertools.cycle(layers)
     return lambda: binding.run(q, *next(cycle), out=out)
+
+
+def footprint(shape: Shape) -> Footprint:
+    """Each page of K and of V, with all its heads. A shared page is read once."""
+    table = _table(shape)
+    pages = torch.tensor(list(dict.fromkeys(table[table >= 0].tolist())))
+    page_bytes = shape.block_size * shape.bytes // shape.keys // 2
+    both = torch.stack([pages, pages + len(pages)], 1)
+    return Footprint(both.numel() * page_bytes, page_bytes, [both], shape.from_dram)
 
 
 def octavo_bind(shape: BindShape, pool: Pool) -> Call:

@@ -21,6 +21,12 @@ from octavo._bench.shapes import (
 
 _CONTEXTS = (2048, 8192, 27000)
 
+# The shares of its limit that a case aims for: where memory is the limit, where the multipliers
+# are, and where a kernel needs both at once or reads scattered rows.
+_STREAMING, _MULTIPLYING, _MIXED = 0.9, 0.85, 0.7
+# For a prefill whose softmax weighs more: small heads, or a softcap.
+_SOFTMAX_HEAVY = 0.45
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -50,18 +56,18 @@ def _decode() -> Iterator[Case]:
     for batch, context in product((1, 8), _CONTEXTS):
         shape = even(batch, 1, context)
         other = Comparison("token-major", replace(shape, token_major=True), at_most=1.15)
-        yield Case(f"decode b{batch} {context}", shape, 3, 0.55, (other,))
+        yield Case(f"decode b{batch} {context}", shape, 3, _STREAMING, (other,))
 
     shape = replace(even(1, 1, 27000), q_heads=4, kv_heads=1, threads=2)
     other = Comparison("1 thread of 2", replace(shape, threads=1), at_least=1.7)
-    yield Case("decode 1 KV head 27000", shape, comparisons=(other,))
+    yield Case("decode 1 KV head 27000", shape, None, _STREAMING, (other,))
 
     other = Comparison("27000 among 256s", Shape((1,) * 32, (27000, *[256] * 31)), at_most=1.15)
-    yield Case("decode b32 1092", even(32, 1, 1092), comparisons=(other,))
+    yield Case("decode b32 1092", even(32, 1, 1092), None, _STREAMING, (other,))
 
     shape = even(3, 1, 2048)
     other = Comparison("padded to 64", replace(shape, padded_to=(64, 64, 0)), at_most=1.05)
-    yield Case("decode b3 2048", shape, comparisons=(other,))
+    yield Case("decode b3 2048", shape, None, _STREAMING, (other,))
 
 
 def _shared_prefixes() -> Iterator[Case]:
@@ -79,15 +85,15 @@ def _shared_prefixes() -> Iterator[Case]:
 
 def _verify() -> Iterator[Case]:
     for batch, context in product((1, 8), _CONTEXTS):
-        yield Case(f"verify b{batch} {context}", even(batch, 5, context), 1.5, 0.7)
+        yield Case(f"verify b{batch} {context}", even(batch, 5, context), 1.5, _MIXED)
     for batch in (1, 8):
         short, *longer = (replace(even(batch, 5, context), window=1024) for context in _CONTEXTS)
         others = tuple(Comparison(f"context {s.kv_lens[0]}", s, at_most=1.1) for s in longer)
-        yield Case(f"verify b{batch} 2048 window 1024", short, 1.5, comparisons=others)
+        yield Case(f"verify b{batch} 2048 window 1024", short, 1.5, _MIXED, others)
 
     shape = replace(even(1, 5, 27000), q_heads=4, kv_heads=1, threads=2)
     other = Comparison("unsplit", replace(shape, split=False), at_least=1.7)
-    yield Case("verify 1 KV head 27000", shape, comparisons=(other,))
+    yield Case("verify 1 KV head 27000", shape, None, _MIXED, (other,))
 
     chain = even(1, 1024, 1024)
     other = Comparison("a chain", chain, at_least=1 / 1.3)
@@ -96,41 +102,46 @@ def _verify() -> Iterator[Case]:
 
 def _long_steps() -> Iterator[Case]:
     for queries in (24, 64, 256):
-        yield Case(
-            f"canvas {queries} over 8192",
-            replace(even(1, queries, 8192), causal=False),
-            1.25,
-            0.75,
-        )
-    yield Case("prefill 2048", even(1, 2048, 2048), 1.25, 0.75)
+        canvas = replace(even(1, queries, 8192), causal=False)
+        yield Case(f"canvas {queries} over 8192", canvas, 1.25, _MULTIPLYING)
+    yield Case("prefill 2048", even(1, 2048, 2048), 1.25, _MULTIPLYING)
     shape = even(1, 1024, 16384)
     other = Comparison("padded twofold", replace(shape, padded_to=(0, 2048, 32768)), at_most=1.05)
-    yield Case("prefill 1024 over 16384", shape, 1.15, 0.75, (other,))
+    yield Case("prefill 1024 over 16384", shape, 1.15, _MULTIPLYING, (other,))
+
+
+def _share_of_layer(shape: Shape) -> float:
+    if shape.query_lens == (1,):
+        return _STREAMING if shape.q_heads <= 8 * shape.kv_heads else _MIXED
+    return _SOFTMAX_HEAVY if shape.softcap or shape.head_dim < 128 else _MULTIPLYING
 
 
 def _other_layers() -> Iterator[Case]:
+    def case(name: str, shape: Shape, *comparisons: Comparison) -> Case:
+        return Case(name, shape, 1, _share_of_layer(shape), comparisons)
+
     for name, shape in (("decode 8192", even(1, 1, 8192)), ("prefill 1024", even(1, 1024, 1024))):
-        yield Case(f"{name}, softcap", replace(shape, softcap=50), 1, 0.45)
+        yield case(f"{name}, softcap", replace(shape, softcap=50))
         for head_dim in (64, 80, 256):
-            yield Case(f"{name}, head size {head_dim}", replace(shape, head_dim=head_dim), 1, 0.45)
-        # Gemma 4's full layers. At the same share of the roofline, size 256 takes half the time.
+            yield case(f"{name}, head size {head_dim}", replace(shape, head_dim=head_dim))
+        # Gemma 4's full layers. At the same share of the limit, size 256 takes half the time.
         gemma = replace(shape, q_heads=16, kv_heads=2, head_dim=512)
         other = Comparison("head size 256", replace(gemma, head_dim=256), at_least=0.85 / 2)
-        yield Case(f"{name}, head size 512", gemma, 1, 0.45, (other,))
-        for group, kv_heads in ((1, 32), (7, 4), (16, 2)):
+        yield case(f"{name}, head size 512", gemma, other)
+        for group, kv_heads in ((1, 32), (2, 16), (7, 4), (8, 4), (16, 2)):
             heads = replace(shape, q_heads=group * kv_heads, kv_heads=kv_heads)
-            yield Case(f"{name}, group {group}", heads, 1, 0.45)
+            yield case(f"{name}, group {group}", heads)
 
 
 def _latent() -> Iterator[Case]:
     other = Comparison("8 heads", MlaShape(8, 8192), at_least=1 / 0.75)
-    yield Case("MLA 4 heads 8192", MlaShape(4, 8192), 3, 0.45, (other,))
-    yield Case("MLA 16 heads 8192", MlaShape(16, 8192), 2, 0.65)
-    yield Case("MLA 128 heads 8192", MlaShape(128, 8192), 1.25, 0.75)
+    yield Case("MLA 4 heads 8192", MlaShape(4, 8192), 3, _STREAMING, (other,))
+    yield Case("MLA 16 heads 8192", MlaShape(16, 8192), 2, _MIXED)
+    yield Case("MLA 128 heads 8192", MlaShape(128, 8192), 1.25, _MULTIPLYING)
     for heads in (4, 16):
         other = Comparison("dense over 2048", MlaShape(heads, 2048), at_least=1 / 1.4)
         sparse = MlaShape(heads, 65536, topk=2048)
-        yield Case(f"sparse MLA {heads} heads, 2048 of 65536", sparse, 2.5, comparisons=(other,))
+        yield Case(f"sparse MLA {heads} heads, 2048 of 65536", sparse, 2.5, _MIXED, (other,))
     yield Case("indexer 32 heads, 2048 of 65536", IndexerShape(32, 65536, 2048), 1.5)
 
 
@@ -143,9 +154,9 @@ def _sparse() -> Iterator[Case]:
     ):
         dense = Shape((1,), (2048,), shape.q_heads, shape.kv_heads, shape.head_dim)
         other = Comparison("dense over 2048", dense, at_least=1 / 1.4)
-        yield Case(f"sparse GQA of {name}", shape, 2.5, comparisons=(other,))
-    yield Case("sparse V4, 512 of 16384 compressed", ExtraKeysShape(context, 4, 512), 2.5)
-    yield Case("sparse V4, all 512 compressed", ExtraKeysShape(context, 128), 2.5)
+        yield Case(f"sparse GQA of {name}", shape, 2.5, _MIXED, (other,))
+    yield Case("sparse V4, 512 of 16384 compressed", ExtraKeysShape(context, 4, 512), 2.5, _MIXED)
+    yield Case("sparse V4, all 512 compressed", ExtraKeysShape(context, 128), 2.5, _MIXED)
 
     qwen4 = IndexerShape(16, context, 512, 256, weighted=False, compress_ratio=4, tail=True)
     for name, indexer in (
@@ -181,16 +192,16 @@ def _formats() -> Iterator[Case]:
 def _hybrid() -> Iterator[Case]:
     for name, mamba2 in (("gated delta", False), ("Mamba2", True)):
         for batch in (1, 8):
-            yield Case(f"{name} decode b{batch}", RecurrentShape(mamba2, batch, 1), 4, 0.5)
-        yield Case(f"{name} prefill 2048", RecurrentShape(mamba2, 1, 2048), 2.5)
-    for name, batch, queries in (
-        ("decode b1", 1, 1),
-        ("decode b8", 8, 1),
-        ("prefill 2048", 1, 2048),
+            yield Case(f"{name} decode b{batch}", RecurrentShape(mamba2, batch, 1), 4, 0.85)
+        yield Case(f"{name} prefill 2048", RecurrentShape(mamba2, 1, 2048), 2.5, 0.6)
+    for name, batch, queries, share in (
+        ("decode b1", 1, 1, 0.85),
+        ("decode b8", 8, 1, 0.85),
+        ("prefill 2048", 1, 2048, 0.6),
     ):
         plain = RecurrentShape(False, batch, queries)
         other = Comparison("gated delta", plain, at_least=1 / 1.25)
-        yield Case(f"KDA {name}", replace(plain, kda=True), comparisons=(other,))
+        yield Case(f"KDA {name}", replace(plain, kda=True), None, share, (other,))
     other = Comparison("1,000,000 blocks", PoolShape(10**6), at_most=3)
     yield Case("pool of 10,000 blocks", PoolShape(10**4), comparisons=(other,))
 

@@ -46,6 +46,15 @@ def bind(plan: "octavo.Plan[Any, Any]", batch: octavo.Batch, device: torch.devic
     return plan.bind(torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device), batch)
 
 
+def shuffled_pages(count: int) -> torch.Tensor:
+    return torch.randperm(count, generator=seeded(2), dtype=torch.int32)
+
+
+def paged_rows(pages: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """The rows of a cache that hold these positions of a sequence."""
+    return pages[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
 def bind_decode(
     spec: Any, batch: int, context: int, keys: int, device: torch.device
 ) -> tuple[Any, torch.Tensor]:
@@ -54,7 +63,7 @@ def bind_decode(
     Returns the binding and those pages. With a window, the table has padding before them.
     """
     blocks = batch * keys // BLOCK_SIZE
-    table = pages = torch.randperm(blocks, generator=seeded(2), dtype=torch.int32).view(batch, -1)
+    table = pages = shuffled_pages(blocks).view(batch, -1)
     if isinstance(spec, octavo.MlaSpec) and spec.window:
         table = torch.nn.functional.pad(pages, ((context - keys) // BLOCK_SIZE, 0), value=-1)
     limits = {"max_tokens": batch, "max_seqs": batch, "max_kv_len": context}

@@ -124,9 +124,11 @@ def judged(
 ) -> Result:
     """The case's figures beside their targets. `ways` is as in `GpuResult`."""
     ranking = sorted((ms, peer, way) for peer, times in ways.items() for way, ms in times.items())
-    of_torch = ((ms / 1e3, way) for ms, peer, way in ranking if peer == TORCH)
+    of_torch = (((ms / 1e3,), way) for ms, peer, way in ranking if peer == TORCH)
     torch_seconds, torch_way = next(of_torch, (None, None))
-    result = compared(Timing(case, seconds, torch_seconds, torch_way, comparison_seconds))
+    # Each time is a median already, so it stands as a single round.
+    others = tuple((other,) for other in comparison_seconds)
+    result = compared(Timing(case, (seconds,), torch_seconds, torch_way, others))
     share = (case.shape.bytes + case.shape.written_bytes) / bandwidth / seconds
     of_copy = Figure("of copy bandwidth", share, case.of_roofline)
     # Without torch's time, a target that refers to it has not been met.

@@ -15,8 +15,10 @@ from octavo._bench.contenders import (
     bind_decode,
     check_close,
     seeded,
+    shuffled_pages,
 )
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint
 from octavo._bench.shapes import IndexerShape
 
 _SLICE_KEYS = 4096
@@ -77,6 +79,11 @@ def octavo_indexer(shape: IndexerShape, pool: Pool) -> Call:
     _check("octavo", shape, out[0, ..., : shape.topk], layers[0][table[0]])
     layer = itertools.cycle(layers)
     return lambda: run(next(layer), out=out)
+
+
+def footprint(shape: IndexerShape) -> Footprint:
+    pages = shuffled_pages(shape.keys // BLOCK_SIZE)
+    return Footprint(shape.bytes, shape.bytes // len(pages), [pages])
 
 
 def torch_indexer(shape: IndexerShape, pool: Pool) -> dict[str, Call]:

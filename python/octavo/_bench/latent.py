@@ -17,9 +17,12 @@ from octavo._bench.contenders import (
     Offer,
     bind_decode,
     check_close,
+    paged_rows,
     seeded,
+    shuffled_pages,
 )
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint
 from octavo._bench.shapes import MlaShape
 
 SCALE = 192**-0.5
@@ -33,13 +36,13 @@ def query(shape: MlaShape) -> torch.Tensor:
     return torch.randn(shape.batch, shape.heads, shape.head_dim, generator=seeded(1)).bfloat16()
 
 
-def lists(shape: MlaShape, pool: Pool) -> list[Any]:
+def lists(shape: MlaShape, pool: Pool | None = None) -> list[Any]:
     """Lists of keys in ascending order, as the indexer gives them. All sequences use the same."""
     if shape.topk is None:
         return [None]
     shuffled = (torch.randperm(shape.context, generator=seeded(i)) for i in range(LISTS))
     chosen = (keys[: shape.topk].sort().values.int() for keys in shuffled)
-    return [keys.repeat(shape.batch, 1).to(pool.device) for keys in chosen]
+    return [keys.repeat(shape.batch, 1).to(pool.device if pool else "cpu") for keys in chosen]
 
 
 def slots(shape: MlaShape, keys: torch.Tensor) -> torch.Tensor:
@@ -64,6 +67,17 @@ def octavo_mla(shape: MlaShape, pool: Pool) -> Call:
     check_mla("octavo", shape, out, layers[0][pages[-1]], choices[0])
     layer, indices = itertools.cycle(layers), itertools.cycle(choices)
     return lambda: binding.run(q, next(layer), scale=SCALE, indices=next(indices), out=out)
+
+
+def footprint(shape: MlaShape) -> Footprint:
+    """Whole pages, or the listed rows."""
+    pages = shuffled_pages(shape.batch * shape.context // BLOCK_SIZE)
+    row_bytes = shape.head_dim * 2
+    layer_bytes = len(pages) * BLOCK_SIZE * row_bytes
+    if shape.topk is None:
+        return Footprint(layer_bytes, BLOCK_SIZE * row_bytes, [pages])
+    rows = [paged_rows(pages, slots(shape, keys)) for keys in lists(shape)]
+    return Footprint(layer_bytes, row_bytes, rows)
 
 
 def torch_mla(shape: MlaShape, pool: Pool) -> dict[str, Call]:

@@ -10,6 +10,7 @@ from torch.nn import functional
 import octavo
 from octavo._bench.contenders import Call, check_close, seeded
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint
 from octavo._bench.shapes import LinearShape
 
 
@@ -26,6 +27,10 @@ def _timed(
 
 def octavo_linear(shape: LinearShape, pool: Pool) -> Call:
     return _timed("octavo", octavo.linear, shape, pool)
+
+
+def footprint(shape: LinearShape) -> Footprint:
+    return Footprint.whole(shape.bytes, shape.bytes // shape.outputs)
 
 
 def torch_linear(shape: LinearShape, pool: Pool) -> dict[str, Call]:

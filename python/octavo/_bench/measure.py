@@ -1,16 +1,12 @@
-"""Times all contenders in turns, so that a drifting machine treats them alike."""
+"""Times each case on the CPU, in turns with torch and with the probes that give its limit."""
 
 import contextlib
 import ctypes
-import itertools
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
-import octavo
-from octavo import _core
 from octavo._bench import (
     attention,
     block_pool,
@@ -25,93 +21,97 @@ from octavo._bench import (
 from octavo._bench.cases import Case
 from octavo._bench.contenders import Call
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint, Limits, Probes
+from octavo._bench.turns import Rounds, Timer, play_round
 
-_BURST_SECONDS = 0.03
-_PROBE_BYTES = 256 << 20
-_PROBE_FLOPS_PER_THREAD = 1 << 30
-# After two rounds, a way of calling torch that is this far behind its best is dropped.
-_HOPELESS = 1.3
+# A way of calling torch is dropped once it is this far behind the best, after 1, 2 and more rounds.
+_HOPELESS = (1.6, 1.25, 1.1)
+# The machine's own bandwidth is that of a read of such layers, from start to end.
+_LONG_READ_BYTES, _LONG_READ_PIECE = 64 << 20, 32 << 10
 
-# For each kind of shape, what makes Octavo's call and what makes torch's.
-_CONTENDERS: dict[
-    type, tuple[Callable[[Any, Pool], Call], Callable[[Any, Pool], dict[str, Call]]]
-] = {
-    shapes.Shape: (attention.octavo_attention, attention.torch_attention),
-    shapes.MlaShape: (latent.octavo_mla, latent.torch_mla),
-    shapes.IndexerShape: (indexer.octavo_indexer, indexer.torch_indexer),
-    shapes.SparseShape: (sparse.octavo_sparse, sparse.torch_sparse),
-    shapes.ExtraKeysShape: (sparse.octavo_extra_keys, sparse.torch_extra_keys),
-    shapes.RecurrentShape: (recurrent.octavo_recurrent, recurrent.torch_recurrent),
-    shapes.LinearShape: (linear.octavo_linear, linear.torch_linear),
-    shapes.PoolShape: (block_pool.octavo_pool, lambda *_: {}),
-    shapes.FormatShape: (formats.octavo_format, lambda *_: {}),
-    shapes.BindShape: (attention.octavo_bind, lambda *_: {}),
+
+class _Kind(NamedTuple):
+    """What is timed for a kind of shape. One that is no kernel has no peer and no footprint."""
+
+    octavo: Callable[[Any, Pool], Call]
+    torch: Callable[[Any, Pool], dict[str, Call]] | None = None
+    footprint: Callable[[Any], Footprint] | None = None
+
+
+_KINDS: dict[type, _Kind] = {
+    shapes.Shape: _Kind(attention.octavo_attention, attention.torch_attention, attention.footprint),
+    shapes.MlaShape: _Kind(latent.octavo_mla, latent.torch_mla, latent.footprint),
+    shapes.IndexerShape: _Kind(indexer.octavo_indexer, indexer.torch_indexer, indexer.footprint),
+    shapes.SparseShape: _Kind(sparse.octavo_sparse, sparse.torch_sparse, sparse.sparse_footprint),
+    shapes.ExtraKeysShape: _Kind(
+        sparse.octavo_extra_keys, sparse.torch_extra_keys, sparse.extra_keys_footprint
+    ),
+    shapes.RecurrentShape: _Kind(
+        recurrent.octavo_recurrent, recurrent.torch_recurrent, recurrent.footprint
+    ),
+    shapes.LinearShape: _Kind(linear.octavo_linear, linear.torch_linear, linear.footprint),
+    shapes.PoolShape: _Kind(block_pool.octavo_pool),
+    shapes.FormatShape: _Kind(formats.octavo_format),
+    shapes.BindShape: _Kind(attention.octavo_bind),
 }
 
 
 def octavo_call(shape: shapes.AnyShape, pool: Pool) -> Call:
     """Octavo's call for a shape. It has run once, and its result was right."""
-    return _CONTENDERS[type(shape)][0](shape, pool)
+    return _KINDS[type(shape)].octavo(shape, pool)
 
 
 @dataclass(frozen=True)
 class Timing:
-    """The time of each contender of a case."""
+    """The times of a case's contenders, and its limits, over the same rounds."""
 
     case: Case
-    seconds: float
-    torch_seconds: float | None
+    seconds: Rounds
+    torch_seconds: Rounds | None
     torch_variant: str | None
-    comparison_seconds: tuple[float, ...]
+    comparison_seconds: tuple[Rounds, ...]
+    limits: Limits | None = None
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The rates describe the machine, and no case is judged by them."""
+
     timings: tuple[Timing, ...]
     bytes_per_second: float
     flops_per_second: float
     float32_flops_per_second: float
 
 
-class _Timer:
-    """Keeps the best mean time of a call over bursts."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self.seconds = float("inf")
-
-    def burst(self) -> None:
-        start = time.perf_counter()
-        count = 0
-        while (elapsed := time.perf_counter() - start) < _BURST_SECONDS:
-            self._call()
-            count += 1
-        self.seconds = min(self.seconds, elapsed / count)
-
-
 class Contest:
-    """The timers of a case: Octavo on its shape and on its comparisons, and torch's ways."""
+    """A case's timers: its probes, Octavo on its shape and its comparisons, and torch's ways."""
 
-    def __init__(self, case: Case, pool: Pool, peers: dict[str, Call]) -> None:
-        self.case = case
-        self._own = _Timer(octavo_call(case.shape, pool))
-        self._others = [_Timer(octavo_call(other.shape, pool)) for other in case.comparisons]
-        self.peers = {name: _Timer(call) for name, call in peers.items()}
-
-    def drop_hopeless(self) -> None:
-        limit = _HOPELESS * min((peer.seconds for peer in self.peers.values()), default=0)
-        self.peers = {name: peer for name, peer in self.peers.items() if peer.seconds <= limit}
+    def __init__(self, case: Case, pool: Pool) -> None:
+        self.case, shape, kind = case, case.shape, _KINDS[type(case.shape)]
+        self._own = Timer(octavo_call(shape, pool))
+        self._others = [Timer(octavo_call(other.shape, pool)) for other in case.comparisons]
+        ways = kind.torch(shape, pool) if kind.torch else {}
+        self._peers = {name: Timer(call) for name, call in ways.items()}
+        float32 = getattr(shape, "float32", False)
+        self._probes = Probes(kind.footprint(shape), pool, float32) if kind.footprint else None
 
     def take_turns(self) -> None:
-        for timer in (self._own, *self._others, *self.peers.values()):
-            timer.burst()
+        probes = self._probes.timers if self._probes else ()
+        play_round([*probes, self._own, *self._others, *self._peers.values()])
+        best = {name: min(peer.rounds) for name, peer in self._peers.items()}
+        limit = _HOPELESS[: len(self._own.rounds)][-1] * min(best.values(), default=0)
+        self._peers = {name: peer for name, peer in self._peers.items() if best[name] <= limit}
 
     def timing(self) -> Timing:
-        seconds, variant = min(
-            ((peer.seconds, name) for name, peer in self.peers.items()), default=(None, None)
+        variant = min(self._peers, key=lambda name: median(self._peers[name].rounds), default=None)
+        return Timing(
+            self.case,
+            self._own.rounds,
+            self._peers[variant].rounds if variant else None,
+            variant,
+            tuple(timer.rounds for timer in self._others),
+            self._probes.limits() if self._probes else None,
         )
-        others = tuple(timer.seconds for timer in self._others)
-        return Timing(self.case, self._own.seconds, seconds, variant, others)
 
 
 def keep_freed_memory() -> None:
@@ -129,28 +129,19 @@ def measure(
     """Each round visits every case, so that no case lies wholly in a slow minute of the machine."""
     keep_freed_memory()
     pool = Pool(pool_bytes)
-    size = min(_PROBE_BYTES, pool_bytes)
-    parts = itertools.cycle(pool.bytes[: pool_bytes // size * size].view(-1, size).numpy())
-    readers = [_Timer(partial(lambda n: _core._read_memory(next(parts), n), n)) for n in (4, 8)]
-    flops = _PROBE_FLOPS_PER_THREAD * octavo.num_threads()
-    multiplier = _Timer(partial(_core._multiply_registers, flops, bfloat16=True))
-    float32 = _Timer(partial(_core._multiply_registers, flops, bfloat16=False))
-
+    long_read = Footprint.whole(min(_LONG_READ_BYTES, pool_bytes), _LONG_READ_PIECE)
+    machine, float32 = Probes(long_read, pool), Probes(long_read, pool, float32=True)
     contests: list[Contest] = []
     for turn in track(range(rounds * len(cases))):
         round_number, index = divmod(turn, len(cases))
         if round_number == 0:
-            case = cases[index]
-            _, torch_calls = _CONTENDERS[type(case.shape)]
-            contests.append(Contest(case, pool, torch_calls(case.shape, pool)))
-        elif round_number == 2:
-            contests[index].drop_hopeless()
+            contests.append(Contest(cases[index], pool))
         contests[index].take_turns()
-        for probe in (*readers, multiplier, float32):
-            probe.burst()
+        if index == 0:
+            play_round([*machine.timers, *float32.timers])
     return Measurement(
         timings=tuple(contest.timing() for contest in contests),
-        bytes_per_second=size / min(reader.seconds for reader in readers),
-        flops_per_second=flops / min(multiplier.seconds, float32.seconds),
-        float32_flops_per_second=flops / float32.seconds,
+        bytes_per_second=median(machine.limits().bytes_per_second),
+        flops_per_second=median(machine.limits().flops_per_second),
+        float32_flops_per_second=median(float32.limits().flops_per_second),
     )

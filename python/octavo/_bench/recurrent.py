@@ -12,6 +12,7 @@ import torch
 import octavo
 from octavo._bench.contenders import Call, Offer, bind, check_close, seeded
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint
 from octavo._bench.shapes import RecurrentShape
 
 _MAMBA2_CHUNK = 256
@@ -116,6 +117,11 @@ def octavo_recurrent(shape: RecurrentShape, pool: Pool) -> Call:
     check_close("octavo", shape, out, expected.reshape(out.shape).double())
     state = itertools.cycle(states)
     return lambda: binding.run(*layer.inputs, next(state), out=out, **layer.options)
+
+
+def footprint(shape: RecurrentShape) -> Footprint:
+    """The state of each head of each sequence."""
+    return Footprint.whole(shape.bytes, shape.bytes // shape.batch // shape.state[0], updated=True)
 
 
 def torch_recurrent(shape: RecurrentShape, pool: Pool) -> dict[str, Call]:

@@ -1,12 +1,10 @@
 """Turns timings into figures, and sets each beside its target."""
 
 from dataclasses import dataclass, replace
+from statistics import median
 
 from octavo._bench.measure import Measurement, Timing
-from octavo._bench.shapes import LinearShape, RecurrentShape
-
-# A kernel at this share of the roofline meets its targets, since it cannot get much faster.
-_AT_THE_LIMIT = 0.8
+from octavo._bench.turns import ratio
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,9 @@ class Result:
     vs_torch: Figure | None = None
     of_roofline: Figure | None = None
     vs_best_peer: Figure | None = None  # On a GPU. Its label names the peer.
+    # On the CPU, what the case's own probes reached.
+    gigabytes_per_second: float | None = None
+    gigaflops_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,44 +53,43 @@ def report(measurement: Measurement) -> Report:
         measurement.bytes_per_second / 1e9,
         measurement.flops_per_second / 1e9,
         measurement.float32_flops_per_second / 1e9,
-        tuple(_result(timing, measurement) for timing in measurement.timings),
+        tuple(_result(timing) for timing in measurement.timings),
     )
 
 
 def compared(timing: Timing) -> Result:
     """The ratios of a case's times. `met` covers only its comparisons so far."""
-    case = timing.case
+    case, own = timing.case, timing.seconds
     comparisons = tuple(
-        Figure(other.label, seconds / timing.seconds, other.at_least, other.at_most)
+        Figure(other.label, ratio(seconds, own), other.at_least, other.at_most)
         for other, seconds in zip(case.comparisons, timing.comparison_seconds, strict=True)
     )
-    result = Result(case.name, timing.seconds * 1e3, comparisons, all(x.met for x in comparisons))
+    result = Result(case.name, median(own) * 1e3, comparisons, all(x.met for x in comparisons))
     if timing.torch_seconds is None:
         return result
     return replace(
         result,
-        torch_milliseconds=timing.torch_seconds * 1e3,
+        torch_milliseconds=median(timing.torch_seconds) * 1e3,
         torch_variant=timing.torch_variant,
-        vs_torch=Figure("vs torch", timing.torch_seconds / timing.seconds, case.vs_torch),
+        vs_torch=Figure("vs torch", ratio(timing.torch_seconds, own), case.vs_torch),
     )
 
 
-def _result(timing: Timing, limits: Measurement) -> Result:
-    case, shape, result = timing.case, timing.case.shape, compared(timing)
-    if result.vs_torch is None:
+def _result(timing: Timing) -> Result:
+    case, shape, limits, result = timing.case, timing.case.shape, timing.limits, compared(timing)
+    if limits is None or result.vs_torch is None:
         return result
-    bandwidth, peak = limits.bytes_per_second, limits.flops_per_second
-    if isinstance(shape, RecurrentShape) or (isinstance(shape, LinearShape) and shape.float32):
-        peak = limits.float32_flops_per_second
-    floor, bound_by = max((shape.bytes / bandwidth, "memory"), (shape.flops / peak, "compute"))
-    of_roofline = Figure("of roofline", floor / timing.seconds, case.of_roofline)
-    fast = (result.vs_torch.met and of_roofline.met) or of_roofline.value >= _AT_THE_LIMIT
+    share = ratio(limits.least(shape.bytes, shape.flops), timing.seconds)
+    of_roofline = Figure("of roofline", share, case.of_roofline)
+    waits_for_memory = ratio(limits.memory(shape.bytes), limits.compute(shape.flops)) > 1
     return replace(
         result,
-        met=fast and result.met,
+        met=result.met and result.vs_torch.met and of_roofline.met,
         gigaflops=shape.flops / 1e9,
         flops_per_byte=shape.flops / shape.bytes,
         from_dram=getattr(shape, "from_dram", True),
-        bound_by=bound_by,
+        bound_by="memory" if waits_for_memory else "compute",
         of_roofline=of_roofline,
+        gigabytes_per_second=median(limits.bytes_per_second) / 1e9,
+        gigaflops_per_second=median(limits.flops_per_second) / 1e9,
     )

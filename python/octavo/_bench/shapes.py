@@ -195,6 +195,8 @@ class RecurrentShape:
     # Kimi Linear's gated delta rule instead, which has a decay for each key channel.
     kda: bool = False
 
+    float32 = True  # What the kernels multiply in.
+
     @property
     def state(self) -> tuple[int, int, int]:
         return (128, 64, 128) if self.mamba2 else (32, 128, 128)
@@ -210,7 +212,7 @@ class RecurrentShape:
 
     @property
     def bytes(self) -> int:
-        """The states count once, though they are written back too."""
+        """The states count once, as they do for the probe that updates them in place."""
         return self.batch * math.prod(self.state) * 4
 
     @property

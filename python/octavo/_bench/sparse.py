@@ -21,9 +21,12 @@ from octavo._bench.contenders import (
     Call,
     bind_decode,
     check_close,
+    paged_rows,
     seeded,
+    shuffled_pages,
 )
 from octavo._bench.pool import Pool
+from octavo._bench.probes import Footprint
 from octavo._bench.shapes import ExtraKeysShape, SparseShape
 
 
@@ -70,6 +73,22 @@ def octavo_sparse(shape: SparseShape, pool: Pool) -> Call:
         itertools.cycle(layers),
         itertools.cycle(indices),
     )
+
+
+def sparse_footprint(shape: SparseShape) -> Footprint:
+    """A piece is one head's rows of K or V that an entry has in one page."""
+    pages, run = shuffled_pages(shape.context // BLOCK_SIZE), min(shape.span, BLOCK_SIZE)
+    per_page, heads = BLOCK_SIZE // run, torch.arange(shape.kv_heads)
+    in_k = len(pages) * shape.kv_heads * per_page
+
+    def pieces(entries: Tensor) -> Tensor:
+        starts = (entries[..., None] * shape.span + torch.arange(0, shape.span, run)).flatten(1).T
+        tiles = pages[starts // BLOCK_SIZE] * shape.kv_heads + heads
+        k = tiles * per_page + starts % BLOCK_SIZE // run
+        return torch.stack([k, k + in_k], 2)
+
+    piece_bytes = run * shape.head_dim * 2
+    return Footprint(2 * in_k * piece_bytes, piece_bytes, [pieces(x) for x in _gqa_lists(shape)])
 
 
 def torch_sparse(shape: SparseShape, pool: Pool) -> dict[str, Call]:
@@ -136,7 +155,7 @@ def octavo_extra_keys(shape: ExtraKeysShape, pool: Pool) -> Call:
         extra_topk=shape.topk,
     )
     binding, _ = bind_decode(spec, 1, shape.context, shape.window, pool.device)
-    table = torch.randperm(shape.compressed // BLOCK_SIZE, generator=seeded(4)).int()[None]
+    table = shuffled_pages(shape.compressed // BLOCK_SIZE)[None]
     rows, lists = _extra_layers(shape, pool), _extra_lists(shape)
     layers = [[x.view(-1, BLOCK_SIZE, shape.head_dim) for x in layer] for layer in rows]
     q = _query(shape.heads, shape.head_dim)
@@ -149,6 +168,15 @@ def octavo_extra_keys(shape: ExtraKeysShape, pool: Pool) -> Call:
     in_order = rows[0][0], layers[0][1][table[0]].flatten(0, 1)
     _check_extra("octavo", shape, run(layers[0], lists[0]), in_order, lists[0])
     return _cycling(run, itertools.cycle(layers), itertools.cycle(lists))
+
+
+def extra_keys_footprint(shape: ExtraKeysShape) -> Footprint:
+    """The window's rows, and all or the listed compressed rows."""
+    pages, every = shuffled_pages(shape.compressed // BLOCK_SIZE), torch.arange(shape.compressed)
+    rows = (paged_rows(pages, every if x is None else x[0]) for x in _extra_lists(shape))
+    lists = [torch.cat([torch.arange(shape.window), shape.window + x]) for x in rows]
+    row_bytes = shape.head_dim * 2
+    return Footprint((shape.window + shape.compressed) * row_bytes, row_bytes, lists)
 
 
 def torch_extra_keys(shape: ExtraKeysShape, pool: Pool) -> dict[str, Call]:

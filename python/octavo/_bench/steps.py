@@ -13,6 +13,7 @@ from octavo._bench.implementations import Row
 from octavo.runner import Runner
 
 _SHORT, _LONG, _SAMPLES, _STEPS = 64, 4096, 8, 32
+_PIECE_BYTES = 4096
 
 
 def _waits(runner: Runner, prompt: list[int], samples: int) -> Iterator[float]:
@@ -26,9 +27,9 @@ def _waits(runner: Runner, prompt: list[int], samples: int) -> Iterator[float]:
             start = time.perf_counter()
 
 
-def _reading(memory: np.ndarray, streams: int) -> float:
+def _reading(probe: _core._MemoryProbe, streams: int) -> float:
     start = time.perf_counter()
-    _core._read_memory(memory, streams)
+    probe.read(streams, lines_ahead=32 // streams)
     return time.perf_counter() - start
 
 
@@ -36,6 +37,8 @@ def steps(model: PreTrainedModel, text: list[int], context: int) -> Iterator[Row
     """Decode's times are medians. Its steps take turns with a bare read of the weights' size."""
     model = copy.deepcopy(model).bfloat16()
     memory = np.ones(sum(weight.nbytes for weight in model.parameters()), np.uint8)
+    pieces = range(len(memory) // _PIECE_BYTES)
+    probe = _core._MemoryProbe(memory, len(memory), _PIECE_BYTES, [list(pieces)])
     runner = Runner(model)
     long = min(_LONG, context - 1 - _STEPS, len(text))
     for length, samples in ((min(_SHORT, long), 1), (long, 1), (long, _SAMPLES)):
@@ -43,7 +46,7 @@ def steps(model: PreTrainedModel, text: list[int], context: int) -> Iterator[Row
             runner.clear_cache()
         waits = _waits(runner, text[:length], samples)
         prefill = next(waits)
-        turns = [(wait, _reading(memory, 4), _reading(memory, 8)) for wait in waits]
+        turns = [(wait, _reading(probe, 4), _reading(probe, 8)) for wait in waits]
         decode, *readings = map(statistics.median, zip(*turns, strict=True))
         timed = [("prefill", length, prefill)] if samples == 1 else []
         for step, tokens, seconds in (*timed, (f"decode b{samples}", samples, decode)):

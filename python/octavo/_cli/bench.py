@@ -30,7 +30,7 @@ def bench(
         list[str] | None, typer.Argument(help="Run only the cases whose name holds one of these.")
     ] = None,
     rounds: Annotated[
-        int, typer.Option(min=1, max=10_000, help="Turns that each contender gets.")
+        int, typer.Option(min=1, max=10_000, help="Rounds of each case; a figure is their median.")
     ] = 7,
     device: Device = "cpu",
     pool_mib: Annotated[
@@ -62,7 +62,7 @@ def bench(
     threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time Octavo against torch and against this machine's roofline. All cases take minutes."""
+    """Time Octavo against torch and against this machine's limits. All cases take minutes."""
     if picture and not plot:
         raise ValueError(f"--picture is {picture}, but needs --plot too")
     if context and model is None:
@@ -99,12 +99,12 @@ def bench(
     if as_json:
         print_json({**machine, **asdict(result)})
     else:
-        _print_table(result.results, "of roofline")
+        _print_table(result.results, "of limit")
         print(
-            f"{setting}; roofline from {result.gigabytes_per_second:.1f} GB/s and "
+            f"{setting}; this machine makes {result.gigabytes_per_second:.1f} GB/s and "
             f"{result.gigaflops_per_second:.0f} GFLOP/s "
             f"({result.float32_gigaflops_per_second:.0f} in float32). "
-            "Targets are in brackets; 80% of the roofline meets a case's first two."
+            "Each case's limit is from probes of its own. Targets are in brackets."
         )
     if plot:  # Last, so that a picture that cannot be saved costs no figure.
         draw(result, f"Octavo in bfloat16 ({setting})", picture)
@@ -205,7 +205,7 @@ def _print_table(results: Sequence["Result"], limit: str) -> None:
             result.case,
             f"{result.milliseconds:.3f}",
             _cell(result.vs_torch),
-            _cell(result.of_roofline, "{:.0%}"),
+            f"{_cell(result.of_roofline, '{:.0%}')} {result.bound_by or ''}",
             "\n".join(f"{figure.label} {_cell(figure)}" for figure in result.comparisons),
             "met" if result.met else "MISSED",
             *([f"{_cell(best)} {best.label}"] if best else []),

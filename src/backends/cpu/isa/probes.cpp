@@ -18,26 +18,6 @@ float sum_of(const Vec (&vectors)[kCount]) {
   return lanes[0];
 }
 
-template <int kCount>
-[[gnu::flatten]] float read_streams(const float* data, std::int64_t count) {
-  constexpr int kLine = kCacheLine / sizeof(float);
-  constexpr int kLinesAhead = 32;
-  const std::int64_t length = count / kCount;
-  Vec sums[kCount] = {};
-  for (std::int64_t i = 0; i + kLine <= length; i += kLine) {
-    unroll<kCount>([&](int stream) {
-      const float* line = data + (stream * length) + i;
-      Prefetcher::prefetch(reinterpret_cast<std::uintptr_t>(line + (kLinesAhead * kLine)));
-      sums[stream] += load(line);
-    });
-  }
-  return sum_of(sums);
-}
-
-float read_probe(const float* data, std::int64_t count, int streams) {
-  return streams <= 4 ? read_streams<4>(data, count) : read_streams<8>(data, count);
-}
-
 /// T is what a lane multiplies at a time.
 template <class T>
 [[gnu::flatten]] float multiply_probe(float x, std::int64_t flops) {
@@ -53,9 +33,9 @@ template <class T>
 }  // namespace
 
 #ifdef OCTAVO_BF16_DOT
-extern const Probes kProbes = {read_probe, multiply_probe<float>, multiply_probe<BFloat16Pair>};
+extern const Probes kProbes = {multiply_probe<float>, multiply_probe<BFloat16Pair>};
 #else
-extern const Probes kProbes = {read_probe, multiply_probe<float>, multiply_probe<float>};
+extern const Probes kProbes = {multiply_probe<float>, multiply_probe<float>};
 #endif
 
 }  // namespace octavo::cpu::OCTAVO_TARGET
