@@ -1,4 +1,7 @@
-add_executable(octavo_fuzz linear.cpp main.cpp paged.cpp recurrent.cpp source.cpp)
+# The C API's objects, since its shared library has a copy of all else.
+add_executable(octavo_fuzz c_api.cpp dense.cpp main.cpp paged.cpp pool.cpp recurrent.cpp source.cpp
+  $<TARGET_OBJECTS:octavo_c>)
+target_compile_options(octavo_c PRIVATE ${OCTAVO_FUZZ_FLAGS})
 octavo_configure(octavo_fuzz)
 target_link_libraries(octavo_fuzz PRIVATE octavo OpenMP::OpenMP_CXX)
 target_link_options(octavo_fuzz PRIVATE -fsanitize=fuzzer)

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
@@ -25,7 +26,8 @@ Operation operations[] = {{"attention", attention}, {"mla", mla},
                           {"indexer", indexer},     {"append", append},
                           {"merge", merge},         {"gated_delta", gated_delta},
                           {"mamba2", mamba2},       {"convolution", convolution},
-                          {"linear", linear}};
+                          {"linear", linear},       {"rowwise", rowwise},
+                          {"pool", pool},           {"shared_prefixes", shared_prefixes}};
 
 // A run in which the checks refuse nearly all inputs has shown nothing about the kernels.
 void report() {
@@ -46,11 +48,17 @@ void report() {
 
 }  // namespace
 
-Queries::Queries(Source& source) : lens(source.pick({1, 1, 1, 2, 2, 3, kMaxSeqs, 0})) {
-  for (std::int64_t& len : lens)
-    tokens += len = source.one_in(32) ? 260 : source.pick({1, 1, 1, 0, 2, 3, 5, 17, 33, 66});
+Queries::Queries(Source& source, bool to_share)
+    : in_c(!to_share && source.one_in(4)),
+      lens(to_share ? source.number(2, kMaxSeqs) : source.pick({1, 1, 1, 2, 2, 3, kMaxSeqs, 0})) {
+  for (std::int64_t& len : lens) {
+    len = source.one_in(32) ? 260 : source.pick({1, 1, 1, 0, 2, 3, 5, 17, 33, 66});
+    if (to_share) len = std::min<std::int64_t>(len, 3);
+    tokens += len;
+  }
   rows = tokens + source.pick({0, 0, 2});
   batch.query_lens = source.integers(lens);
+  if (in_c) return;  // C has no num_seqs.
   batch.num_seqs = source.maybe([&] { return source.twist(source.number(0, std::ssize(lens))); });
 }
 
@@ -82,7 +90,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
   using octavo::fuzz::operations;
   octavo::fuzz::Source source({bytes, size});
   // Attention and MLA take the most metadata.
-  auto& operation = operations[source.pick({0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8})];
+  auto& operation =
+      operations[source.pick({0, 0, 0, 0, 1, 1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 11})];
   ++operation.inputs;
   try {
     operation.computed += operation.call(source) ? 1 : 0;

@@ -10,6 +10,7 @@
 namespace octavo::fuzz {
 
 bool attention(Source& source);
+bool shared_prefixes(Source& source);  ///< Counts only if some keys were shared.
 bool mla(Source& source);
 bool indexer(Source& source);
 bool append(Source& source);
@@ -18,12 +19,15 @@ bool gated_delta(Source& source);
 bool mamba2(Source& source);
 bool convolution(Source& source);
 bool linear(Source& source);
+bool rowwise(Source& source);
+bool pool(Source& source);
 
 /// What the batch of every layer has.
 struct Queries {
   static constexpr std::int64_t kMaxSeqs = 4;
 
-  explicit Queries(Source& source);
+  /// Sequences that are to share a prefix are several, and short.
+  explicit Queries(Source& source, bool to_share = false);
 
   /// `value(seq)` for each sequence.
   template <class Value>
@@ -46,6 +50,7 @@ struct Queries {
   /// One flag, or an array of them.
   std::variant<bool, View> flags(Source& source) const;
 
+  bool in_c;      ///< Whether the step goes through the C API.
   Integers lens;  ///< As they were before any twist.
   std::int64_t tokens = 0;
   std::int64_t rows = 0;  ///< With the padding.

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "base/arithmetic.h"
+#include "c_api.h"
 #include "formats/fp8_ds_v4_mla.h"
 #include "octavo/octavo.h"
 #include "operations.h"
@@ -109,7 +110,8 @@ AttentionLayer checked(const Spec& spec) {
 }
 
 struct Step : Queries {
-  Step(Source& from, const AttentionLayer& layer) : Queries(from), source(from), spec(layer) {
+  Step(Source& from, const AttentionLayer& layer, bool to_share = false)
+      : Queries(from, to_share), source(from), spec(layer), shares(to_share) {
     draw_keys();
     draw_table();
     batch.causal = flags(source);
@@ -133,8 +135,9 @@ struct Step : Queries {
     const bool is_far = spec.block_size >= kLongBlock && source.one_in(2);
     Integers starts;
     for (const std::int64_t len : lens) {
-      const std::int64_t seen =
-          std::max<std::int64_t>(len + source.pick({0, 0, 1, 15, 16, 70, 1100, -2}), 0);
+      const std::int64_t context = shares ? source.pick({512, 600, 1100, 1600, 2100})
+                                          : source.pick({0, 0, 1, 15, 16, 70, 1100, -2});
+      const std::int64_t seen = std::max<std::int64_t>(len + context, 0);
       kv_lens.push_back(is_far ? kMaxKvLen - source.number(0, 2) : seen);
       starts.push_back(kv_lens.back() - (source.one_in(2) ? seen : source.number(0, seen)));
       limits.max_kv_len = std::max(limits.max_kv_len, kv_lens.back());
@@ -151,8 +154,13 @@ struct Step : Queries {
         std::min(pages(limits.max_kv_len) + source.number(0, 1), kMaxColumns);
     Integers ids;
     for (const std::int64_t kv_len : kv_lens) {
-      for (std::int64_t column = 0; column < columns; ++column)
-        ids.push_back(column < pages(kv_len) ? limits.num_blocks++ : -1);
+      // A row starts with the pages of the row before it, where that has any.
+      const std::int64_t common =
+          shares && !ids.empty() ? pages(source.pick({520, 1100, 2200})) : 0;
+      for (std::int64_t column = 0; column < columns; ++column) {
+        const std::int64_t above = column < common ? ids[ids.size() - columns] : -1;
+        ids.push_back(above >= 0 ? above : column < pages(kv_len) ? limits.num_blocks++ : -1);
+      }
     }
     batch.block_table = table = source.integers(ids, {std::ssize(lens), columns});
   }
@@ -219,10 +227,15 @@ struct Step : Queries {
     return extra;
   }
 
-  // Takes the step through a plan or through the one-call function, unless it would take long.
-  template <class Plan, class Spec, class Planned, class Once>
-  bool run(const Spec& own, const Planned& planned, const Once& once) {
-    if (source.one_in(4)) {
+  // Takes the step through C, the one-call function or a plan, unless it would take long.
+  template <class Plan, class Spec, class Planned, class Once, class InC>
+  bool run(const Spec& own, const Planned& planned, const Once& once, const InC& from_c) {
+    if (in_c) {
+      CStep step(source, own, limits, batch);
+      source.tamper(table);
+      if (products(true) > kMaxProducts) return false;
+      from_c(step);
+    } else if (!shares && source.one_in(4)) {
       // The one call sizes its scratch by kv_lens alone.
       if (products(false) > kMaxProducts) return false;
       once();
@@ -269,16 +282,15 @@ struct Step : Queries {
 
   Source& source;
   AttentionLayer spec;
+  bool shares;
   Integers kv_lens;
   MutableView table;
   Limits limits{.max_tokens = tokens, .max_seqs = std::ssize(lens)};
 };
 
-}  // namespace
-
-bool attention(Source& source) {
-  const AttentionSpec spec = draw_attention(source);
-  Step step(source, checked<Plan>(spec));
+bool attend(Source& source, const AttentionSpec& spec, bool to_share) {
+  Step step(source, checked<Plan>(spec), to_share);
+  bool has_shared = false;
   const MutableView k_cache = step.cache(step.spec.k_size()),
                     v_cache = step.cache(step.spec.v_size());
   const MutableView q = step.q(), out = step.out();
@@ -294,18 +306,44 @@ bool attention(Source& source) {
     options.indices = step.lists(*spec.topk, spec.index_block_size.value_or(1), /*rounds_up=*/true,
                                  source.maybe([&] { return spec.kv_heads; }));
   }
-  return step.run<Plan>(
+  const bool has_run = step.run<Plan>(
       spec,
       [&](const Binding& binding) {
         const View k = step.own(spec.head_dim), v = step.own(spec.v_dim());
         Step::try_append(binding, k, v, k_cache, v_cache, options.kv_scales);
         binding.run(q, k_cache, v_cache, out, options);
-        static_cast<void>(binding.describe());
+        for (const SequenceDescription& sequence : binding.describe().sequences)
+          has_shared = has_shared || sequence.shared_keys > 0;
       },
       [&] {
         octavo::attention(q, k_cache, v_cache, step.batch, out, options, spec.variant,
                           spec.kv_format, spec.index_block_size);
+      },
+      [&](CStep& bound) {
+        const View k = step.own(spec.head_dim), v = step.own(spec.v_dim());
+        bound.try_append(k, k_cache, v, v_cache, options.kv_scales);
+        bound.run(q, k_cache, v_cache, out, options);
       });
+  return to_share ? has_shared : has_run;
+}
+
+}  // namespace
+
+bool attention(Source& source) {
+  return attend(source, draw_attention(source), /*to_share=*/false);
+}
+
+bool shared_prefixes(Source& source) {
+  const std::int64_t kv_heads = source.number(1, 2), block_size = source.size({2, 7, 16, 64, 600});
+  AttentionSpec spec{.q_heads = kv_heads * source.pick({1, 2, 5}),
+                     .kv_heads = kv_heads,
+                     .head_dim = 16,
+                     .block_size = block_size,
+                     .dtype = source.dtype(),
+                     .kv_format = source.pick<KvFormat>({KvFormat::kPlain, KvFormat::kK8V4}),
+                     .shard = draw_shard(source, block_size)};
+  spec.variant.window.left = source.maybe([&] { return source.size({600, 1030, 1500}); });
+  return attend(source, spec, /*to_share=*/true);
 }
 
 bool mla(Source& source) {
@@ -329,6 +367,10 @@ bool mla(Source& source) {
       [&] {
         mla_attention(q, cache, step.batch, out, options, spec.kv_format, spec.window,
                       spec.compress_ratio);
+      },
+      [&](CStep& bound) {
+        bound.try_append(step.own(spec.head_dim), cache);
+        bound.run(q, cache, out, options);
       });
 }
 
@@ -368,7 +410,11 @@ bool indexer(Source& source) {
         Step::try_append(binding, step.own(spec.head_dim), cache);
         binding.run(q, weights, cache, out);
       },
-      [&] { indexer_topk(q, weights, cache, step.batch, out, variant); });
+      [&] { indexer_topk(q, weights, cache, step.batch, out, variant); },
+      [&](CStep& bound) {
+        bound.try_append(step.own(spec.head_dim), cache);
+        bound.run_indexer(q, weights, cache, out);
+      });
 }
 
 bool append(Source& source) {
@@ -399,7 +445,17 @@ bool merge(Source& source) {
   for (View& part : outs) part = source.array(dtype, {tokens, heads, dim});
   for (View& part : lses) part = source.array(DType::kFloat32, {tokens, heads});
   const MutableView out = source.array(dtype, {tokens, heads, dim});
-  merge_states(outs, lses, out, source.array(DType::kFloat32, {tokens, heads}));
+  const MutableView lse = source.array(DType::kFloat32, {tokens, heads});
+  if (source.one_in(4)) {
+    std::vector<octavo_array> parts;
+    for (const auto* views : {&outs, &lses})
+      std::ranges::transform(*views, std::back_inserter(parts), to_c);
+    const octavo_merge_args args{
+        0, std::ssize(outs), parts.data(), parts.data() + outs.size(), to_c(out), to_c(lse)};
+    check(octavo_merge_states(sized(source, args), nullptr));
+  } else {
+    merge_states(outs, lses, out, lse);
+  }
   return tokens > 0 && heads > 0;
 }
 

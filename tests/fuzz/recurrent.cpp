@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "c_api.h"
 #include "operations.h"
 
 namespace octavo::fuzz {
@@ -28,12 +29,15 @@ struct Step : Queries {
     return source.array(source.pick<DType>({dtype, DType::kFloat32}), shape);
   }
 
-  // Takes the step through a plan or through the one-call function.
+  // Takes the step through C, the one-call function or a plan.
   template <class Spec, class Once>
   // NOLINTNEXTLINE(readability-redundant-typename): Clang 14 needs it.
   bool run(const Spec& spec, const typename Spec::Inputs& inputs, const MutableView& state,
            const MutableView& out, const Once& once) {
-    if (source.one_in(4)) {
+    if (in_c) {
+      const Limits limits{slots, source.twist(tokens), source.twist(std::ssize(lens))};
+      CStep(source, spec, limits, batch).run(inputs, state, out);
+    } else if (source.one_in(4)) {
       once(inputs, state, batch, out);
     } else {
       const RecurrentPlan plan(spec, {.num_slots = slots,

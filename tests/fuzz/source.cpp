@@ -15,7 +15,7 @@ namespace {
 constexpr int kSeedBytes = 4;
 constexpr int kMaxTwists = 4;
 // About as many as the longest operation has.
-constexpr int kPlaces = 72;
+constexpr int kPlaces = 80;
 
 constexpr double kMaxArrayBytes = 4 << 20;
 constexpr std::size_t kMaxScratchBytes = 24 << 20;
@@ -175,6 +175,10 @@ std::span<std::byte> Source::scratch(std::size_t bytes) {
   if (bytes > kMaxScratchBytes) bytes = number(0, 255);
   const std::int64_t offset = number(0, 63);
   return {garbage(offset + bytes) + offset, bytes};
+}
+
+std::byte* Source::zeros(std::size_t bytes) {
+  return blocks_.emplace_back(std::make_unique<std::byte[]>(bytes)).get();
 }
 
 void Source::tamper(std::span<std::byte> scratch) {

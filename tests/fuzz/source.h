@@ -58,6 +58,7 @@ class Source {
   MutableView floats(float value, std::int64_t count);
   /// Garbage at any alignment. In place of a large one comes one that is too small.
   std::span<std::byte> scratch(std::size_t bytes);
+  std::byte* zeros(std::size_t bytes);
 
   /// For memory that a binding has borrowed.
   void tamper(std::span<std::byte> scratch);
