@@ -16,7 +16,7 @@ _ERRORS = {None: 0.01, "int8": 0.02, "k8v4": 0.2, "fp8_e4m3": 0.1, "nvfp4": 0.3,
 _NOISE_SCALE = 2.0**-14
 
 
-def _layers(spec: Any, blocks: int, pool: Pool) -> list[list[torch.Tensor]]:
+def layers_of(spec: Any, blocks: int, pool: Pool) -> list[list[torch.Tensor]]:
     """The pool as one layer's caches after another. Attention's pages are head-major."""
     dtype = torch.uint8 if spec.kv_format else torch.bfloat16
     if isinstance(spec, octavo.MlaSpec):
@@ -42,7 +42,7 @@ def octavo_format(shape: FormatShape, pool: Pool) -> Call:
         batch = octavo.Batch([queries], [shape.context], table)
         return bind(octavo.Plan(spec, num_blocks=blocks, **limits), batch, pool.device)
 
-    layers, binding = _layers(spec, blocks, pool), bound(shape.queries)
+    layers, binding = layers_of(spec, blocks, pool), bound(shape.queries)
     q = torch.randn(shape.queries, heads or 32, spec.head_dim, generator=seeded(1)).bfloat16()
     size = (shape.context, *(() if heads else (spec.kv_heads,)), spec.head_dim)
     rows = pool.arrays(*size, at_most=len(layers[0]))

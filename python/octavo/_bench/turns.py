@@ -8,7 +8,7 @@ from statistics import median
 Rounds = tuple[float, ...]
 
 _TURN_SECONDS = 0.005
-_ROUND_SECONDS = 0.03
+ROUND_SECONDS = 0.03
 _TRIAL_ROUNDS = 7
 
 
@@ -37,7 +37,7 @@ class Timer:
         self.elapsed, self._calls = 0.0, 0
 
 
-def play_round(timers: Sequence[Timer], seconds: float = _ROUND_SECONDS) -> None:
+def play_round(timers: Sequence[Timer], seconds: float = ROUND_SECONDS) -> None:
     """The timers take turns until each has run for `seconds`."""
     while waiting := [timer for timer in timers if timer.elapsed < seconds]:
         for timer in waiting:
