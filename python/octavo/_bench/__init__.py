@@ -1,1 +1,1 @@
-"""`octavo bench`: Octavo against torch SDPA and the roofline. docs/benchmarks.md has the method."""
+"""`octavo bench`: Octavo against torch and the limits. docs/benchmarks.md has the method."""

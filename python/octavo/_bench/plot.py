@@ -1,39 +1,42 @@
-"""Draws a report: each case under the roofline, and its lead over torch."""
+"""Draws a report: the share of each case's limit that Octavo and torch reach."""
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import PercentFormatter
 
 from octavo._bench.report import Report
 
+_MOST_IN_ONE_COLUMN = 30
+_COLORS = {"memory": "#2a78b8", "compute": "#e08a2c"}
+_TORCH_COLOR = "#303030"
+
 
 def plot(report: Report, title: str, path: Path) -> None:
-    figure = Figure(figsize=(12, max(4.5, 0.19 * len(report.results))), layout="constrained")
-    figure.suptitle(title)
-    roof, lead = figure.subplots(1, 2)
-
-    shown = [result for result in report.results if result.from_dram]
-    intensities = [result.flops_per_byte for result in shown]
-    bandwidth, peak = report.gigabytes_per_second, report.gigaflops_per_second
-    edges = [
-        min([*intensities, 1]) / 2,
-        peak / bandwidth,
-        max([*intensities, peak / bandwidth]) * 2,
+    rows = [
+        (x.case, x.of_roofline.value, x.vs_torch.value, _COLORS[x.bound_by])
+        for x in report.results
+        if x.of_roofline and x.vs_torch and x.bound_by
     ]
-    limit = f"limit: {bandwidth:.0f} GB/s, {peak:.0f} GFLOP/s"
-    roof.plot(edges, [min(x * bandwidth, peak) for x in edges], color="black", label=limit)
-    own = [r.gigaflops / r.milliseconds * 1e3 for r in shown]
-    roof.scatter(intensities, own, label="Octavo", zorder=3)
-    peers = [r.gigaflops / r.torch_milliseconds * 1e3 for r in shown if r.torch_milliseconds]
-    roof.scatter(intensities, peers, marker="x", color="gray", label="torch at its best")
-    roof.set(xscale="log", yscale="log", xlabel="flops per byte of KV or state", ylabel="GFLOP/s")
-    roof.legend(loc="lower right")
-
-    leads = {r.case: r.vs_torch.value for r in report.results[::-1] if r.vs_torch}
-    bars = lead.barh(list(leads), list(leads.values()))
-    lead.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    lead.axvline(1, color="black", linewidth=0.8)
-    lead.set(xscale="log", xlabel="times as fast as torch at its best")
-    lead.margins(x=0.08, y=0.01)
-    lead.tick_params(axis="y", labelsize=8)
+    columns = 1 if len(rows) <= _MOST_IN_ONE_COLUMN else 2
+    height = max(-(-len(rows) // columns), 1)
+    figure = Figure(figsize=(12, 1.5 + 0.19 * height), layout="constrained")
+    figure.suptitle(title)
+    widest = max([1, *(share for _, share, _, _ in rows)])
+    for column, axes in enumerate(figure.subplots(1, columns, squeeze=False)[0]):
+        own = rows[column * height : (column + 1) * height]
+        names, shares, leads, colors = ([row[i] for row in own] for i in range(4))
+        bars = axes.barh(names, shares, color=colors)
+        axes.barh(names, np.divide(shares, leads), height=0.3, color=_TORCH_COLOR)
+        axes.bar_label(bars, [f"{lead:.1f}x" for lead in leads], padding=2, fontsize=8)
+        axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
+        axes.set(xlim=(0, widest + 0.12), ylim=(height - 0.4, -0.6))
+        axes.set_xlabel("share of the limit, and lead over torch")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.tick_params(axis="y", labelsize=8)
+    keys = [Patch(color=color, label=f"Octavo, limited by {x}") for x, color in _COLORS.items()]
+    keys.append(Patch(color=_TORCH_COLOR, label="torch at its best"))
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)

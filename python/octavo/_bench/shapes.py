@@ -248,7 +248,7 @@ class LinearShape:
 
 @dataclass(frozen=True)
 class PoolShape:
-    """Two requests through a `BlockPool`. This has no roofline and no peer."""
+    """Two requests through a `BlockPool`. This has no limit and no peer."""
 
     blocks: int
 
@@ -259,7 +259,7 @@ class PoolShape:
 
 @dataclass(frozen=True)
 class FormatShape:
-    """One sequence of attention or MLA, over any format of the cache. This has no roofline."""
+    """One sequence of attention or MLA, over any format of the cache. This has no limit."""
 
     queries: int
     context: int
@@ -272,7 +272,7 @@ class FormatShape:
 
 @dataclass(frozen=True)
 class BindShape:
-    """`Plan.bind` for a step of attention. This has no roofline and no peer."""
+    """`Plan.bind` for a step of attention. This has no limit and no peer."""
 
     step: Shape
 

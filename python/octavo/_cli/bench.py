@@ -42,7 +42,7 @@ def bench(
             "[default: 1024; 4096 on a GPU]",
         ),
     ] = None,
-    plot: Annotated[bool, typer.Option("--plot", help="Draw the roofline and the ratios.")] = False,
+    plot: Annotated[bool, typer.Option("--plot", help="Draw the shares and the leads.")] = False,
     picture: Annotated[
         Path | None, typer.Option(help=f"Where --plot draws. [default: {_PICTURE}]")
     ] = None,

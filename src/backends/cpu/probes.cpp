@@ -112,7 +112,7 @@ std::uint64_t MemoryProbe::touch(Walk walk) {
       std::clamp<std::int64_t>(bytes / workers.count / kShareBytes, 1, kSharesPerThread);
   const std::int64_t shares = std::min(each * workers.count, ceil_div(bytes, Workers::kGrainBytes));
   // Only the last share has pieces left over from its streams.
-  const auto start = [&](std::int64_t share) {
+  const auto start = [&](std::int64_t share) -> std::int64_t {
     if (share == shares) return std::ssize(list);
     return std::ssize(list) / walk.streams * share / shares * walk.streams;
   };
