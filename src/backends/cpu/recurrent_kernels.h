@@ -15,6 +15,9 @@ struct Matrix {
   std::ptrdiff_t stride;
 };
 
+/// The arrays of a ScanToken are padded with zeros to a multiple of this many floats.
+inline constexpr int kTokenPadding = 32;
+
 /// One token of one head, in the terms of Scan.
 struct ScanToken {
   float* query;
@@ -25,18 +28,27 @@ struct ScanToken {
   float* decayed_key;     ///< The key times those.
   float decay;
   float rate;
-  float skip;
+};
+
+/// One head's rows in an array of the caller's, from some token on. They are only prefetched.
+struct RowsAhead {
+  std::uintptr_t first;
+  std::ptrdiff_t stride;
+  std::ptrdiff_t bytes;
 };
 
 /// Tokens that follow one another. The kernel may overwrite their values.
 struct ScanBlock {
-  Matrix start;          ///< Every token but the last steps it in place.
-  Matrix end;            ///< Receives the last token's state. It may be the start.
-  std::uintptr_t ahead;  ///< The state that is needed next, to prefetch.
+  Matrix start;  ///< Every token but the last steps it in place.
+  Matrix end;    ///< Receives the last token's state. It may be the start.
   int rows;
   int columns;
   const ScanToken* tokens;
   int count;
+  float skip;
+  std::uintptr_t state_ahead;   ///< The state that is needed next, to prefetch.
+  const RowsAhead* rows_ahead;  ///< [arrays_ahead]: the next block's inputs and outputs.
+  int arrays_ahead;
 };
 
 struct ScanKernel {
@@ -62,8 +74,10 @@ struct RecurrentKernels {
   void (*channel_delta_scan)(const ScanBlock& block);
   ScanKernel plain_scan;
 
-  /// These may read and write to the end of the last vector.
+  /// It may read and write to the end of the last vector.
   void (*convolve)(const ConvWindow& window, float* out);
+
+  /// These take a token's arrays with their padding, which `count` includes.
   float (*sum_squares)(const float* x, int count);
   void (*scale)(float* x, int count, float factor);
   /// Turns the logarithms in `channel_decays` into the decays, and fills `decayed_key`.

@@ -19,23 +19,45 @@ namespace {
   }
 }
 
-float sum_squares(const float* x, int count) {
+// The vectors that a loop over a token's padded array takes at a time.
+constexpr int kVectors = kLanes > 8 ? 2 : 4;
+static_assert(kTokenPadding % (kVectors * kLanes) == 0);
+
+[[gnu::flatten]] float sum_squares(const float* x, int count) {
   Vec sums[kLanes] = {};
-  for (int i = 0; i < count; i += kLanes) sums[0] = fma(load(x + i), load(x + i), sums[0]);
+  for (const float* const end = x + count; x < end; x += kVectors * kLanes) {
+    unroll<kVectors>(
+        [&](int i) { add_product(sums[i], load(x + (i * kLanes)), load(x + (i * kLanes))); });
+  }
+  unroll<kVectors - 1>([&](int i) {
+    sums[0] += sums[i + 1];
+    sums[i + 1] = splat(0);
+  });
   return lane_sums(sums)[0];
 }
 
-void scale(float* x, int count, float factor) {
-  for (int i = 0; i < count; i += kLanes) store(load(x + i) * splat(factor), x + i);
+[[gnu::flatten]] void scale(float* x, int count, float factor) {
+  for (const float* const end = x + count; x < end; x += kVectors * kLanes) {
+    unroll<kVectors>(
+        [&](int i) { store(load(x + (i * kLanes)) * splat(factor), x + (i * kLanes)); });
+  }
 }
 
-void prepare_decays(const ScanToken& token, int count) {
+[[gnu::flatten]] void prepare_decays(const ScanToken& in, int count) {
   // exp holds for positive numbers too, up to a little past the point at which it is infinite.
   constexpr float kPastOverflow = 100;
-  for (int i = 0; i < count; i += kLanes) {
-    const Vec decay = exp(-max(splat(-kPastOverflow), -load(token.channel_decays + i)));
-    store(decay, token.channel_decays + i);
-    store(decay * load(token.key + i), token.decayed_key + i);
+  const ScanToken token = in;
+  for (int first = 0; first < count; first += kVectors * kLanes) {
+    Vec decays[kVectors];
+    unroll<kVectors>([&](int i) {
+      decays[i] = -max(splat(-kPastOverflow), -load(token.channel_decays + first + (i * kLanes)));
+    });
+    exp_in_place<kVectors>(decays);
+    unroll<kVectors>([&](int i) {
+      const int channel = first + (i * kLanes);
+      store(decays[i], token.channel_decays + channel);
+      store(decays[i] * load(token.key + channel), token.decayed_key + channel);
+    });
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/dispatch.h"
 #include "backends/cpu/operations.h"
+#include "backends/cpu/prefetcher.h"
 #include "backends/cpu/recurrent/tasks.h"
 #include "base/access.h"
 
@@ -15,6 +16,16 @@ namespace {
 
 // At width 4, a block's weights, inputs and output fill three quarters of a 32 KiB L1.
 constexpr int kBlockChannels = 512;
+
+// The rows of tokens lie too far apart for the processor to prefetch them by itself.
+constexpr int kTokensAhead = 4;
+
+void prefetch_row(const std::byte* row, DType dtype, std::int64_t count) {
+  const auto start = reinterpret_cast<std::uintptr_t>(row);
+  const std::uintptr_t end = start + (count * dtype_size(dtype));
+  for (std::uintptr_t at = start / kCacheLine * kCacheLine; at < end; at += kCacheLine)
+    Prefetcher::prefetch(at);
+}
 
 template <std::ptrdiff_t kBytes>
 void copy_elements(const std::byte* from, std::ptrdiff_t from_stride, std::byte* to,

@@ -2,6 +2,7 @@
 // not depend on which of them computes it.
 #pragma once
 
+#include "backends/cpu/recurrent/ahead.h"
 #include "backends/cpu/recurrent/quarters.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
@@ -18,6 +19,8 @@ struct HeadDecay {
   Vec operator[](std::ptrdiff_t /*row*/) const { return decay; }
   static const float* recall_key(const ScanToken& token) { return token.key; }
 
+  void advance() {}
+
   Vec decay;
 };
 
@@ -26,84 +29,112 @@ struct ChannelDecay {
   Vec operator[](std::ptrdiff_t row) const { return splat(decays[row]); }
   static const float* recall_key(const ScanToken& token) { return token.decayed_key; }
 
+  void advance() { decays = opaque(decays + 1); }
+
   const float* decays;
 };
 
+// A token passes over the state twice, and the second pass reads nothing from memory. So that
+// memory never idles, each pass prefetches half of the next state.
+inline void prefetch_half_a_strip(StateAhead& ahead) {
+  unroll<kQuarters>([&](int i) { ahead.fetch(i); });
+  ahead.advance(kStripColumns * sizeof(float) / 2);
+}
+
 // `out = S^T key`.
-inline void recall(const ScanBlock& block, const float* key, float* out) {
+[[gnu::noinline, gnu::flatten]] inline StateAhead recall(const ScanBlock& block, const float* key,
+                                                         float* out, StateAhead ahead) {
   const std::ptrdiff_t quarter = block.rows / kQuarters;
   const std::ptrdiff_t columns = block.columns;
   for (int column = 0; column < columns; column += kLanes) store(splat(0), out + column);
   for (std::ptrdiff_t row = 0; row < quarter; ++row) {
     const Quarters from(block.start, row, quarter);
     const Splats keys(key + row, quarter);
-    for (std::ptrdiff_t column = 0; column < columns; column += kLanes) {
-      Vec sum = load(out + column);
-      unroll<kQuarters>([&](int i) { add_product(sum, keys[i], load(from[i] + column)); });
-      store(sum, out + column);
+    for (std::ptrdiff_t first = 0; first < columns; first = opaque(first + kStripColumns)) {
+      prefetch_half_a_strip(ahead);
+      unroll<kStripVectors>([&](int j) {
+        Vec sum = load(out + first + (j * kLanes));
+        unroll<kQuarters>(
+            [&](int i) { add_product(sum, keys[i], load(from[i] + first + (j * kLanes))); });
+        store(sum, out + first + (j * kLanes));
+      });
     }
   }
+  return ahead;
 }
 
-// What a token adds along its key, given S^T k in its `out`.
-inline Vec correction(const ScanToken& token, int column) {
-  return splat(token.rate) *
-         fma(splat(-token.decay), load(token.out + column), load(token.value + column));
+// What a token adds along its key, given S^T k.
+inline Vec correction(const ScanToken& token, std::ptrdiff_t column, Vec recalled) {
+  return splat(token.rate) * fma(splat(-token.decay), recalled, load(token.value + column));
 }
 
-// Steps a strip in place. The same sweep leaves S^T k for the next token. Its addresses need all of
-// x86's registers, so it is not inlined.
+// Steps a strip in place through `count` tokens. Each sweep also sums S^T k for the next token; the
+// first token's comes in its `out`, and that of a token past `count` is left in its own.
 template <class Decay>
-[[gnu::noinline, gnu::flatten]] void step_strip(const ScanBlock& block, const ScanToken& token,
-                                                const ScanToken& next, int column) {
+[[gnu::noinline, gnu::flatten]] void step_strip(const ScanBlock& block, int strip, int count) {
   const std::ptrdiff_t quarter = block.rows / kQuarters;
-  const std::ptrdiff_t stride = block.start.stride;
-  const float* keys = token.key;
-  const float* queries = token.query;
-  const float* next_keys = Decay::recall_key(next);
-  float* states = block.start.at + column;
-  const Decay decays(token);
-  Vec update[kStripVectors];
-  Vec outs[kStripVectors] = {};
-  Vec recalled[kStripVectors] = {};
-  unroll<kStripVectors>([&](int j) { update[j] = correction(token, column + (j * kLanes)); });
-  for (std::ptrdiff_t row = 0; row < quarter; ++row, states += stride) {
-    unroll<kQuarters>([&](int i) {
-      const Vec decay = decays[row + (i * quarter)];
-      const Vec key = splat(keys[row + (i * quarter)]);
-      const Vec query = splat(queries[row + (i * quarter)]);
-      const Vec next_key = splat(next_keys[row + (i * quarter)]);
-      unroll<kStripVectors>([&](int j) {
-        float* const at = states + (i * quarter * stride) + (j * kLanes);
-        Vec state = decay * load(at);
-        add_product(state, key, update[j]);
-        store(state, at);
-        add_product(outs[j], query, state);
-        add_product(recalled[j], next_key, state);
-      });
+  const std::ptrdiff_t offsets[] = {0, opaque(quarter), opaque(2 * quarter), opaque(3 * quarter)};
+  const std::ptrdiff_t column = strip * kStripColumns;
+  const Matrix strip_start{.at = block.start.at + column, .stride = block.start.stride};
+  const int last = block.count - 1;
+  const int strips = block.columns / kStripColumns;
+  Vec recalled[kStripVectors];
+  unroll<kStripVectors>(
+      [&](int j) { recalled[j] = load(block.tokens[0].out + column + (j * kLanes)); });
+  for (int t = 0; t < count; ++t) {
+    prefetch_rows(block, t, strip, strips);
+    const ScanToken& token = block.tokens[t];
+    const float* keys = token.key;
+    const float* queries = token.query;
+    const float* next_keys = Decay::recall_key(block.tokens[t < last ? t + 1 : t]);
+    Decay decays(token);
+    Vec update[kStripVectors];
+    Vec outs[kStripVectors] = {};
+    unroll<kStripVectors>([&](int j) {
+      update[j] = correction(token, column + (j * kLanes), recalled[j]);
+      recalled[j] = splat(0);
     });
+    Quarters states(strip_start, 0, quarter);
+    for (const float* const end = keys + quarter; keys != end;) {
+      unroll<kQuarters>([&](int i) {
+        const Vec decay = decays[offsets[i]];
+        const Vec key = splat(keys[offsets[i]]);
+        const Vec query = splat(queries[offsets[i]]);
+        const Vec next_key = splat(next_keys[offsets[i]]);
+        unroll<kStripVectors>([&](int j) {
+          Vec state = decay * load(states[i] + (j * kLanes));
+          add_product(state, key, update[j]);
+          store(state, states[i] + (j * kLanes));
+          add_product(outs[j], query, state);
+          add_product(recalled[j], next_key, state);
+        });
+        states.at[i] = opaque(states[i] + strip_start.stride);
+      });
+      keys = opaque(keys + 1);
+      queries = opaque(queries + 1);
+      next_keys = opaque(next_keys + 1);
+      decays.advance();
+    }
+    unroll<kStripVectors>([&](int j) { store(outs[j], token.out + column + (j * kLanes)); });
   }
-  unroll<kStripVectors>([&](int j) {
-    store(outs[j], token.out + column + (j * kLanes));
-    store(recalled[j], next.out + column + (j * kLanes));
-  });
+  if (count == block.count) return;
+  unroll<kStripVectors>(
+      [&](int j) { store(recalled[j], block.tokens[last].out + column + (j * kLanes)); });
 }
 
-// Steps the whole state to the block's end, in the order that memory is fastest in. Memory would
-// idle meanwhile, so it prefetches what there is time for: half of each quarter of the next state.
+// Steps the whole state to the block's end, in the order that memory is fastest in.
 template <class Decay>
-void step_rows(const ScanBlock& block, const ScanToken& token) {
+[[gnu::noinline, gnu::flatten]] void step_rows(const ScanBlock& block, const ScanToken& token,
+                                               StateAhead ahead) {
   const std::ptrdiff_t quarter = block.rows / kQuarters;
   const std::ptrdiff_t columns = block.columns;
   float* const updates = token.value;
   float* const out = token.out;
   const Decay decays(token);
   for (int column = 0; column < columns; column += kLanes) {
-    store(correction(token, column), updates + column);
+    store(correction(token, column, load(out + column)), updates + column);
     store(splat(0), out + column);
   }
-  std::uintptr_t ahead = block.ahead;
-  const std::uintptr_t apart = quarter * columns * sizeof(float);
   for (std::ptrdiff_t row = 0; row < quarter; ++row) {
     const Quarters from(block.start, row, quarter);
     const Quarters to(block.end, row, quarter);
@@ -111,33 +142,34 @@ void step_rows(const ScanBlock& block, const ScanToken& token) {
     const Splats queries(token.query + row, quarter);
     Vec decay[kQuarters];
     unroll<kQuarters>([&](int i) { decay[i] = decays[row + (i * quarter)]; });
-    for (std::ptrdiff_t column = 0; column < columns; column += kLanes) {
-      const Vec update = load(updates + column);
-      Vec sum = load(out + column);
-      Vec state[kQuarters];
-      unroll<kQuarters>([&](int i) { Prefetcher::prefetch(ahead + (i * apart)); });
-      ahead += sizeof(Vec) / 2;
-      unroll<kQuarters>([&](int i) { state[i] = decay[i] * load(from[i] + column); });
-      unroll<kQuarters>([&](int i) {
-        add_product(state[i], keys[i], update);
-        store(state[i], to[i] + column);
-        add_product(sum, queries[i], state[i]);
+    for (std::ptrdiff_t first = 0; first < columns; first = opaque(first + kStripColumns)) {
+      prefetch_half_a_strip(ahead);
+      unroll<kStripVectors>([&](int j) {
+        const Vec update = load(updates + first + (j * kLanes));
+        Vec sum = load(out + first + (j * kLanes));
+        Vec state[kQuarters];
+        unroll<kQuarters>(
+            [&](int i) { state[i] = decay[i] * load(from[i] + first + (j * kLanes)); });
+        unroll<kQuarters>([&](int i) {
+          add_product(state[i], keys[i], update);
+          store(state[i], to[i] + first + (j * kLanes));
+          add_product(sum, queries[i], state[i]);
+        });
+        store(sum, out + first + (j * kLanes));
       });
-      store(sum, out + column);
     }
   }
 }
 
 template <class Decay>
-[[gnu::flatten]] void gated_delta(const ScanBlock& block) {
-  const int last = block.count - 1;
-  recall(block, Decay::recall_key(block.tokens[0]), block.tokens[0].out);
-  for (int column = 0; column < block.columns; column += kStripColumns) {
-    for (int t = 0; t < last; ++t) {
-      step_strip<Decay>(block, block.tokens[t], block.tokens[t + 1], column);
-    }
-  }
-  step_rows<Decay>(block, block.tokens[last]);
+void gated_delta(const ScanBlock& block) {
+  const int in_strips = tokens_in_strips(block);
+  if (in_strips < block.count) prefetch_rows(block, in_strips);
+  const ScanToken& first = block.tokens[0];
+  const StateAhead ahead = recall(block, Decay::recall_key(first), first.out, StateAhead(block));
+  for (int strip = 0; in_strips > 0 && strip < block.columns / kStripColumns; ++strip)
+    step_strip<Decay>(block, strip, in_strips);
+  if (in_strips < block.count) step_rows<Decay>(block, block.tokens[in_strips], ahead);
 }
 
 }  // namespace octavo::cpu::OCTAVO_TARGET

@@ -1,17 +1,20 @@
-// Mamba2's scan. A state's rows evolve apart, so four of them stay in L1 through a block of tokens.
-// They share each load of B and C, and their 12 operations hide the latency of their sums.
+// Mamba2's scan. A state's rows evolve apart, so a strip of four stays in L1 through a block of
+// tokens. They share each load of B and C, and their 12 operations hide the latency of their sums.
 #pragma once
 
+#include "backends/cpu/recurrent/ahead.h"
 #include "backends/cpu/recurrent/quarters.h"
 
 namespace octavo::cpu::OCTAVO_TARGET {
 
+// Steps four rows that lie `apart`. Their outputs hold dt x before, and H C afterwards.
 inline void mamba2_step(const ScanToken& token, const Quarters from, const Quarters to,
-                        std::ptrdiff_t row, std::ptrdiff_t quarter, std::ptrdiff_t columns) {
+                        std::ptrdiff_t row, std::ptrdiff_t apart, std::ptrdiff_t columns) {
   const float* const keys = token.key;
   const float* const queries = token.query;
+  float* const out = token.out + row;
   const Vec decay = splat(token.decay);
-  const Splats updates(token.out + row, quarter);
+  const Splats updates(out, apart);
   Vec sums[kLanes] = {};
   for (std::ptrdiff_t column = 0; column < columns; column += kLanes) {
     const Vec key = load(keys + column);
@@ -25,30 +28,43 @@ inline void mamba2_step(const ScanToken& token, const Quarters from, const Quart
     });
   }
   const Vec outs = lane_sums(sums);
-  unroll<kQuarters>([&](int i) { token.out[row + (i * quarter)] = outs[i]; });
+  unroll<kQuarters>([&](int i) { out[i * apart] = outs[i]; });
+}
+
+// Steps the start in place through the first `count` tokens, in strips of neighbouring rows.
+[[gnu::noinline, gnu::flatten]] inline void mamba2_strips(const ScanBlock& in, int count) {
+  const ScanBlock block = in;
+  const int strips = block.rows / kQuarters;
+  for (int strip = 0; strip < strips; ++strip) {
+    const Quarters rows(block.start, strip * kQuarters, 1);
+    for (int t = 0; t < count; ++t) {
+      prefetch_rows(in, t, strip, strips);
+      mamba2_step(block.tokens[t], rows, rows, strip * kQuarters, 1, block.columns);
+    }
+  }
 }
 
 [[gnu::flatten]] inline void mamba2(const ScanBlock& in) {
   const ScanBlock block = in;
-  const ScanToken* const last = block.tokens + block.count - 1;
   const std::ptrdiff_t quarter = block.rows / kQuarters;
-  // Each output holds dt x until its row has been stepped.
-  for (const ScanToken* token = block.tokens; token <= last; ++token) {
-    for (int i = 0; i < block.rows; i += kLanes) {
-      store(splat(token->rate) * load(token->value + i), token->out + i);
+  for (int t = 0; t < block.count; ++t) {
+    const ScanToken token = block.tokens[t];
+    for (int i = 0; i < block.rows; i += kLanes)
+      store(splat(token.rate) * load(token.value + i), token.out + i);
+  }
+  const int in_strips = tokens_in_strips(block);
+  if (in_strips > 0) mamba2_strips(in, in_strips);
+  if (in_strips < block.count) {
+    prefetch_rows(block, in_strips);
+    for (std::ptrdiff_t row = 0; row < quarter; ++row) {
+      mamba2_step(block.tokens[in_strips], {block.start, row, quarter}, {block.end, row, quarter},
+                  row, quarter, block.columns);
     }
   }
-  for (std::ptrdiff_t row = 0; row < quarter; ++row) {
-    const Quarters from(block.start, row, quarter);
-    for (const ScanToken* token = block.tokens; token < last; ++token) {
-      mamba2_step(*token, from, from, row, quarter, block.columns);
-    }
-    mamba2_step(*last, from, {block.end, row, quarter}, row, quarter, block.columns);
-  }
-  for (const ScanToken* token = block.tokens; token <= last; ++token) {
-    for (int i = 0; i < block.rows; i += kLanes) {
-      store(fma(splat(token->skip), load(token->value + i), load(token->out + i)), token->out + i);
-    }
+  for (int t = 0; t < block.count; ++t) {
+    const ScanToken token = block.tokens[t];
+    for (int i = 0; i < block.rows; i += kLanes)
+      store(fma(splat(block.skip), load(token.value + i), load(token.out + i)), token.out + i);
   }
 }
 

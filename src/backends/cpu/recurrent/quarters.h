@@ -9,6 +9,14 @@ namespace octavo::cpu::OCTAVO_TARGET {
 
 inline constexpr int kQuarters = 4;
 
+/// Hides where an address or an offset came from. A compiler would otherwise derive a loop's
+/// addresses from each other, which takes more instructions, and more registers than x86 has.
+template <class T>
+[[gnu::always_inline]] inline T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 /// The same row of each quarter.
 struct Quarters {
   Quarters(Matrix state, std::ptrdiff_t row, std::ptrdiff_t quarter) {
@@ -18,6 +26,12 @@ struct Quarters {
 
   float* at[kQuarters];
 };
+
+/// How many of a block's tokens are stepped in strips. A state that comes from memory or goes there
+/// is stepped by quarters instead, which can only be so for the last token.
+inline int tokens_in_strips(const ScanBlock& block) {
+  return block.count > 1 && block.end.at == block.start.at ? block.count : block.count - 1;
+}
 
 /// The numbers that belong to those rows, each in all lanes.
 struct Splats {

@@ -1,26 +1,36 @@
 // The one driver of the layers whose state is a matrix for each head.
 //
-// It widens a block of tokens at a time. A block ends where a state is saved, and the kernel writes
-// that straight to its slot; other states go to the workspace. A state whose sizes do not suit the
-// kernel stays in the workspace, padded with zeros, and is copied in and out.
+// A job is a bundle of neighbouring heads. They take turns at a few tokens, so they share the work
+// of widening a common query and key, and the memory pages of those tokens' rows.
+//
+// The kernel takes a block of the tokens at a time. A block ends where a state is saved, and the
+// kernel writes that straight to its slot; other states go to the workspace. A state whose sizes do
+// not suit the kernel stays in the workspace, padded with zeros, and is copied in and out.
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <span>
 
 #include "backends/cpu/dispatch.h"
 #include "backends/cpu/operations.h"
 #include "backends/cpu/panel.h"
+#include "backends/cpu/recurrent/scan_inputs.h"
 #include "backends/cpu/recurrent/tasks.h"
 #include "base/access.h"
 
 namespace octavo::cpu {
 namespace {
 
-constexpr int kBlockTokens = 32;
+constexpr int kTurnTokens = 32;
 constexpr int kLineFloats = kCacheLine / sizeof(float);
 
-// A head's sizes, and the layout of a workspace: a state, a row of zeros, and the tokens' vectors.
+// A bundle's states should stay in an L2 of 512 KiB, beside the tokens.
+constexpr std::int64_t kBundleFloats = (320 << 10) / sizeof(float);
+constexpr std::int64_t kMaxBundleHeads = 8;
+
+// A head's sizes, and the layout of a workspace: a row of zeros, the tokens' arrays, and the
+// states.
 struct Shape {
   explicit Shape(const ScanLayer& layer)
       : kernel(layer.delta ? recurrent_kernels().delta_scan : recurrent_kernels().plain_scan),
@@ -29,9 +39,12 @@ struct Shape {
         padded_rows(round_up(rows, kernel.row_step)),
         padded_columns(round_up(columns, kernel.column_step)),
         stride(padded_stride(padded_columns)),
-        vector(round_up(std::max(padded_rows, padded_columns), kLineFloats)) {}
+        vector(round_up(std::max(rows, columns), kTokenPadding)),
+        most_bundle_heads(std::clamp<std::int64_t>(kBundleFloats / state_floats(), 1,
+                                                   std::min(layer.heads, kMaxBundleHeads))) {}
 
   [[nodiscard]] bool ragged() const { return rows != padded_rows || columns != padded_columns; }
+  [[nodiscard]] int state_floats() const { return padded_rows * stride; }
 
   // An odd number of lines, like the stride.
   [[nodiscard]] int token_floats() const { return (6 * vector) + kLineFloats; }
@@ -43,92 +56,128 @@ struct Shape {
   int padded_columns;
   int stride;
   int vector;  // Room for each array of a ScanToken.
+  std::int64_t most_bundle_heads;
 };
 
-// An input, read as floats. Each of its heads serves `group` heads of the state.
-class Input {
- public:
-  explicit Input(const View& view, std::int64_t group = 1)
-      : view_(view), group_(group), widen_(kernels_for(view.dtype).widen) {}
+// The largest bundle that gives no worker more heads of a sequence than single heads would.
+std::int64_t bundle_heads(const ScanLayer& layer, const Shape& shape, std::int64_t workers) {
+  const std::int64_t share = ceil_div(layer.heads, workers);
+  std::int64_t heads = shape.most_bundle_heads;
+  while (share % heads != 0) --heads;
+  return heads;
+}
 
-  [[nodiscard]] float at(std::int64_t i, std::int64_t j = 0) const {
-    if (view_.dtype == DType::kFloat32) return float_at(view_, i, j);
-    float value = 0;
-    widen_(address(view_, i, j), &value, 1);
-    return value;
-  }
+// One head of a sequence, before one of its tokens.
+struct Place {
+  [[nodiscard]] bool is_start() const { return token == sequence->first_token; }
 
-  void read(std::int64_t token, std::int64_t head, float* to) const {
-    widen_(address(view_, token, head / group_), to, static_cast<int>(view_.shape[2]));
-  }
-
-  void prefetch(std::int64_t token, std::int64_t head) const {
-    prefetch_row(address(view_, token, head / group_), view_.dtype,
-                 view_.rank == 3 ? view_.shape[2] : 1);
-  }
-
- private:
-  View view_;
-  std::int64_t group_;
-  decltype(Kernels::widen) widen_;
+  const Sequence* sequence;
+  std::int32_t token;
+  std::int64_t head;
 };
 
 // Steps jobs through their tokens, in one worker's workspace.
 class Scanner {
  public:
-  Scanner(const Scan& scan, const HostStep& host, float* workspace)
+  Scanner(const Scan& scan, const HostStep& host, const Shape& shape, std::int64_t bundle,
+          float* workspace)
       : scan_(scan),
         step_(host),
-        own_{.at = workspace, .stride = shape_.stride},
-        zeros_{.at = workspace + (shape_.padded_rows * shape_.stride), .stride = 0} {
-    float* next = std::fill_n(zeros_.at, shape_.stride, 0.0F);
+        shape_(shape),
+        bundle_(bundle),
+        zeros_{.at = workspace, .stride = 0} {
+    float* next = std::fill_n(workspace, shape_.stride, 0.0F);
     for (ScanToken& token : tokens_) {
       token.query = next;
       token.key = token.query + shape_.vector;
-      token.value = token.key + shape_.vector;
-      token.channel_decays = token.value + shape_.vector;
+      token.channel_decays = token.key + shape_.vector;
       token.decayed_key = token.channel_decays + shape_.vector;
-      token.out = token.decayed_key + shape_.vector;
+      token.value = token.decayed_key + shape_.vector;
+      token.out = token.value + shape_.vector;
       next += shape_.token_floats();
     }
+    states_ = next;
   }
 
-  void run(const Job& job, const Job& next) {
-    const auto& [head, sequence] = job;
-    Matrix from = start(sequence.start_slot, head);
-    for (std::int32_t first = sequence.first_token; first < sequence.end_token();) {
-      // All but a block's last token step in place, which only the workspace allows.
-      const std::int32_t end =
-          from.at == own_.at ? block_end(first, sequence.end_token()) : first + 1;
-      for (std::int32_t t = first; t < end; ++t) read(t, head, tokens_[t - first]);
-      const std::int64_t slot = step_.slots[end - 1];
-      const Matrix to = home(slot, head);
-      const Matrix ahead = end < sequence.end_token() ? home(step_.slots[end], head)
-                                                      : home(next.sequence.start_slot, next.part);
-      run_block_({.start = from,
-                  .end = to,
-                  .ahead = reinterpret_cast<std::uintptr_t>(ahead.at),
-                  .rows = shape_.padded_rows,
-                  .columns = shape_.padded_columns,
-                  .tokens = tokens_.data(),
-                  .count = end - first});
-      for (std::int32_t t = first; t < end; ++t) {
-        store_(tokens_[t - first].out, address(out_, t, head), static_cast<int>(out_.shape[2]));
+  void run(const Job& job, const Job& next_job) {
+    const std::int32_t end = job.sequence.end_token();
+    const std::int64_t first_head = job.part * bundle_;
+    const std::int64_t end_head = std::min(first_head + bundle_, layer_.heads);
+    const auto after = [&](Place place) -> Place {
+      if (place.head + 1 < end_head) return {place.sequence, place.token, place.head + 1};
+      if (place.token + kTurnTokens < end)
+        return {place.sequence, place.token + kTurnTokens, first_head};
+      return {&next_job.sequence, next_job.sequence.first_token, next_job.part * bundle_};
+    };
+    for (std::int32_t token = job.sequence.first_token; token < end; token += kTurnTokens) {
+      const std::span tokens = std::span(tokens_).first(std::min(kTurnTokens, end - token));
+      for (std::int64_t head = first_head; head < end_head; ++head) {
+        const Place place{&job.sequence, token, head};
+        if (has_new_keys(head)) read_keys(place, tokens);
+        read_values(place, tokens);
+        step(place, tokens, after(place));
+        write_outputs(place, tokens);
       }
-      if (slot != kNoSlot && shape_.ragged()) copy(own_, in_pool(slot, head));
-      from = to;
-      first = end;
     }
   }
 
  private:
+  // Whether the head before it leaves other queries and keys in the workspace than it needs.
+  [[nodiscard]] bool has_new_keys(std::int64_t head) const {
+    return head % bundle_ == 0 || head % group_ == 0;
+  }
+
+  // Takes one head through its turn, and prefetches for the `next` turn.
+  void step(Place place, std::span<const ScanToken> tokens, Place next) const {
+    const RowsAhead ahead[] = {rows_ahead(scan_.value, next.token, next.head),
+                               rows_ahead(scan_.out, next.token, next.head),
+                               rows_ahead(scan_.log_decay, next.token, next.head),
+                               rows_ahead(scan_.rate, next.token, next.head),
+                               rows_ahead(scan_.query, next.token, next.head / group_),
+                               rows_ahead(scan_.key, next.token, next.head / group_)};
+    const int arrays_ahead = static_cast<int>(std::size(ahead)) - (has_new_keys(next.head) ? 0 : 2);
+    const std::int64_t* const slots = step_.slots + place.token;
+    const auto count = static_cast<int>(tokens.size());
+    const Matrix own = in_workspace(place.head);
+    Matrix from = start(place);
+    for (int first = 0, end = 1; first < count; first = end++) {
+      // All but a block's last token step in place, which only the workspace allows.
+      while (from.at == own.at && end < count && slots[end - 1] == kNoSlot) ++end;
+      const std::int64_t slot = slots[end - 1];
+      const Matrix to = home(slot, place.head);
+      const Matrix next_state =
+          end < count ? home(slots[end], place.head) : home(slot_before(next), next.head);
+      run_block_({.start = from,
+                  .end = to,
+                  .rows = shape_.padded_rows,
+                  .columns = shape_.padded_columns,
+                  .tokens = &tokens[first],
+                  .count = end - first,
+                  .skip = scan_.skip.rank != 0 ? skip_.at(place.head) : 0,
+                  .state_ahead = reinterpret_cast<std::uintptr_t>(next_state.at),
+                  .rows_ahead = ahead,
+                  .arrays_ahead = end < count ? 0 : arrays_ahead});
+      if (slot != kNoSlot && shape_.ragged()) copy(own, in_pool(slot, place.head));
+      from = to;
+    }
+  }
+
+  // The slot that holds the state at a place, if any.
+  [[nodiscard]] std::int64_t slot_before(Place place) const {
+    return place.is_start() ? place.sequence->start_slot : step_.slots[place.token - 1];
+  }
+
+  [[nodiscard]] Matrix in_workspace(std::int64_t head) const {
+    return {.at = states_ + (head % bundle_ * shape_.state_floats()), .stride = shape_.stride};
+  }
+
   [[nodiscard]] Matrix in_pool(std::int64_t slot, std::int64_t head) const {
     return {.at = &float_at(scan_.state, slot, head), .stride = scan_.state.strides[2]};
   }
 
   // Where the kernel finds or leaves the state of a slot.
   [[nodiscard]] Matrix home(std::int64_t slot, std::int64_t head) const {
-    return slot == kNoSlot || shape_.ragged() ? own_ : in_pool(slot, head);
+    return slot == kNoSlot || shape_.ragged() ? in_workspace(head) : in_pool(slot, head);
   }
 
   void copy(Matrix from, Matrix to) const {
@@ -137,91 +186,98 @@ class Scanner {
     }
   }
 
-  [[nodiscard]] Matrix start(std::int64_t slot, std::int64_t head) const {
-    if (slot == kNoSlot) return zeros_;
-    if (shape_.ragged()) {
-      std::fill(own_.at, zeros_.at, 0.0F);
-      copy(in_pool(slot, head), own_);
+  [[nodiscard]] Matrix start(Place place) const {
+    const std::int64_t slot = slot_before(place);
+    if (place.is_start() && slot == kNoSlot) return zeros_;
+    const Matrix state = home(slot, place.head);
+    if (place.is_start() && shape_.ragged()) {
+      std::fill_n(state.at, shape_.state_floats(), 0.0F);
+      copy(in_pool(slot, place.head), state);
     }
-    return home(slot, head);
+    return state;
   }
 
-  [[nodiscard]] std::int32_t block_end(std::int32_t first, std::int32_t last_end) const {
-    const std::int32_t most = std::min(first + kBlockTokens, last_end);
-    std::int32_t end = first + 1;
-    while (end < most && step_.slots[end - 1] == kNoSlot) ++end;
-    return end;
+  void read_keys(Place place, std::span<ScanToken> tokens) const {
+    query_.read(place.token, place.head / group_, tokens, &ScanToken::query);
+    key_.read(place.token, place.head / group_, tokens, &ScanToken::key);
+    if (!layer_.delta) return;
+    for (const ScanToken& token : tokens) {
+      const float query_factor = normalized(token.query, scan_.scale);
+      const float key_factor = normalized(token.key, 1);
+      kernels_.scale(token.query, key_floats_, query_factor);
+      if (layer_.normalize) kernels_.scale(token.key, key_floats_, key_factor);
+    }
   }
 
-  void read(std::int64_t t, std::int64_t head, ScanToken& token) const {
-    if (const std::int64_t later = t + kTokensAhead; later < step_.tokens()) {
-      for (const Input* input : {&query_, &key_, &value_, layer_.delta ? &log_decay_ : &rate_})
-        input->prefetch(later, head);
-      prefetch_row(address(out_, later, head), out_.dtype, out_.shape[2]);
-    }
-    // The kernels read to the end of the last vector.
-    if (shape_.ragged() || shape_.rows % kMaxLanes != 0) std::fill(token.query, token.out, 0.0F);
-    query_.read(t, head, token.query);
-    key_.read(t, head, token.key);
-    value_.read(t, head, token.value);
-    token.rate = rate_.at(t, head);
-    if (layer_.delta) {
-      rescale(token.query, scan_.scale);
-      rescale(token.key, 1);
-      token.decay = channel_decay_ ? 1 : std::exp(log_decay_.at(t, head));
-      if (channel_decay_) {
-        log_decay_.read(t, head, token.channel_decays);
-        kernels_.prepare_decays(token, shape_.rows);
+  // The factor, over the length of a query or a key if the layer divides by that.
+  [[nodiscard]] float normalized(const float* x, float factor) const {
+    constexpr float kEpsilon = 1e-6F;
+    return layer_.normalize ? factor / std::sqrt(kernels_.sum_squares(x, key_floats_) + kEpsilon)
+                            : factor;
+  }
+
+  void read_values(Place place, std::span<ScanToken> tokens) const {
+    value_.read(place.token, place.head, tokens, &ScanToken::value);
+    rate_.read(place.token, place.head, tokens, &ScanToken::rate);
+    if (channel_decay_) {
+      log_decay_.read(place.token, place.head, tokens, &ScanToken::channel_decays);
+      for (ScanToken& token : tokens) {
+        token.decay = 1;
+        kernels_.prepare_decays(token, key_floats_);
       }
     } else {
-      token.decay = std::exp(token.rate * log_decay_.at(t, head));
-      token.skip = scan_.skip.rank != 0 ? skip_.at(head) : 0;
+      log_decay_.read(place.token, place.head, tokens, &ScanToken::decay);
+      for (ScanToken& token : tokens)
+        token.decay = std::exp(layer_.delta ? token.decay : token.rate * token.decay);
     }
   }
 
-  // Of a query or a key.
-  void rescale(float* x, float factor) const {
-    constexpr float kEpsilon = 1e-6F;
-    if (layer_.normalize) factor /= std::sqrt(kernels_.sum_squares(x, shape_.rows) + kEpsilon);
-    kernels_.scale(x, shape_.rows, factor);
+  void write_outputs(Place place, std::span<const ScanToken> tokens) const {
+    std::byte* const to = address(scan_.out, place.token, place.head);
+    const std::ptrdiff_t stride = stride_bytes(scan_.out, 0);
+    for (std::ptrdiff_t t = 0; t < std::ssize(tokens); ++t)
+      store_(tokens[t].out, to + (t * stride), static_cast<int>(layer_.value_dim));
   }
 
   const Scan& scan_;
   const HostStep& step_;
+  const Shape shape_;
+  const std::int64_t bundle_;  // The heads of a job.
   const ScanLayer& layer_ = scan_.step.layer<ScanLayer>();
-  const Shape shape_{layer_};
-  const MutableView& out_ = scan_.out;
+  const std::int64_t group_ = layer_.heads / layer_.key_heads;  // The heads of a key.
+  const int key_floats_ = round_up(static_cast<int>(layer_.key_dim), kTokenPadding);
   const RecurrentKernels& kernels_ = recurrent_kernels();
   const bool channel_decay_ = scan_.log_decay.rank == 3;
   decltype(ScanKernel::run) run_block_ =
       channel_decay_ ? kernels_.channel_delta_scan : shape_.kernel.run;
-  const Input query_{scan_.query, layer_.heads / layer_.key_heads};
-  const Input key_{scan_.key, layer_.heads / layer_.key_heads};
-  const Input value_{scan_.value}, rate_{scan_.rate}, log_decay_{scan_.log_decay},
-      skip_{scan_.skip};
-  decltype(Kernels::store) store_ = kernels_for(out_.dtype).store;
-  Matrix own_;
+  const ScanInput query_{scan_.query}, key_{scan_.key}, value_{scan_.value}, rate_{scan_.rate},
+      log_decay_{scan_.log_decay}, skip_{scan_.skip};
+  decltype(Kernels::store) store_ = kernels_for(scan_.out.dtype).store;
   Matrix zeros_;
-  std::array<ScanToken, kBlockTokens> tokens_{};
+  float* states_;
+  std::array<ScanToken, kTurnTokens> tokens_{};
 };
 
 }  // namespace
 
 Needs needs_of(const ScanLayer& layer, const Limits& /*limits*/) {
   const Shape shape(layer);
-  const std::size_t floats =
-      ((shape.padded_rows + 1) * shape.stride) + (kBlockTokens * shape.token_floats());
+  const std::size_t floats = shape.stride + (kTurnTokens * shape.token_floats()) +
+                             (shape.most_bundle_heads * shape.state_floats());
   return {.workspace_bytes = floats * sizeof(float)};
 }
 
 void run(const Context& context, const Scan& scan) {
   const auto& layer = scan.step.layer<ScanLayer>();
   const HostStep step(scan.step);
+  const Shape shape(layer);
+  const std::int64_t bundle = bundle_heads(layer, shape, step.workers(context).count);
   const auto run_task = [&](float* workspace, const Jobs& jobs) {
-    Scanner scanner(scan, step, workspace);
+    Scanner scanner(scan, step, shape, bundle, workspace);
     jobs.for_each([&](const Job& job, const Job& next) { scanner.run(job, next); });
   };
-  run_tasks(context, step, {layer.heads, layer.key_dim * layer.value_dim}, scan.out,
+  run_tasks(context, step,
+            {ceil_div(layer.heads, bundle), bundle * layer.key_dim * layer.value_dim}, scan.out,
             std::cref(run_task));
 }
 

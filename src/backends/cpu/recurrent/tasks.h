@@ -4,12 +4,11 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/prefetcher.h"
 #include "backends/cpu/step.h"
 
 namespace octavo::cpu {
 
-/// How a layer cuts a state into parts that evolve apart: heads, or blocks of channels.
+/// How a layer cuts a state into parts that evolve apart: bundles of heads, or blocks of channels.
 struct Parts {
   std::int64_t count;
   std::int64_t elements;  ///< In each.
@@ -46,15 +45,5 @@ class Jobs {
 /// Calls `body(workspace, jobs)` for each task, and writes 0 to the rows of padding.
 void run_tasks(const Context& context, const HostStep& step, Parts parts, const MutableView& out,
                const std::function<void(float* workspace, const Jobs& jobs)>& body);
-
-/// The rows of tokens lie too far apart for the processor to prefetch them by itself.
-inline constexpr int kTokensAhead = 4;
-
-inline void prefetch_row(const std::byte* row, DType dtype, std::int64_t count) {
-  const auto start = reinterpret_cast<std::uintptr_t>(row);
-  const std::uintptr_t end = start + (count * dtype_size(dtype));
-  for (std::uintptr_t at = start / kCacheLine * kCacheLine; at < end; at += kCacheLine)
-    Prefetcher::prefetch(at);
-}
 
 }  // namespace octavo::cpu
