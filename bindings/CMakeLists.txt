@@ -25,6 +25,9 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   spec.cpp
   torch.cpp)
 octavo_configure(_core)
+# nanobind optimises for size, but every call reads its arrays through these.
+set_source_files_properties(arguments.cpp call.cpp torch.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 target_compile_definitions(_core PRIVATE
   OCTAVO_VERSION="${PROJECT_VERSION}"
   OCTAVO_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}, $<CONFIG>")

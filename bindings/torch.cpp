@@ -18,8 +18,11 @@ struct Torch {
   nb::handle module;
   nb::handle tensor = nb::getattr(module, "Tensor").release();
   nb::handle forward_ad = nb::getattr(module.attr("autograd"), "forward_ad").release();
+  // The public function is Python code around the private one, and takes three times as long.
   nb::handle increment_version =
-      nb::getattr(module.attr("autograd").attr("graph"), "increment_version").release();
+      nb::getattr(module.attr("_C"), "_increment_version",
+                  nb::getattr(module.attr("autograd").attr("graph"), "increment_version"))
+          .release();
   const ExchangeApi* exchange = nullptr;
   // Python finds an attribute several times sooner by an interned name.
   nb::handle dual_level = PyUnicode_InternFromString("_current_level");

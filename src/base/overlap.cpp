@@ -33,24 +33,17 @@ class Lattice {
     ++count_;
   }
 
-  // Adds the bytes of a view, and returns the address of its lowest one.
-  std::int64_t add(const View& view) {
-    auto lowest = static_cast<std::int64_t>(reinterpret_cast<std::intptr_t>(view.data));
+  // Adds the bytes of a view, counted from its lowest.
+  void add(const View& view) {
     for (int axis = 0; axis < view.rank; ++axis) {
-      if (view.shape[axis] == 1) continue;
-      const std::int64_t stride = stride_bytes(view, axis);
-      add({.stride = std::abs(stride), .last = view.shape[axis] - 1});
-      lowest += std::min<std::int64_t>(stride, 0) * (view.shape[axis] - 1);
+      if (view.shape[axis] > 1)
+        add({.stride = std::abs(stride_bytes(view, axis)), .last = view.shape[axis] - 1});
     }
     add({.stride = 1, .last = dtype_size(view.dtype) - 1});
-    return lowest;
   }
 
-  [[nodiscard]] std::int64_t reach() const { return reach_; }
-
-  bool may_contain(std::int64_t offset) {
-    return offset >= 0 && offset <= reach_ && search(0, offset, reach_);
-  }
+  // For an offset from 0 to the largest.
+  bool may_contain(std::int64_t offset) { return search(0, offset, reach_); }
 
  private:
   // Whether the axes from `axis` on can sum to `offset`. Ordinary layouts leave a few candidates on
@@ -76,17 +69,37 @@ bool is_empty(const View& view) {
   return view.rank == 0 || std::count(view.shape.begin(), view.shape.begin() + view.rank, 0) > 0;
 }
 
+// The addresses of a view's lowest and highest bytes.
+struct Extent {
+  explicit Extent(const View& view)
+      : lowest(static_cast<std::int64_t>(reinterpret_cast<std::intptr_t>(view.data))),
+        highest(lowest) {
+    const int size = dtype_size(view.dtype);
+    for (int axis = 0; axis < view.rank; ++axis) {
+      const std::int64_t reach = view.strides[axis] * (view.shape[axis] - 1) * size;
+      (reach < 0 ? lowest : highest) += reach;
+    }
+    highest += size - 1;
+  }
+
+  std::int64_t lowest;
+  std::int64_t highest;
+};
+
 }  // namespace
 
 // The views share a byte if `lowest_a + x = highest_b - y` for an offset x of a and an offset y of
 // b; a view's offsets are the same whether counted from its lowest byte or from its highest. So the
 // test is whether `highest_b - lowest_a` is a sum of one offset of each view.
 bool overlaps(const View& a, const View& b) {
-  if (is_empty(a) || is_empty(b)) return false;
+  if (is_empty(b) || is_empty(a)) return false;
+  const Extent of_a(a);
+  const Extent of_b(b);
+  if (of_a.highest < of_b.lowest || of_b.highest < of_a.lowest) return false;
   Lattice offsets;
-  const std::int64_t lowest_b = offsets.add(b);
-  const std::int64_t highest_b = lowest_b + offsets.reach();
-  return offsets.may_contain(highest_b - offsets.add(a));
+  offsets.add(a);
+  offsets.add(b);
+  return offsets.may_contain(of_b.highest - of_a.lowest);
 }
 
 // No two elements coincide if each stride exceeds the span of the axes with smaller strides.
