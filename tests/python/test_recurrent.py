@@ -277,6 +277,22 @@ def test_bits_depend_on_neither_batch_nor_threads_nor_limits(layer):
         assert case.run(max_tokens=1000, max_seqs=50).bits(len(case.seqs) - 2) == alone
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [Delta(3, 15, 8, 32, normalize_qk=True), Kda(3, 15, 5, 3), Mamba(15, 3, 4, 16)],
+    ids=repr,
+)
+def test_bits_do_not_depend_on_how_threads_bundle_the_heads(layer):
+    # Bundles of 5, 8, 4 and 1 heads: some cross a group of 5, and some leave a short one.
+    bits = []
+    for threads in (1, 2, 4, 15):
+        octavo.set_num_threads(threads)
+        case = Case(layer, [(35, 0), (1, 1)], slots=2)
+        case = case.run() if bits else case.check()
+        bits.append([case.bits(0), case.bits(1)])
+    assert bits[1:] == bits[:-1]
+
+
 @each_layer
 def test_bits_depend_on_neither_chunks_nor_saves(layer):
     whole = Case(layer, [(70, 0)]).run()
