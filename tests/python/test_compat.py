@@ -340,6 +340,65 @@ def test_vllm_runs_mla_by_q_v(keys, monkeypatch):
     assert (read == [cache.data_ptr()]) == (keys != "apart")
 
 
+def latent_call(q, rows, query_lens, **options):
+    """As vLLM's MLA back ends call, with a latent of 48 channels and a rope of 16."""
+    return vllm.flash_attn_varlen_func(
+        *(q[..., 48:], rows[..., 48:], rows[..., :48], max(query_lens), offsets(*query_lens), 99),
+        q_v=q[..., :48],
+        softmax_scale=1 / 8,
+        return_softmax_lse=True,
+        **options,
+    )
+
+
+@pytest.mark.parametrize(("query_lens", "interleave"), [((4, 2, 1), 1), ((1, 1, 1), 4)])
+def test_vllm_context_parallelism_places_each_ranks_keys(query_lens, interleave):
+    totals, q = (13, 2, 6), torch.randn(sum(query_lens), 3, 64)
+    sequences = torch.randn(sum(totals), 1, 64).split(totals)
+    for rank in range(3):
+        owned = [torch.arange(total) // interleave % 3 == rank for total in totals]
+        cache, table = paged([rows[own] for rows, own in zip(sequences, owned, strict=True)])
+        result = latent_call(
+            *(q, cache, query_lens),
+            seqused_k=ints(*(int(own.sum()) for own in owned)),
+            block_table=table,
+            causal=True,
+            cp_world_size=3,
+            cp_rank=rank,
+            cp_tot_seqused_k=ints(*totals),
+        )
+        expected = [
+            plain(x, rows, rows[..., :48], see=own.expand(len(x), -1).tril(len(rows) - len(x)))
+            for x, rows, own in zip(q.split(query_lens), sequences, owned, strict=True)
+        ]
+        assert_close(result, packed(*expected), **CLOSE)
+
+
+def test_vllm_gathers_only_the_listed_rows_of_each_sequence():
+    q, rows = torch.randn(4, 3, 64), torch.full((12, 1, 64), math.nan)
+    rows[[0, 2, 4, 6, 11]] = torch.randn(5, 1, 64)
+    lists = ints([4, 0, 2], [2, -1, 1], [6, -1, 1], [3, 3, 3])
+    options = {"cu_seqlens_k": offsets(5, 7), "gather_kv_indices": lists, "fa_version": 4}
+    out, lse = latent_call(q, rows, (2, 2), gather_kv_valid_length=ints(3, 2, 3, 0), **options)
+    for token, seen in enumerate(([4, 0, 2], [2], [11, 6])):
+        expected = plain(q[token, None], rows[seen], rows[seen, :, :48])
+        assert_close((out[token, None], lse[token, :, None]), expected, **CLOSE)
+    assert not out[3].any()
+    assert lse[3].isneginf().all()
+
+    lists[0, 0] = 6  # A row of the next sequence.
+    with pytest.raises(ValueError, match="indices"):
+        latent_call(q, rows, (2, 2), **options)
+
+
+def test_vllm_takes_a_causal_flag_for_each_sequence():
+    r, flags = Ragged(), ints(0, 1, 1, 1, 0)
+    sequences = zip(r.sequences(), flags.tolist(), strict=True)
+    expected = packed(*(plain(*own, causal=flag) for own, flag in sequences))
+    result = r.vllm(causal=True, dynamic_causal=flags, return_softmax_lse=True)
+    assert_close(result, expected, **CLOSE)
+
+
 @pytest.mark.parametrize(("lens", "seen"), [(None, 6), (4, 4)])
 def test_kvcache_lengths_may_be_one_number_or_none(lens, seen):
     q, k, v = torch.randn(3, 2, 6, 2, 16)
@@ -776,6 +835,14 @@ REFUSALS = {
         X, ints(0, 1), 1
     ),
     "cp_world_size is 2": lambda r: r.vllm(cp_world_size=2),
+    "cp_rank is 1": lambda r: r.vllm(cp_rank=1),
+    r"seqused_k\[0\] is 7, but must be 4": lambda r: r.vllm(
+        q_v=r.q, causal=True, cp_world_size=2, cp_tot_seqused_k=ints(*r.kv_lens)
+    ),
+    "gather_kv_indices needs q_v": lambda r: r.vllm(gather_kv_indices=r.table),
+    "gather_kv_valid_length is given": lambda r: r.vllm(gather_kv_valid_length=r.cu_q),
+    "dynamic_causal is given": lambda r: r.vllm(dynamic_causal=ints(0, 1, 1, 1, 0)),
+    "mask_mod is .*, but Octavo supports only None": lambda r: r.vllm(mask_mod=min),
     "s_aux is a ndarray": lambda r: r.vllm(s_aux=torch.zeros(4).numpy()),
     r"sinks has shape \[3\]": lambda r: r.unified(sinks=torch.zeros(3)),
     "value is a ndarray": lambda r: vllm.reshape_and_cache_flash(

@@ -53,7 +53,12 @@ def vllm_calls(r):
             *(table, 0, None, scale, scale),
             kv_quant_mode=Mode.NONE,
         )
-        return first, second
+        lists = {"gather_kv_indices": table[:1, :1].expand(len(q), 2) * 0, "fa_version": 4}
+        return (
+            first,
+            second,
+            attend(q, k[:, :1], v[:, :1], 6, cu_q, 70, cu_k, lens.clamp(min=1), q, **lists),
+        )
 
     caches, out = torch.stack([r.k_cache, r.v_cache]).to(FP8), torch.zeros(3, *r.q.shape)
     lengths = (r.cu_q, r.cu_k, ints(*r.kv_lens), r.table)

@@ -19,7 +19,7 @@ from octavo.compat._attention import (
     paged_keys,
     variant,
 )
-from octavo.compat._latent import attend_latent
+from octavo.compat._latent import attend_latent, listed_keys, sharded_keys
 from octavo.compat._tracing import Arguments, traceable
 
 __all__ = [
@@ -37,6 +37,8 @@ def _varlen_results(given: Arguments) -> Any:
     out, lse = empty_results(fp8.widened(given["q"], None), given["v"])
     if given.get("out") is not None:
         out = given["out"]
+    if given.get("q_v") is not None and given.get("fa_version") == 4:
+        lse = lse.new_empty(lse.shape[::-1])
     return (out, lse) if given.get("return_softmax_lse") else out
 
 
@@ -72,57 +74,83 @@ def flash_attn_varlen_func(
     s_aux: Tensor | None = None,
     cp_world_size: int = 1,
     cp_rank: int = 0,
-    cp_tot_seqused_k: None = None,
+    cp_tot_seqused_k: Tensor | None = None,
     mask_mod: None = None,
     block_sparse_tensors: None = None,
     aux_tensors: None = None,
     aux_tensor_leading_dims: None = None,
-    dynamic_causal: None = None,
-    gather_kv_indices: None = None,
-    gather_kv_valid_length: None = None,
+    dynamic_causal: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
 ) -> Any:
     """Attend over keys that lie back to back (``cu_seqlens_k``) or in pages (``seqused_k``).
 
     Returns ``out``, or ``(out, lse)`` with ``lse`` as ``[heads, tokens]``. For a row that sees no
     key that is +inf with ``fa_version`` 2, and -inf with any other.
 
-    With both, ``seqused_k`` gives the lengths. With ``q_v``, a score is ``q . k + q_v . v``.
+    With both, ``seqused_k`` gives the lengths. With ``q_v``, a score is ``q . k + q_v . v``, and
+    ``fa_version`` 4 returns ``lse`` as ``[tokens, heads]``.
+    ``cp_*`` and ``gather_kv_*`` need ``q_v``.
     """
     check = Check("flash_attn_varlen_func")
-    check.unsupported(0, dropout_p=dropout_p, cp_rank=cp_rank)
-    check.unsupported(1, cp_world_size=cp_world_size)
+    check.unsupported(0, dropout_p=dropout_p)
     check.unsupported(False, return_attn_probs=return_attn_probs)
     check.unsupported(
         output_scale=output_scale,
-        cp_tot_seqused_k=cp_tot_seqused_k,
         mask_mod=mask_mod,
         block_sparse_tensors=block_sparse_tensors,
         aux_tensors=aux_tensors,
         aux_tensor_leading_dims=aux_tensor_leading_dims,
-        dynamic_causal=dynamic_causal,
-        gather_kv_indices=gather_kv_indices,
-        gather_kv_valid_length=gather_kv_valid_length,
     )
+    world, rank = check.integer("cp_world_size", cp_world_size), check.integer("cp_rank", cp_rank)
+    if not 0 <= rank < world:
+        check.fail(f"cp_rank is {rank}, but must be at least 0, and below cp_world_size, {world}")
+    if world > 1 and (q_v is None or cp_tot_seqused_k is None):
+        check.fail(f"cp_world_size is {world}, so q_v and cp_tot_seqused_k must be given")
     check.shape("q", q, "tokens", "heads", "head_dim")
     query_lens = check.lengths("cu_seqlens_q", cu_seqlens_q)
-    if cu_seqlens_k is None or block_table is not None:
+    rules = variant(check, softmax_scale, window_size, softcap, alibi_slopes)
+    windowed = rules["window"] != (None, None)
+    options: dict[str, Any] = {"out": out, "causal": bool(causal)}
+    if dynamic_causal is not None:
+        if windowed or not causal:
+            check.fail("dynamic_causal is given, so causal must be True, with no window_size")
+        options["causal"] = check.shape("dynamic_causal", dynamic_causal, "seqs").bool()
+
+    if gather_kv_indices is not None:
+        if q_v is None or causal or block_table is not None:
+            check.fail("gather_kv_indices needs q_v, causal=False and no block_table")
+        lists = gather_kv_indices, gather_kv_valid_length
+        keys, options["indices"] = listed_keys(
+            check, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, *lists
+        )
+    elif gather_kv_valid_length is not None:
+        check.fail("gather_kv_valid_length is given, but needs gather_kv_indices, which is None")
+    elif cu_seqlens_k is None or block_table is not None:
         keys = paged_keys(check, k, v, check.shape("seqused_k", seqused_k, "seqs"), block_table)
     else:
         keys = packed_keys(check, k, v, cu_seqlens_k, max_seqlen_k, seqused_k)
+    # A single query sees all of its rank's keys, however vLLM has dealt them out.
+    if world > 1 and causal and max_seqlen_q > 1:
+        keys = sharded_keys(check, keys, rank, world, cp_tot_seqused_k)
+        options["shard"] = rank, world, 1
+    elif world > 1:
+        options["causal"] = False
     if out is not None:
         check.shape("out", out, "tokens", "heads", "v_head_dim")
-    sinks = None if s_aux is None else check.shape("s_aux", s_aux, "heads").float()
-    options: dict[str, Any] = {"out": out, "causal": bool(causal), "sinks": sinks}
-    rules = variant(check, softmax_scale, window_size, softcap, alibi_slopes)
+    options["sinks"] = None if s_aux is None else check.shape("s_aux", s_aux, "heads").float()
+
     if q_v is None:
         scales = fp8.kv_scales(check, q, keys, q_descale, k_descale, v_descale)
         out, lse = attend(fp8.widened(q, out), query_lens, keys, **options, **rules, **scales)
-    elif rules["window"] != (None, None) or rules["softcap"] or alibi_slopes is not None:
+    elif windowed or rules["softcap"] or alibi_slopes is not None:
         check.fail("q_v is given, so there must be no window_size, softcap or alibi_slopes")
     else:
         out, lse = attend_latent(check, q, q_v, query_lens, keys, scale=softmax_scale, **options)
     if not return_softmax_lse:
         return out
+    if q_v is not None and fa_version == 4:
+        return out, lse
     return out, heads_first(lse, empty=math.inf if fa_version == 2 else -math.inf)
 
 
