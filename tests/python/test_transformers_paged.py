@@ -68,8 +68,8 @@ def gathers(monkeypatch):
     ("model_type", "changes", "gathered"),
     [
         pytest.param("llama", {}, set(), id="in place"),
-        pytest.param("gemma2", {}, {0}, id="a window beside a full layer, and softcap"),
-        pytest.param("deepseek_v3", {}, {0, 1}, id="MLA", marks=SLOW),
+        pytest.param("gemma2", {}, {0}, id="a window that ends mid-page, and softcap"),
+        pytest.param("deepseek_v3", {}, set(), id="MLA"),
         pytest.param("llama", {"head_dim": 20}, {0, 1}, id="heads off the grid", marks=SLOW),
         pytest.param("gpt2", {}, set(), id="gpt2", marks=SLOW),
     ],
@@ -77,6 +77,28 @@ def gathers(monkeypatch):
 def test_chunked_prompts_beside_decoding_requests(gathers, model_type, changes, gathered):
     check_against_eager(tiny_model(model_type, **changes), random_prompts(50, 3, 17, 8, 1))
     assert gathers == gathered
+
+
+@pytest.mark.parametrize(
+    ("window", "lengths", "gathered"),
+    [
+        pytest.param(8, (8, 7, 5), set(), id="decoding round a ring of one page"),
+        pytest.param(16, (15, 16, 13), set(), id="of two pages", marks=SLOW),
+        pytest.param(8, (30, 7), {0, 1}, id="chunks that overrun the ring", marks=SLOW),
+    ],
+)
+def test_sliding_layers(gathers, window, lengths, gathered):
+    model = tiny_model("gemma2", sliding_window=window, layer_types=["sliding_attention"] * 2)
+    check_against_eager(model, random_prompts(*lengths))
+    assert gathers == gathered
+
+
+@SLOW
+def test_latents_are_gathered_for_a_projection_that_is_more_than_its_weight(gathers):
+    model = tiny_model("deepseek_v3")
+    model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *call: 2 * call[2])
+    check_against_eager(model, random_prompts(30, 4))
+    assert gathers == {1}
 
 
 def test_requests_that_share_pages(gathers):

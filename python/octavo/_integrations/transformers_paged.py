@@ -15,8 +15,8 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 
 import octavo
 from octavo._check import Check
-from octavo._core import HEAD_DIM_STEP
 from octavo._integrations._local_kernels import PAGED_NAME
+from octavo._integrations._paged_cache import gathered_batch, layer_pages, paged_batch
 from octavo._integrations.transformers import attention as unpaged_attention
 from octavo._integrations.transformers import check_options, is_causal, outside_graphs
 from octavo._tensors import bind, whole_heads
@@ -33,21 +33,18 @@ class _Update:
     """What one layer's ``cache.update`` did."""
 
     layer: int
-    allocator: Any  # Transformers has one for all full layers, and one for all sliding layers.
-    # The layer's key pages and value pages, if the update left the step's rows to Octavo to store.
-    pages: tuple[Tensor, Tensor] | None
+    allocator: Any
+    # The layer's pages, if the update left the step's rows to Octavo to store. Otherwise
+    # transformers has stored them, and has returned a copy of all the step's keys.
+    pages: tuple[Tensor, ...]
     returned: tuple[Tensor, Tensor]
 
 
 class _StandIn:
-    """A ``PagedAttentionCache`` whose `update` copies nothing, where a layer's keys lie in pages.
+    """A ``PagedAttentionCache`` whose `update` copies nothing, if Octavo can read the pages."""
 
-    A sliding layer's keys lie in a ring that the step overwrites, and an MLA layer expands its
-    latents itself. For these, transformers gathers the keys as usual.
-    """
-
-    def __init__(self, cache: PagedAttentionCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: PagedAttentionCache, module: torch.nn.Module) -> None:
+        self._cache, self._module = cache, module
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
@@ -57,12 +54,9 @@ class _StandIn:
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         allocator: Any = self._cache.layer_to_allocator[layer_idx]
-        pages, returned = None, (key_states, value_states)
-        if allocator.supports_block_table and key_states.shape[-1] % HEAD_DIM_STEP == 0:
-            # A block holds a key page and a value page of each layer. Take this layer's two.
-            apart = allocator.block_physical_stride // allocator.tokens_per_page
-            keys, values = allocator.get_cache_for_block_table(layer_idx)
-            pages = keys[::apart], values[::apart]
+        most_keys = kwargs["max_length_k"][allocator.layer_type]
+        returned = key_states, value_states
+        if pages := layer_pages(self._module, allocator, layer_idx, most_keys):
             for name in ("cu_seq_lens_k", "max_length_k"):
                 kwargs[name] = kwargs[name][allocator.layer_type]
         else:
@@ -78,7 +72,7 @@ def _hand_over_stand_in(
         return None
 
     def swap(x: Any) -> Any:
-        return _StandIn(x) if isinstance(x, PagedAttentionCache) else x
+        return _StandIn(x, module) if isinstance(x, PagedAttentionCache) else x
 
     return tuple(map(swap, args)), {name: swap(x) for name, x in kwargs.items()}
 
@@ -93,6 +87,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """From ``[batch, heads, tokens, dim]`` tensors to ``[batch, tokens, heads, dim]``."""
     if _UPDATE in kwargs:
+        check_options(Check(PAGED_NAME), kwargs.get("dropout"), kwargs)
+        if len(kwargs[_UPDATE].pages) == 1:
+            return _latent(module, query, kwargs), None
         return _paged(query, key, value, kwargs), None
     if "read_index" in kwargs:
         Check(PAGED_NAME).fail(
@@ -114,16 +111,13 @@ attention = outside_graphs(_attention)
 
 def _paged(query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> Tensor:
     """One layer of a step of continuous batching, whose requests lie back to back in one row."""
-    check, update = Check(PAGED_NAME), kwargs[_UPDATE]
-    check_options(check, kwargs.get("dropout"), kwargs)
+    update = kwargs[_UPDATE]
     q, k, v = (whole_heads(x[0].transpose(0, 1)) for x in (query, key, value))
-    if update.pages is None:
-        keys, values = k[None], v[None]  # One page holds all the gathered keys.
-    else:
-        keys, values = update.pages
+    keys, values = update.pages or (k[None], v[None])
+    if update.pages:
         q, k, v = (x.to(keys.dtype) for x in (q, k, v))
         if not all(map(Tensor.is_set_to, (key, value), update.returned)):
-            check.fail(
+            Check(PAGED_NAME).fail(
                 "this model changes its keys or values after it has cached them, so they cannot be "
                 'read from the cache; load it with attn_implementation="sdpa"'
             )
@@ -138,46 +132,60 @@ def _paged(query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) ->
         window=getattr(update.allocator, "sliding_window", None),
         softcap=kwargs.get("softcap") or None,
     )
-    bindings = _bindings.setdefault(kwargs["cu_seq_lens_q"], {})
-    kind = (update.allocator.index, spec)
-    # To capture a CUDA graph, transformers runs a step twice on the same tensors. The second pass
-    # must bind too, or every replay would run the first pass's schedule.
-    binder, binding = bindings.get(kind, (update.layer, None))
-    if binder == update.layer:
-        binding = _bind(spec, update, len(q), kwargs)
-        bindings[kind] = binder, binding
-    if update.pages is not None:
+    binding = _binding(spec, q, kwargs)
+    if update.pages:
         binding.append(k, v, keys, values)
-    scale, sinks = kwargs.get("scaling"), kwargs.get("s_aux")
-    out: Tensor = binding.run(
-        q,
-        keys,
-        values,
-        scale=query.shape[-1] ** -0.5 if scale is None else scale,
-        sinks=None if sinks is None else sinks.float(),
-    )
+    out: Tensor = binding.run(q, keys, values, **_run_options(query, kwargs))
     return out[None, :, :, : value.shape[-1]].to(query.dtype)
 
 
-def _bind(
-    spec: octavo.AttentionSpec, update: _Update, tokens: int, kwargs: dict[str, Any]
-) -> octavo.Binding:
-    query_lens, offsets = kwargs["cu_seq_lens_q"].diff(), kwargs["cu_seq_lens_k"]
-    device, starts = offsets.device, offsets[:-1]
-    if update.pages is None:
-        table = torch.zeros_like(starts)[:, None]
-        batch = octavo.Batch(query_lens, offsets[1:], table, kv_starts=starts)
-        num_blocks, max_kv_len = 1, spec.block_size
+def _latent(module: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """As `_paged`, for MLA. ``kv_b_proj`` acts on the queries and results, and not on the cache."""
+    Check(PAGED_NAME).unsupported(softcap=kwargs.get("softcap") or None)
+    update, heads, nope = kwargs[_UPDATE], query.shape[1], module.qk_nope_head_dim
+    (cache,) = update.pages
+    weight = module.kv_b_proj.weight.unflatten(0, (heads, -1))  # [heads, nope + value, latent]
+    q = torch.cat([query[0, :, :, :nope] @ weight[:, :nope], query[0, :, :, nope:]], 2)
+    q = q.transpose(0, 1).to(cache.dtype)
+    spec = octavo.MlaSpec(
+        heads, cache.shape[1], q.dtype, head_dim=cache.shape[2], v_dim=weight.shape[2]
+    )
+    binding = _binding(spec, q, kwargs)
+    binding.append(torch.cat(update.returned, 3)[0, 0].to(cache.dtype), cache)
+    latents: Tensor = binding.run(q, cache, **_run_options(query, kwargs))
+    out: Tensor = latents.transpose(0, 1).to(query.dtype) @ weight[:, nope:].mT
+    return out.transpose(0, 1)[None]
+
+
+def _run_options(query: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    scale, sinks = kwargs.get("scaling"), kwargs.get("s_aux")
+    return {
+        "scale": query.shape[-1] ** -0.5 if scale is None else scale,
+        "sinks": None if sinks is None else sinks.float(),
+    }
+
+
+def _binding(spec: Any, q: Tensor, kwargs: dict[str, Any]) -> Any:
+    """The first layer of each kind binds the step for the others."""
+    update, offsets = kwargs[_UPDATE], kwargs["cu_seq_lens_q"]
+    bindings, kind = _bindings.setdefault(offsets, {}), (update.allocator.index, spec)
+    # To capture a CUDA graph, transformers runs a step twice on the same tensors. The second pass
+    # must bind too, or every replay would run the first pass's schedule.
+    binder, binding = bindings.get(kind, (update.layer, None))
+    if binder != update.layer:
+        return binding
+    if update.pages:
+        batch, max_kv_len = paged_batch(update.allocator, kwargs)
     else:
-        # Transformers lists the slot of every key. In a step of whole prompts it lists only the
-        # slots to write, which are then the same.
-        slots = kwargs["read_index"][update.allocator.index]
-        slots = slots if len(slots) else kwargs["write_index"][update.allocator.index]
-        max_kv_len = kwargs["max_length_k"]
-        first_keys = starts[:, None] + torch.arange(0, max_kv_len, spec.block_size, device=device)
-        first_slots = slots[first_keys.clamp(max=len(slots) - 1)]
-        table = first_slots // update.allocator.block_physical_stride
-        batch = octavo.Batch(query_lens, offsets.diff(), table)
-        num_blocks = len(update.pages[0])
-    limits = {"max_tokens": tokens, "max_seqs": len(starts), "max_kv_len": max_kv_len}
-    return bind(spec, batch, device, num_blocks=num_blocks, **limits)
+        batch, max_kv_len = gathered_batch(kwargs), spec.block_size
+    binding = bind(
+        spec,
+        batch,
+        q.device,
+        num_blocks=len(update.pages[0]) if update.pages else 1,
+        max_tokens=len(q),
+        max_seqs=len(offsets) - 1,
+        max_kv_len=max_kv_len,
+    )
+    bindings[kind] = binder, binding
+    return binding
