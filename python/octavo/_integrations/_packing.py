@@ -25,9 +25,9 @@ def separate(check: Check, mask: Mask, kwargs: dict[str, Any], maybe_foreign: bo
     A model may hand its text's keywords to its vision tower too. With `maybe_foreign`, keywords
     that count other tokens than this layer's are taken to be those, and are ignored.
     """
-    given = [kwargs.get(name) for name in _KEYWORDS]
-    if mask.shape[2] == 1 and given[0] is None and given[1] is None:
+    if mask.shape[2] == 1 and kwargs.get("cu_seq_lens_q") is kwargs.get("cu_seq_lens_k") is None:
         return mask
+    given = tuple(map(kwargs.get, _KEYWORDS))
     # All layers of a step pass the same tensors. `mask.separated` holds them, so no id is reused.
     key = (maybe_foreign, *map(id, given))
     if key not in mask.separated:
@@ -53,10 +53,12 @@ def _bounds(check: Check, mask: Mask, maybe_foreign: bool, *given: Any) -> _Boun
         check.shape(name, labels, batch, queries)
     if origin.position is None and not origin.from_tensor:  # Cross attention has other keys.
         return None
-    values = np.broadcast_to(labels.cpu().numpy(), (batch, queries))
-    if (np.diff(values) > 0 if seq_idx is None else np.diff(values) == 0).all():
+    values = labels.numpy(force=True)
+    before, after = values[:, :-1], values[:, 1:]
+    if (after > before if seq_idx is None else after == before).all():
         return None
 
+    values = np.broadcast_to(values, (batch, queries))
     position = origin.position or 0
     starts = np.zeros((batch, queries), np.bool_)
     for row, live in enumerate(origin.stretches().live[:, position : position + queries]):

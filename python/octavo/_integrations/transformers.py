@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from octavo._check import Check
+from octavo._core import HEAD_DIM_STEP
 from octavo._integrations._local_kernels import PAGED_NAME, local_kernels
 from octavo._integrations._mask import Mask, make_mask, read_mask
 from octavo._integrations._packing import separate
@@ -56,7 +57,7 @@ def attention(
     check_options(check, dropout, kwargs)
     if kwargs.get("read_index") is not None:
         check.fail(f'read_index is given, but a paged cache needs the name "{PAGED_NAME}"')
-    if isinstance(scaling, Tensor) or isinstance(softcap, Tensor):
+    if type(scaling) is not float or softcap is not None:
         check.constant(scaling=scaling, softcap=softcap)
     (batch, heads, queries, dim), (rows, kv_heads, keys, v_dim) = query.shape, value.shape
     if rows != batch or key.shape != (batch, kv_heads, keys, dim):
@@ -79,12 +80,16 @@ def attention(
 
     if torch.is_autocast_enabled(device := "cpu" if query.is_cpu else "cuda"):
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
-    query, key, value = whole_heads(query), whole_heads(key), whole_heads(value)
-    if batch > 1 and queries > 1:  # The core takes all tokens along one axis, with one stride.
+    # A layer that needs no copy makes few calls into torch, which would dominate a short decode.
+    odd_heads = dim % HEAD_DIM_STEP or v_dim % HEAD_DIM_STEP
+    if odd_heads or not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+        query, key, value = whole_heads(query), whole_heads(key), whole_heads(value)
+    if batch > 1 and queries > 1 and query.stride(0) != queries * query.stride(2):
+        # The core takes all tokens along one axis, with one stride.
         query = query.transpose(1, 2).contiguous().transpose(1, 2)
     scale = dim**-0.5 if scaling is None else scaling
     out = mask.attend(query, key, value, scale, softcap, None if s_aux is None else s_aux.float())
-    return out if out.shape[3] == v_dim else out[..., :v_dim].contiguous(), None
+    return out[..., :v_dim].contiguous() if odd_heads else out, None
 
 
 def check_options(check: Check, dropout: float | None, kwargs: dict[str, Any]) -> None:

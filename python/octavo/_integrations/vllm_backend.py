@@ -167,12 +167,14 @@ class _Impl(AttentionImpl[_Step]):
     ) -> None:
         if not self._paged or kv_cache.numel() == 0:
             return
-        tokens = min(len(key), len(slot_mapping))  # A CUDA graph may pad either tensor.
+        if key.shape[0] != slot_mapping.shape[0]:  # A CUDA graph may pad either tensor.
+            tokens = min(len(key), len(slot_mapping))
+            key, value, slot_mapping = key[:tokens], value[:tokens], slot_mapping[:tokens]
         octavo.append_kv(
-            key[:tokens],
-            value[:tokens],
+            key,
+            value,
             *self._split(kv_cache),
-            slot_mapping[:tokens],
+            slot_mapping,
             kv_format=self._kv_format,
             **self._kv_scales(layer),
         )
@@ -241,7 +243,7 @@ class _Impl(AttentionImpl[_Step]):
             and self.attn_type == AttentionType.DECODER
             and (not _LAYERS_SWITCH_RANGES or getattr(layer, "use_mm_prefix", True))
         )
-        kind = (len(keys), with_ranges, *spec.values())
+        kind = (keys.shape[0], with_ranges, *spec.values())
         if kind not in step.bindings:
             step.bindings[kind] = step.bind(
                 octavo.AttentionSpec(**spec), keys, self._paged, with_ranges
@@ -250,8 +252,9 @@ class _Impl(AttentionImpl[_Step]):
 
     def _split(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Octavo's two views of ``[blocks, kv_heads, block_size, key and then value]``."""
-        pages = kv_cache.transpose(1, 2)
-        return pages[..., : self.head_size], pages[..., self.head_size :]
+        sizes = self.head_size, kv_cache.shape[3] - self.head_size
+        keys, values = kv_cache.transpose(1, 2).split_with_sizes(sizes, 3)
+        return keys, values
 
     def _kv_scales(self, layer: AttentionLayer) -> dict[str, Any]:
         if self._kv_format is None:
