@@ -4,6 +4,7 @@ transformers puts their boundaries into the mask only if there is no cache and n
 Otherwise they reach the attention function as keywords, which FlashAttention reads, and Octavo too.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -46,19 +47,19 @@ def _bounds(check: Check, mask: Mask, maybe_foreign: bool, *given: Any) -> _Boun
     # With a caller's own mask, positions may repeat for other reasons, as in a tree of drafts.
     if labels is None or (seq_idx is None and origin.from_tensor):
         return None
-    labels = torch.as_tensor(labels)
+    labels = labels if isinstance(labels, torch.Tensor) else torch.as_tensor(labels)
     if labels.shape not in ((1, queries), (batch, queries)):
         if seq_idx is None or maybe_foreign:  # Images have position_ids of other shapes.
             return None
         check.shape(name, labels, batch, queries)
     if origin.position is None and not origin.from_tensor:  # Cross attention has other keys.
         return None
-    values = labels.numpy(force=True)
-    before, after = values[:, :-1], values[:, 1:]
-    if (after > before if seq_idx is None else after == before).all():
+    # Most prompts are one sequence. For a short one, lists tell that faster than NumPy.
+    rows, goes_on = labels.tolist(), operator.lt if seq_idx is None else operator.eq
+    if all(all(map(goes_on, row, row[1:])) for row in rows):
         return None
 
-    values = np.broadcast_to(values, (batch, queries))
+    values = np.broadcast_to(rows, (batch, queries))
     position = origin.position or 0
     starts = np.zeros((batch, queries), np.bool_)
     for row, live in enumerate(origin.stretches().live[:, position : position + queries]):
