@@ -45,7 +45,7 @@ struct ScanBlock {
   int columns;
   const ScanToken* tokens;
   int count;
-  float skip;
+  float skip;                   ///< Mamba2's D.
   std::uintptr_t state_ahead;   ///< The state that is needed next, to prefetch.
   const RowsAhead* rows_ahead;  ///< [arrays_ahead]: the next block's inputs and outputs.
   int arrays_ahead;

@@ -23,8 +23,11 @@ class StateAhead {
   explicit StateAhead(const ScanBlock& block)
       : at_(block.state_ahead), apart_(sizeof(float) * block.rows / kQuarters * block.columns) {}
 
-  void fetch(int quarter) const { Prefetcher::prefetch(at_ + (quarter * apart_)); }
-  void advance(int bytes) { at_ = opaque(at_ + bytes); }
+  /// Fetches a line of each quarter, and moves on.
+  void step(int bytes) {
+    unroll<kQuarters>([&](int i) { Prefetcher::prefetch(at_ + (i * apart_)); });
+    at_ = opaque(at_ + bytes);
+  }
 
  private:
   std::uintptr_t at_;

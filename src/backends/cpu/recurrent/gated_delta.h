@@ -18,7 +18,6 @@ struct HeadDecay {
   explicit HeadDecay(const ScanToken& token) : decay(splat(token.decay)) {}
   Vec operator[](std::ptrdiff_t /*row*/) const { return decay; }
   static const float* recall_key(const ScanToken& token) { return token.key; }
-
   void advance() {}
 
   Vec decay;
@@ -28,22 +27,19 @@ struct ChannelDecay {
   explicit ChannelDecay(const ScanToken& token) : decays(token.channel_decays) {}
   Vec operator[](std::ptrdiff_t row) const { return splat(decays[row]); }
   static const float* recall_key(const ScanToken& token) { return token.decayed_key; }
-
   void advance() { decays = opaque(decays + 1); }
 
   const float* decays;
 };
 
-// A token passes over the state twice, and the second pass reads nothing from memory. So that
-// memory never idles, each pass prefetches half of the next state.
-inline void prefetch_half_a_strip(StateAhead& ahead) {
-  unroll<kQuarters>([&](int i) { ahead.fetch(i); });
-  ahead.advance(kStripColumns * sizeof(float) / 2);
-}
+// A lone token passes over the state twice, and the second pass reads nothing from memory. So that
+// memory never idles, each pass prefetches half as many bytes of the next state as it reads.
+inline constexpr int kHalfStripBytes = kStripColumns * sizeof(float) / 2;
 
-// `out = S^T key`.
-[[gnu::noinline, gnu::flatten]] inline StateAhead recall(const ScanBlock& block, const float* key,
-                                                         float* out, StateAhead ahead) {
+// `out = S^T key`. It returns `ahead` as far as it got.
+template <bool kPrefetches>
+[[gnu::noinline, gnu::flatten]] StateAhead recall(const ScanBlock& block, const float* key,
+                                                  float* out, StateAhead ahead) {
   const std::ptrdiff_t quarter = block.rows / kQuarters;
   const std::ptrdiff_t columns = block.columns;
   for (int column = 0; column < columns; column += kLanes) store(splat(0), out + column);
@@ -51,7 +47,7 @@ inline void prefetch_half_a_strip(StateAhead& ahead) {
     const Quarters from(block.start, row, quarter);
     const Splats keys(key + row, quarter);
     for (std::ptrdiff_t first = 0; first < columns; first = opaque(first + kStripColumns)) {
-      prefetch_half_a_strip(ahead);
+      if constexpr (kPrefetches) ahead.step(kHalfStripBytes);
       unroll<kStripVectors>([&](int j) {
         Vec sum = load(out + first + (j * kLanes));
         unroll<kQuarters>(
@@ -143,7 +139,7 @@ template <class Decay>
     Vec decay[kQuarters];
     unroll<kQuarters>([&](int i) { decay[i] = decays[row + (i * quarter)]; });
     for (std::ptrdiff_t first = 0; first < columns; first = opaque(first + kStripColumns)) {
-      prefetch_half_a_strip(ahead);
+      ahead.step(kHalfStripBytes);
       unroll<kStripVectors>([&](int j) {
         const Vec update = load(updates + first + (j * kLanes));
         Vec sum = load(out + first + (j * kLanes));
@@ -164,11 +160,16 @@ template <class Decay>
 template <class Decay>
 void gated_delta(const ScanBlock& block) {
   const int in_strips = tokens_in_strips(block);
-  if (in_strips < block.count) prefetch_rows(block, in_strips);
   const ScanToken& first = block.tokens[0];
-  const StateAhead ahead = recall(block, Decay::recall_key(first), first.out, StateAhead(block));
-  for (int strip = 0; in_strips > 0 && strip < block.columns / kStripColumns; ++strip)
-    step_strip<Decay>(block, strip, in_strips);
+  StateAhead ahead(block);
+  if (in_strips < block.count) prefetch_rows(block, in_strips);
+  if (in_strips == 0) {
+    ahead = recall<true>(block, Decay::recall_key(first), first.out, ahead);
+  } else {
+    recall<false>(block, Decay::recall_key(first), first.out, ahead);
+    for (int strip = 0; strip < block.columns / kStripColumns; ++strip)
+      step_strip<Decay>(block, strip, in_strips);
+  }
   if (in_strips < block.count) step_rows<Decay>(block, block.tokens[in_strips], ahead);
 }
 

@@ -44,9 +44,24 @@ inline void mamba2_step(const ScanToken& token, const Quarters from, const Quart
   }
 }
 
+// Steps the whole state to the block's end, in the order that memory is fastest in. The processor
+// is slow to find new streams, so the last few rows prefetch the starts of the next state's.
+inline void mamba2_quarters(const ScanBlock& block, int token) {
+  constexpr int kLastRows = 4;
+  constexpr int kLinesPerRow = 4;
+  const std::ptrdiff_t quarter = block.rows / kQuarters;
+  StateAhead ahead(block);
+  prefetch_rows(block, token);
+  for (std::ptrdiff_t row = 0; row < quarter; ++row) {
+    for (int line = 0; row + kLastRows >= quarter && line < kLinesPerRow; ++line)
+      ahead.step(kCacheLine);
+    mamba2_step(block.tokens[token], {block.start, row, quarter}, {block.end, row, quarter}, row,
+                quarter, block.columns);
+  }
+}
+
 [[gnu::flatten]] inline void mamba2(const ScanBlock& in) {
   const ScanBlock block = in;
-  const std::ptrdiff_t quarter = block.rows / kQuarters;
   for (int t = 0; t < block.count; ++t) {
     const ScanToken token = block.tokens[t];
     for (int i = 0; i < block.rows; i += kLanes)
@@ -54,13 +69,7 @@ inline void mamba2_step(const ScanToken& token, const Quarters from, const Quart
   }
   const int in_strips = tokens_in_strips(block);
   if (in_strips > 0) mamba2_strips(in, in_strips);
-  if (in_strips < block.count) {
-    prefetch_rows(block, in_strips);
-    for (std::ptrdiff_t row = 0; row < quarter; ++row) {
-      mamba2_step(block.tokens[in_strips], {block.start, row, quarter}, {block.end, row, quarter},
-                  row, quarter, block.columns);
-    }
-  }
+  if (in_strips < block.count) mamba2_quarters(block, in_strips);
   for (int t = 0; t < block.count; ++t) {
     const ScanToken token = block.tokens[t];
     for (int i = 0; i < block.rows; i += kLanes)

@@ -25,8 +25,8 @@ namespace {
 constexpr int kTurnTokens = 32;
 constexpr int kLineFloats = kCacheLine / sizeof(float);
 
-// A bundle's states should stay in an L2 of 512 KiB, beside the tokens.
-constexpr std::int64_t kBundleFloats = (320 << 10) / sizeof(float);
+// A bundle's states should stay in or near L2.
+constexpr std::int64_t kBundleFloats = (640 << 10) / sizeof(float);
 constexpr std::int64_t kMaxBundleHeads = 8;
 
 // A head's sizes, and the layout of a workspace: a row of zeros, the tokens' arrays, and the
