@@ -47,12 +47,20 @@ struct alignas(kCacheLine) SoftmaxState {
   float rescale[kMaxPanelRows];  ///< What the latest tile's maximum does to the earlier sums.
 };
 
+/// Lets PV take a tile in slabs of keys. Between two slabs, its chains wait in rows that lie like
+/// those of the sums.
+struct Carry {
+  const float* resume = nullptr;  ///< Null for the first slab.
+  float* suspend = nullptr;       ///< Null for the last slab, which alone adds to the sums.
+};
+
 /// A panel's softmax weights, `at[key * width + row]`.
 struct Weights {
   const float* at;
   int width;
   int rows;
   const float* units = nullptr;  ///< If the weights are integers, what 1 is worth in each row.
+  Carry carry = {};
 };
 
 /// ALiBi for each lane of a panel's first scores: its head's slope, and how far its query stands
@@ -83,6 +91,8 @@ struct Products {
   int (*value_bytes)(int channels);
   /// What the kernels count for each channel, as they step the prefetcher.
   int stepping_bytes;
+  /// Whether accumulate() takes a Carry.
+  bool carries = false;
 };
 
 /// The kernels for one element type of the queries, and one format of the cache.

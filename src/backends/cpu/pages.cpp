@@ -18,19 +18,23 @@ Strides::Strides(const View& cache)
       head(stride_bytes(cache, 2)),
       row(cache.shape[3] * dtype_size(cache.dtype)) {}
 
+bool heads_lie_together(const View& k_cache, const View& v_cache) {
+  return k_cache.strides[2] == k_cache.shape[3] && v_cache.strides[2] == v_cache.shape[3];
+}
+
 Pages::Pages(const View& table, std::int32_t table_row, const View& k_cache, const View& v_cache,
-             bool latent, int heads, bool may_alternate)
+             bool latent, int heads, Walk task_walk)
     : k(k_cache),
       v(latent ? k_cache : v_cache),
-      heads_together(k.head == k.row && v.head == v.row),
-      alternate(may_alternate && !latent && !heads_together),
-      parts(latent || alternate ? kStreams : kStreams / 2),
+      heads_together(heads_lie_together(k_cache, latent ? k_cache : v_cache)),
+      walk(task_walk),
+      parts(latent || walk != Walk::kBoth ? kStreams : kStreams / 2),
       table_(table),
       k_cache_(k_cache),
       v_cache_(v_cache),
       table_row_(table_row),
       block_size_(static_cast<std::int32_t>(k_cache.shape[1])),
-      span_bytes_(k.row * (heads_together ? heads : 1)) {}
+      heads_in_span_(heads_together ? heads : 1) {}
 
 void Pages::follow(const KeyList& list, const ListArrays& arrays, KeyRange keys, int first_head,
                    ListedRow* rows) {
@@ -65,8 +69,9 @@ void Pages::locate(KeyRange keys, std::int32_t origin, KeyAddresses& tile) const
   if (keys.empty()) return;
   listed_.empty() ? read_table(tile) : read_list(tile);
   std::fill_n(tile.k.begin() + keys.size(), kSpareRows, tile.k[keys.size() - 1]);
-  find_spans(tile.k, tile.v, keys.size(), span_bytes_, tile.spans);
-  if (alternate) find_spans(tile.v, tile.v, keys.size(), v.row, tile.value_spans);
+  if (walk == Walk::kSlabs) return;
+  find_spans(tile.k.data(), tile.v.data(), keys.size(), k.row * heads_in_span_, tile.spans);
+  if (walk == Walk::kAlternate) find_spans(tile.v.data(), keys.size(), v, tile.value_spans);
 }
 
 void Pages::read_table(KeyAddresses& tile) const {
@@ -108,12 +113,13 @@ void Pages::touch(KeyRange keys) const {
 }
 
 // A cache of values is taken to be contiguous wherever K is. If it is not, only time is lost.
-void Pages::find_spans(const RowList& keys, const RowList& values, int count, std::int64_t bytes,
-                       KeyAddresses::Spans& spans) const {
+void Pages::find_spans(const std::byte* const* keys, const std::byte* const* values, int count,
+                       std::int64_t bytes, KeyAddresses::Spans& spans) const {
+  spans.count = 0;
   const int twin = count / parts;
   const int length = count - ((parts - 1) * twin);
   const bool alone = parts == kStreams;
-  const std::byte* const* const second = alone ? &keys[2 * twin] : values.data();
+  const std::byte* const* const second = alone ? &keys[2 * twin] : values;
   const auto key = [&](int i) { return reinterpret_cast<std::uintptr_t>(keys[i]); };
   const auto value = [&](int i) { return reinterpret_cast<std::uintptr_t>(second[i]); };
   const auto follows = [&](const auto& at, int i) {

@@ -22,7 +22,8 @@ struct KeyAddresses {
   KeyRange keys;
   RowList k;
   RowList v;
-  /// The same memory for the prefetcher, in address order: K with V, or each alone.
+  /// The same memory for the prefetcher, in address order: K with V, or each alone. A walk in
+  /// slabs finds its own.
   struct Spans {
     std::array<Span, kTileKeys / 2> at;
     int count;
@@ -53,13 +54,27 @@ struct ListedRow {
   const std::byte* v;
 };
 
+/// Whether a token's heads lie back to back, as in a token-major cache.
+bool heads_lie_together(const View& k_cache, const View& v_cache);
+
+/// The order in which a task reads a tile, and so what is fetched ahead of it.
+enum class Walk : std::uint8_t {
+  /// Head by head. The next keys and values are fetched side by side.
+  kBoth,
+  /// Head by head. QK fetches the head's values, and PV the next keys, so less waits in L1.
+  kAlternate,
+  /// In slabs: a few keys, or their values, of all of the task's heads. In a token-major cache that
+  /// is address order, where one head's rows of a whole tile would crowd into a few sets of L1.
+  kSlabs,
+};
+
 /// The pages of one sequence, as a task reads them.
 class Pages {
  public:
   /// For a task that takes `heads` KV heads. With a latent, `v_cache` is `k_cache` again, or its
-  /// scales if those lie apart. With `may_alternate`, QK and PV take about as long as each other.
+  /// scales if those lie apart.
   Pages(const View& table, std::int32_t table_row, const View& k_cache, const View& v_cache,
-        bool latent, int heads, bool may_alternate = false);
+        bool latent, int heads, Walk walk = Walk::kBoth);
 
   /// From now on, key i is the list's key i, for the i in `keys`. Their addresses are kept in
   /// `rows`. The task's first KV head is `first_head`.
@@ -70,12 +85,17 @@ class Pages {
   /// multiples of their size from `origin`, as segments do.
   void locate(KeyRange keys, std::int32_t origin, KeyAddresses& tile) const;
 
+  /// For the prefetcher: `count` rows of one cache, each with all of the task's heads.
+  void find_spans(const std::byte* const* rows, int count, const Strides& cache,
+                  KeyAddresses::Spans& spans) const {
+    find_spans(rows, rows, count, cache.row * heads_in_span_, spans);
+  }
+
   const Strides k;
   const Strides v;
-  /// Whether a token's heads lie back to back. A tile's spans then cover all of the task's heads.
+  /// With heads that lie together, a span covers all of the task's heads.
   const bool heads_together;
-  /// Whether QK fetches the values of its tile, and PV the next keys. Less then waits in L1.
-  const bool alternate;
+  const Walk walk;
   /// Into how many streams the prefetcher cuts a tile of each cache.
   const int parts;
 
@@ -83,8 +103,8 @@ class Pages {
   void read_table(KeyAddresses& tile) const;
   void read_list(KeyAddresses& tile) const;
   void touch(KeyRange keys) const;
-  void find_spans(const RowList& keys, const RowList& values, int count, std::int64_t bytes,
-                  KeyAddresses::Spans& spans) const;
+  void find_spans(const std::byte* const* keys, const std::byte* const* values, int count,
+                  std::int64_t bytes, KeyAddresses::Spans& spans) const;
 
   const View& table_;
   const View& k_cache_;
@@ -93,7 +113,7 @@ class Pages {
   int first_head_ = 0;
   std::int32_t table_row_;
   std::int32_t block_size_;
-  std::int64_t span_bytes_;  // Of one key.
+  int heads_in_span_;
 };
 
 }  // namespace octavo::cpu

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
-#include <limits>
-#include <span>
 
+#include "backends/cpu/attention/panel_steps.h"
 #include "backends/cpu/attention/results.h"
 #include "backends/cpu/attention/tiling.h"
 #include "backends/cpu/attention/workspace.h"
@@ -18,22 +16,9 @@
 namespace octavo::cpu {
 namespace {
 
-static_assert(kTileKeys <= std::numeric_limits<KeyMask>::digits);
-
-// One head's keys and values for a tile, from the cache or staged.
-struct Operands {
-  KeyRange range;
-  Rows keys;
-  Rows values;
-  float scale;
-
-  [[nodiscard]] Rows slice(const Rows& rows, KeyRange part) const {
-    return {.at = rows.at + (part.begin - range.begin),
-            .offset = rows.offset,
-            .count = part.size(),
-            .channels = rows.channels};
-  }
-};
+// A slab stays in L1 until it is used, unless that would leave the kernels too few keys.
+constexpr std::int64_t kSlabBytes = 32 << 10;
+constexpr int kMinSlabKeys = kMaxLanes;
 
 class Driver {
  public:
@@ -52,10 +37,8 @@ class Driver {
         work_(spec_, problem.step.plan.limits, memory),
         rows_(problem.host, item, spec_.group(), work_),
         results_(problem, item, rows_, work_),
-        pages_(
-            problem.step.table, sequence_.index, problem.k_cache, problem.v_cache, spec_.latent,
-            item.heads,
-            &products_ == &kernels_.single && products_.stage_keys == nullptr && k_dim_ == v_dim_),
+        pages_(problem.step.table, sequence_.index, problem.k_cache, problem.v_cache, spec_.latent,
+               item.heads, choose_walk()),
         ahead_(pages_, item.first_head, item.heads, std::ssize(rows_.panels) * stepping_bytes(),
                steps_in_qk_alone()) {}
 
@@ -68,12 +51,13 @@ class Driver {
       visibility_.lengths.kv_len = list.length;
     }
     const KeyRange keys = sight(0, item_.rows).any & cohort_.grid.keys(cohort_.runs[item_.run]);
-    prepare(!keys.empty());
     if (spec_.sparse() && !keys.empty())
       pages_.follow(list, problem_.lists, keys, item_.first_head, work_.listed_rows);
     KeyAddresses* tile = tiles_.data();
     KeyAddresses* next = tile + 1;
     pages_.locate(keys, cohort_.grid.origin, *tile);
+    ahead_.start(*tile, slab_keys_);
+    prepare(!keys.empty());
     if (!keys.empty()) start_on_even_key(*tile);
 
     const SegmentRange segments = cohort_.grid.touching(keys);
@@ -82,10 +66,7 @@ class Driver {
       results_.begin_segment();
       while (!(tile->keys & cohort_.grid.keys({segment, segment + 1})).empty()) {
         pages_.locate({.begin = tile->keys.end, .end = keys.end}, cohort_.grid.origin, *next);
-        for (int head = 0; head < item_.heads; ++head) {
-          ahead_.begin(*tile, *next, head);
-          attend_tile(*tile, head);
-        }
+        pages_.walk == Walk::kSlabs ? attend_in_slabs(*tile, *next) : attend_by_head(*tile, *next);
         std::swap(tile, next);
       }
       if (++segment == segments.end) break;
@@ -95,8 +76,18 @@ class Driver {
   }
 
  private:
-  [[nodiscard]] float* queries_of(std::int64_t panel) const {
-    return work_.queries + (panel * shape_.panel_rows * work_.key_stride);
+  // QK and PV can fetch for each other if they read the cache itself, and take about as long.
+  [[nodiscard]] Walk choose_walk() const {
+    if (spec_.latent || k_dim_ != v_dim_ || steps_in_qk_alone() || products_.stage_keys != nullptr)
+      return Walk::kBoth;
+    if (heads_lie_together(problem_.k_cache, problem_.v_cache)) return Walk::kSlabs;
+    return rows_.panels.size() == 1 ? Walk::kAlternate : Walk::kBoth;
+  }
+
+  [[nodiscard]] int choose_slab_keys() const {
+    if (!products_.carries) return kTileKeys;
+    const std::uint64_t fitting = kSlabBytes / (item_.heads * pages_.k.row);
+    return std::clamp(static_cast<int>(std::bit_floor(fitting)), kMinSlabKeys, kTileKeys);
   }
 
   // Of some of the task's rows.
@@ -132,19 +123,19 @@ class Driver {
         products_.pack(stage(products_.stage_queries,
                              {.at = queries.data(), .offset = 0, .count = rows, .channels = k_dim_},
                              work_.staged_keys, work_.key_stride, staged_keys_),
-                       panel.width, queries_of(rows_.index_of(head, panel)));
+                       panel.width, steps_.queries_of(head, panel));
       }
       first += rows;
     }
   }
 
   [[nodiscard]] bool steps_in_qk_alone() const {
-    return is_wide(shape_) || rows_.panels.size() > 3;
+    return is_wide(shape_) || rows_.panels.size() > kMaxSteppingPanels;
   }
 
   // Of one key, what one panel loads in the kernels that step the prefetcher.
   [[nodiscard]] int stepping_bytes() const {
-    return (steps_in_qk_alone() || pages_.alternate ? k_dim_ : k_dim_ + v_dim_) *
+    return (steps_in_qk_alone() || pages_.walk != Walk::kBoth ? k_dim_ : k_dim_ + v_dim_) *
            products_.stepping_bytes;
   }
 
@@ -160,105 +151,87 @@ class Driver {
     }
   }
 
-  void attend_tile(const KeyAddresses& tile, int head) {
+  [[nodiscard]] Operands operands_of(const KeyAddresses& tile, int head) const {
     const std::int64_t kv_head = item_.first_head + head;
     const int count = tile.keys.size();
     Operands operands{.range = tile.keys,
                       .keys = {tile.k.data(), kv_head * pages_.k.head, count, k_dim_,
                                static_cast<int>(spec_.latent_dim())},
-                      .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_},
-                      .scale = problem_.score_scale(kv_head)};
+                      .values = {tile.v.data(), kv_head * pages_.v.head, count, v_dim_}};
     // A latent's values lie with its keys, and `tile.v` has any scales that lie apart.
     if (spec_.latent) {
       operands.keys.scales = operands.values.scales = tile.v.data();
       operands.values.at = tile.k.data();
     }
-    stage_tile(operands);
-    for (const Panel& panel : rows_.panels) attend_panel(operands, head, panel);
+    return operands;
   }
 
-  void attend_panel(const Operands& tile, int head, const Panel& panel) {
-    KeyRange keys = tile.range & panel.sight.any;
-    if (keys.empty()) return;
-    keys.begin = even_key(keys.begin);
-    const std::int64_t index = rows_.index_of(head, panel);
-    SoftmaxState& state = work_.softmax[index];
-
-    products_.score(queries_of(index), panel.rows, tile.slice(tile.keys, keys), tile.scale,
-                    work_.scores, ahead_.prefetcher);
-    if (const auto& cap = spec_.variant.softcap)
-      kernels_.cap_scores(work_.scores, keys.size() * panel.width, *cap);
-    if (const auto& slopes = problem_.options.alibi_slopes) add_alibi(*slopes, head, panel, keys);
-    const KeyRange hidden = panel.sight.all.covers(keys) ? KeyRange{} : mask(panel, keys);
-    kernels_.softmax(work_.scores, keys.size(), panel.width, state);
-
-    const auto accumulate = [&](int first, int rows, const Rows& values) {
-      products_.accumulate({.at = work_.scores + first, .width = panel.width, .rows = rows}, values,
-                           state.rescale + first, results_.sums(index, first), work_.sum_stride,
-                           ahead_.prefetcher);
-    };
-    ahead_.turn();
-    const Rows values = tile.slice(tile.values, keys);
-    if (hidden.empty() || products_.are_finite(tile.slice(tile.values, hidden)))
-      return accumulate(0, panel.rows, values);
-    // 0 * NaN is NaN, so each query gets values of its own. The sums keep their order.
-    rows_.for_each_query(panel, [&](int first, int rows, const Query& query) {
-      RowList list;
-      accumulate(first, rows, copy_seen(values, visibility_.seen(query.number, keys), list));
-    });
+  // The keys of a tile that some row of the panel sees.
+  [[nodiscard]] KeyRange seen_by(const Panel& panel, const KeyAddresses& tile) const {
+    KeyRange keys = tile.keys & panel.sight.any;
+    if (!keys.empty()) keys.begin = even_key(keys.begin);
+    return keys;
   }
 
-  [[nodiscard]] Rows copy_seen(const Rows& values, KeyMask seen, RowList& list) const {
-    const int bytes = products_.value_bytes(values.channels);
-    for (int key = 0; key < values.count; ++key) {
-      auto* const to = reinterpret_cast<std::byte*>(work_.seen_values + (key * work_.sum_stride));
-      (seen >> key & 1) != 0 ? std::memcpy(to, values.at[key] + values.offset, bytes)
-                             : std::memset(to, 0, bytes);
-      list[key] = to;
+  void attend_by_head(const KeyAddresses& tile, const KeyAddresses& next) {
+    for (int head = 0; head < item_.heads; ++head) {
+      ahead_.begin(tile, next, head);
+      Operands operands = operands_of(tile, head);
+      stage_tile(operands);
+      for (const Panel& panel : rows_.panels) {
+        const KeyRange keys = seen_by(panel, tile);
+        if (keys.empty()) continue;
+        steps_.score(operands, head, panel, keys, work_.scores);
+        const KeyRange hidden = steps_.weigh(head, panel, keys, work_.scores);
+        ahead_.turn();
+        steps_.add_values(operands, head, panel, keys, work_.scores, hidden);
+      }
     }
-    list[values.count] = list[0];
-    return {.at = list.data(), .offset = 0, .count = values.count, .channels = values.channels};
   }
 
-  void add_alibi(const View& slopes, int head, const Panel& panel, KeyRange keys) const {
-    if (spec_.shard.world > 1) return add_scattered_alibi(slopes, head, panel, keys);
-    Alibi alibi{};
-    const int lanes = std::max(panel.width, kernels_.lanes);
-    rows_.for_each_row(head, panel, [&](int row, const Query& query, std::int64_t q_head) {
-      std::int32_t offset = query.position - keys.begin;
-      for (int lane = row; lane < lanes; lane += panel.width) {
-        alibi.slope[lane] = float_at(slopes, q_head);
-        alibi.offset[lane] = offset--;
+  // All heads take a slab of K while the next slab is fetched. After the softmax, V goes likewise.
+  void attend_in_slabs(const KeyAddresses& tile, const KeyAddresses& next) {
+    const auto sees_all = [&](const Panel& panel) { return panel.sight.all.covers(tile.keys); };
+    const int size = std::ranges::all_of(rows_.panels, sees_all) ? slab_keys_ : kTileKeys;
+    const int last = (tile.keys.size() - 1) / size * size;
+    // Calls `step(operands, head, panel, keys, scores)` for each panel that sees keys of the slab.
+    const auto for_each_panel = [&](int first, int count, const auto& step) {
+      const KeyRange slab{tile.keys.begin + first, tile.keys.begin + first + count};
+      for (int head = 0; head < item_.heads; ++head) {
+        const Operands operands = operands_of(tile, head);
+        for (const Panel& panel : rows_.panels) {
+          float* const scores = work_.scores + (rows_.index_of(head, panel) * kNarrowScoreFloats);
+          if (const KeyRange keys = seen_by(panel, tile) & slab; !keys.empty())
+            step(operands, head, panel, keys, scores + (first * panel.width));
+        }
       }
-    });
-    kernels_.add_alibi(work_.scores, keys.size(), panel.width, alibi);
-  }
+    };
 
-  // A shard's keys do not stand at even steps, as the kernel needs.
-  void add_scattered_alibi(const View& slopes, int head, const Panel& panel, KeyRange keys) const {
-    std::array<std::int64_t, kTileKeys> positions;
-    for (int key = 0; key < keys.size(); ++key)
-      positions[key] = spec_.shard.position(keys.begin + key);
-    rows_.for_each_row(head, panel, [&](int row, const Query& query, std::int64_t q_head) {
-      const float slope = float_at(slopes, q_head);
-      for (int key = 0; key < keys.size(); ++key)
-        work_.scores[(key * panel.width) + row] -=
-            slope * static_cast<float>(std::abs(query.position - positions[key]));
-    });
-  }
-
-  // Returns a range that holds every key that is hidden from some row.
-  [[nodiscard]] KeyRange mask(const Panel& panel, KeyRange keys) const {
-    KeyMask from_any = 0;
-    rows_.for_each_query(panel, [&](int first, int rows, const Query& query) {
-      KeyMask hidden = mask_of(keys, keys) & ~visibility_.seen(query.number, keys);
-      for (from_any |= hidden; hidden != 0; hidden &= hidden - 1) {
-        std::fill_n(work_.scores + (std::countr_zero(hidden) * panel.width) + first, rows,
-                    kMinusInfinity);
-      }
-    });
-    return {.begin = keys.begin + std::countr_zero(from_any),
-            .end = keys.begin + static_cast<int>(std::bit_width(from_any))};
+    for (int first = 0; first <= last; first += size) {
+      first < last ? ahead_.fetch_keys(tile, first + size, size)
+                   : ahead_.fetch_values(tile, 0, size);
+      for_each_panel(first, size, [&](const auto&... slab) { steps_.score(slab...); });
+    }
+    std::array<KeyRange, kMaxSteppingPanels> hidden;
+    for_each_panel(
+        0, kTileKeys,
+        [&](const Operands&, int head, const Panel& panel, KeyRange keys, float* scores) {
+          hidden[rows_.index_of(0, panel)] = steps_.weigh(head, panel, keys, scores);
+        });
+    for (int first = 0; first <= last; first += size) {
+      first < last ? ahead_.fetch_values(tile, first + size, size)
+                   : ahead_.fetch_keys(next, 0, slab_keys_);
+      for_each_panel(
+          first, size,
+          [&](const Operands& operands, int head, const Panel& panel, KeyRange keys,
+              const float* scores) {
+            float* const carry =
+                work_.carry + (rows_.index_of(head, panel) * kNarrowPanelRows * work_.sum_stride);
+            steps_.add_values(
+                operands, head, panel, keys, scores, hidden[rows_.index_of(0, panel)],
+                {.resume = first > 0 ? carry : nullptr, .suspend = first < last ? carry : nullptr});
+          });
+    }
   }
 
   const Problem& problem_;
@@ -276,8 +249,10 @@ class Driver {
   const TaskRows rows_;
   Results results_;
   Pages pages_;
-
+  const int slab_keys_ = choose_slab_keys();
   Lookahead ahead_;
+  const PanelSteps steps_{problem_, item_, products_, visibility_,
+                          work_,    rows_, results_,  ahead_.prefetcher};
   std::array<KeyAddresses, 2> tiles_;
   RowList staged_keys_;
   RowList staged_values_;

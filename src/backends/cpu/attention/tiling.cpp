@@ -17,9 +17,6 @@ namespace {
 constexpr std::int64_t kRowBytes = 256 << 10;
 constexpr std::int64_t kMaxRows = 480;
 
-// In a token-major cache, the tiles of all of a task's heads are prefetched together, into L2.
-constexpr std::int64_t kHeadGroupBytes = 256 << 10;
-
 // The room for partials: a part for each step, and a part for each thread.
 constexpr std::int64_t kPartialsBytes = 20 << 20;
 constexpr std::int64_t kPartialsBytesPerThread = 96 << 10;
@@ -51,15 +48,11 @@ TileShape tile_shape(const AttentionLayer& spec, std::int32_t queries) {
   const int max_rows = rows_that_fit(spec);
   TileShape tile;
   if (rows < kernels.min_wide_rows) {
-    const std::int64_t key_bytes = (spec.k_size() + spec.v_size()) * dtype_size(spec.cache_dtype());
-    const std::int64_t panels = ceil_div(rows, kNarrowPanelRows);
-    // With several panels, memory has time to spare.
-    const std::int64_t slack = panels > 1 ? 2 : 1;
     tile.rows = static_cast<std::int32_t>(rows);
     tile.panel_rows = kNarrowPanelRows;
-    const std::int64_t heads = std::min({spec.kv_heads, max_rows / (panels * kNarrowPanelRows),
-                                         slack * kHeadGroupBytes / (kTileKeys * key_bytes)});
-    tile.max_heads = static_cast<std::int32_t>(std::max<std::int64_t>(heads, 1));
+    // All heads if they fit, since a token-major cache is read fastest in whole tokens.
+    tile.max_heads = static_cast<std::int32_t>(std::min(
+        spec.kv_heads, max_rows / round_up(std::max<std::int64_t>(rows, 1), kNarrowPanelRows)));
   } else {
     tile.panel_rows = wide_panel_rows(kernels, rows);
     const std::int64_t even = round_up(ceil_div(rows, ceil_div(rows, max_rows)), tile.panel_rows);

@@ -38,7 +38,8 @@ struct Workspace {
   int value_stride;  ///< Floats per staged value.
   int sum_stride;    ///< Floats per row of sums.
   int max_rows;
-  int depth;  ///< Of the FoldTree's stack.
+  int slab_panels;  ///< The most panels of a task that walks in slabs.
+  int depth;        ///< Of the FoldTree's stack.
 
   Panel* panels;
   SoftmaxState* softmax;
@@ -46,7 +47,8 @@ struct Workspace {
   /// The stack of results, each with `max_rows` rows. The top is the current segment's.
   float* sums;
   Normalizer* normalizers;
-  float* scores;
+  float* scores;  ///< Of one panel, or of each panel of a task that walks in slabs.
+  float* carry;   ///< Of each such panel.
   float* staged_keys;
   float* staged_values;
   float* seen_values;  ///< A tile with zeros for the keys that one query does not see.

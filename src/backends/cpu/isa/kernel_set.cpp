@@ -41,7 +41,8 @@ constexpr Products kNarrow = {.pack = pack_narrow<Query, Key>,
                               .accumulate = accumulate_narrow<Value>,
                               .are_finite = are_finite<Value>,
                               .value_bytes = bytes_of_row<Value>,
-                              .stepping_bytes = sizeof(Value)};
+                              .stepping_bytes = sizeof(Value),
+                              .carries = true};
 
 // For queries of type T and tiles of Stored. QK takes Query and Key in each lane, which are the
 // same again or pairs of them. Weights are floats, so PV widens.

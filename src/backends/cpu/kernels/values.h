@@ -90,6 +90,7 @@ struct Accumulation {
   int keys;
   int channels;
   const float* units;
+  Carry carry;
   const float* rescale;
   float* sums;
   std::ptrdiff_t stride;
@@ -104,13 +105,21 @@ template <class T, int kRows, int kVectors, bool kWide, class Ahead>
                                                     int last_lanes, Ahead& ahead) {
   using Element = typename Values<T>::Element;  // NOLINT(readability-redundant-typename)
   constexpr int kKeys = Values<T>::kKeys;
+  constexpr bool kCarries = !kIsInteger<T> && !std::is_same_v<Ahead, NoPrefetch>;
   const std::ptrdiff_t offset = job.offset + bytes_of_row<Element>(channel);
   const auto value_of = [&](std::ptrdiff_t key) {
     return reinterpret_cast<const Element*>(job.row(key) + offset);
   };
   for (int row = job.first_row; row < job.last_row; row += kRows) {
     Vec sums[kRows * kVectors];
-    unroll<kRows * kVectors>([&](int i) { sums[i] = splat(0); });
+    const auto place = [&](int i) {
+      return ((row + (i / kVectors)) * job.stride) + channel + (i % kVectors * kLanes);
+    };
+    if (kCarries && job.carry.resume != nullptr) {
+      unroll<kRows * kVectors>([&](int i) { sums[i] = load(job.carry.resume + place(i)); });
+    } else {
+      unroll<kRows * kVectors>([&](int i) { sums[i] = splat(0); });
+    }
 
     const float* weights = job.weights + row;
     const auto add = [&](const Element* const* at) __attribute__((always_inline)) {
@@ -140,6 +149,10 @@ template <class T, int kRows, int kVectors, bool kWide, class Ahead>
       add(at);
     }
 
+    if (kCarries && job.carry.suspend != nullptr) {
+      unroll<kRows * kVectors>([&](int i) { store(sums[i], job.carry.suspend + place(i)); });
+      continue;
+    }
     unroll<kRows>([&](int r) {
       Vec* const own = sums + (r * kVectors);
       unroll<kVectors / 2>([&](int two) { Values<T>::sort(own + (2 * two)); });
@@ -185,6 +198,7 @@ template <class T, int kRows, int kWidth, class Ahead>
                                 .keys = values.count,
                                 .channels = values.channels,
                                 .units = weights.units,
+                                .carry = weights.carry,
                                 .rescale = rescale,
                                 .sums = sums,
                                 .stride = stride,
@@ -253,8 +267,8 @@ template <auto kAccumulate>
     store(round_to_pairs(load_up_to(from + i + lane, count - i), second, distance),
           pairs + (i / 2) + lane);
   }
-  kAccumulate({.at = pairs, .width = width, .rows = weights.rows}, values, rescale, sums, stride,
-              ahead);
+  kAccumulate({.at = pairs, .width = width, .rows = weights.rows, .carry = weights.carry}, values,
+              rescale, sums, stride, ahead);
 }
 #endif
 
