@@ -21,7 +21,7 @@ struct Fp8DsMla : formats::Fp8DsMla {
     for (int first = 0; first < latent; first += kGroup, tail += sizeof(float)) {
       const int size = group_size(latent, first);
       float group[kGroup];
-      transform(values + first, group, size, [](Vec v) { return v; });
+      convert(values + first, group, size);
       const float scale = scale_for(largest_magnitude(group, size));
       for (int i = 0; i < size; ++i)
         to[first + i] = std::byte{formats::Fp8E4M3::code_of(group[i] / scale)};

@@ -200,7 +200,7 @@ void IntegerScores::score_narrow(const float* packed, int rows, const Rows& keys
 void IntegerScores::stage_keys(const Rows& keys, float* staged, int stride) {
   const int count = elements_in<Pair<Int8>>(keys);
   for (int key = 0; key < keys.count; ++key, staged += stride) {
-    transform(row_of<Pair<Int8>>(keys, key), staged, count, [](Vec v) { return v; });
+    convert(row_of<Pair<Int8>>(keys, key), staged, count);
     staged[count] = ScaledRows<Int8>::scale_of(keys, key);
   }
 }

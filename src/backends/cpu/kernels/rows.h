@@ -35,12 +35,12 @@ void convert(const From* from, To* to, int count) {
 
 template <class T>
 void widen(const std::byte* from, float* to, int count) {
-  transform(reinterpret_cast<const T*>(from), to, count, [](Vec v) { return v; });
+  convert(reinterpret_cast<const T*>(from), to, count);
 }
 
 template <class T>
 void store_row(const float* from, std::byte* to, int count) {
-  transform(from, reinterpret_cast<T*>(to), count, [](Vec v) { return v; });
+  convert(from, reinterpret_cast<T*>(to), count);
 }
 
 /// Adding 0 makes -0 into 0. The sign of a zero sum depends on the hidden keys beside a row's own.
