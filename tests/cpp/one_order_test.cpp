@@ -126,6 +126,30 @@ TEST_P(OneOrder, UnderAWindowBesideKeysThatAreNotFinite) {
   }
 }
 
+// Six heads of 96 make slabs of 16 keys, or of 32 in FP8. The last slab has an odd number of keys.
+TEST_P(OneOrder, InTheSlabsOfTokenMajorPages) {
+  for (const auto& [group, format] : {std::pair{1, KvFormat::kPlain},
+                                      {2, KvFormat::kFp8E4M3},
+                                      {3, KvFormat::kInt8},
+                                      {7, KvFormat::kPlain}}) {
+    Setting setting{.spec = {.q_heads = 6 * group,
+                             .kv_heads = 6,
+                             .head_dim = 96,
+                             .block_size = 16,
+                             .dtype = GetParam().dtype,
+                             .kv_format = format},
+                    .seqs = {{.query_len = 1, .kv_len = 103}},
+                    .float_out = GetParam().float_out,
+                    .threads = 1};
+    Scenario token_major(setting);
+    setting.head_major = true;
+    Scenario head_major(setting);
+    token_major.run();
+    head_major.run();
+    EXPECT_EQ(token_major.bits(0, 0, 1, group), head_major.bits(0, 0, 1, group)) << group;
+  }
+}
+
 // Two huge values cancel, and what is left of the others depends on the order of each pair of keys.
 TEST(OneOrderOfPairs, WhereAWindowStartsOnAnOddKey) {
   for (const std::int64_t token : {5, 6}) {
