@@ -203,6 +203,20 @@ double grain(const ScheduledStep& step) {
   return cost;
 }
 
+// Each request that shares adds a run before the shared keys, where its window starts.
+TEST(Schedule, WindowsShareOnlyAsFarAsTheirPartialsFit) {
+  const MlaSpec spec{.heads = 32, .block_size = 256, .dtype = DType::kBFloat16, .window = 1500};
+  int sharing = 0;
+  for (std::size_t count = 20; count <= 200; count += 10) {
+    const std::vector<Request> requests(count, {.queries = 1, .keys = 2100, .common = 2048});
+    const ScheduledStep step(spec, requests, /*workers=*/1, Device());
+    expect_each_pair_once(step, requests);
+    expect_partials_apart(step, requests);
+    sharing += step.schedule().members[0].split() ? 1 : 0;
+  }
+  EXPECT_TRUE(sharing > 0 && sharing < 19) << sharing;
+}
+
 // The third promise, as far as it needs no clock.
 TEST(Property, AnyStepIsComputedOnceAndSpreadOverAllWorkers) {
   std::int64_t steps = 0, late = 0;

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
+#include <utility>
 
 namespace octavo::fuzz {
 namespace {
@@ -45,7 +46,7 @@ octavo_array to_c(const std::optional<View>& view) {
   std::ranges::copy(view->shape, array.shape);
   std::uint64_t stride = 1;  // Unsigned, so that it wraps.
   for (int axis = std::clamp(view->rank, 0, kMaxRank) - 1; axis >= 0; --axis) {
-    array.strided |= static_cast<std::uint64_t>(view->strides[axis]) != stride ? 1 : 0;
+    array.strided |= std::cmp_not_equal(view->strides[axis], stride) ? 1 : 0;
     stride *= view->shape[axis];
   }
   if (array.strided != 0) std::ranges::copy(view->strides, array.strides);

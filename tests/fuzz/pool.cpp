@@ -1,12 +1,10 @@
 // The block pool, through the C API. Beside it lies a cache in which each token and each state is a
 // hash of its salt and its prefix, so a block that is wrongly shared or overwritten shows.
 
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <stdexcept>
-#include <string_view>
 
 #include "c_api.h"
 #include "operations.h"
@@ -16,7 +14,8 @@ namespace {
 
 // A larger pool is made, but not used.
 constexpr std::int64_t kMostOfAnySize = 64;
-constexpr std::array<std::string_view, 3> kSalts{std::string_view(), "a", "ab"};
+// A salt is some bytes from the start of this, so that one is a prefix of another.
+constexpr char kSalt[] = {1, 2};
 
 void require(bool holds, const char* rule) {
   if (holds) return;
@@ -108,16 +107,16 @@ class Engine {
 
   void admit(std::int64_t id) {
     const Integers tokens = draw_tokens(source_.number(0, 20));
-    const std::int64_t kind = source_.number(0, std::ssize(kSalts) - 1);
+    const std::int64_t salt_bytes = source_.number(0, std::ssize(kSalt));
     const octavo_prompt prompt{sizeof prompt, tokens.data(), std::ssize(tokens),
-                               kSalts[kind].data(), std::ssize(kSalts[kind])};
+                               salt_bytes > 0 ? kSalt : nullptr, salt_bytes};
     const std::int64_t limit = source_.size({99, 99, 4});
     std::int64_t foreseen = 0, cached = 0;
     check(octavo_pool_lookup(&pool_, 1, &prompt, limit, &foreseen));
     check(octavo_pool_admit(pool_, id, &prompt, limit, &cached));
     require(cached == foreseen && cached <= limit && cached < std::ssize(tokens),
             "admit gives what lookup said, within the limit and without the last token");
-    Request& request = requests_[id] = {{static_cast<std::uint64_t>(kind + 1) << 40}};
+    Request& request = requests_[id] = {{static_cast<std::uint64_t>(salt_bytes + 1) << 40}};
     for (const std::int64_t token : std::span(tokens).first(cached)) request.add(token);
   }
 

@@ -11,6 +11,7 @@ from support import DTYPE, DTYPES, MlaStep, pick, raw
 pytestmark = pytest.mark.any_device
 
 MIXED = [(1, 700), (0, 9), (4, 130), (50, 50), (1, 5000), (3, 1)]
+UNWRITTEN = -7  # A new array's bytes are 0xff, which would pass for the -1 that ends a list.
 
 
 class IndexerStep(MlaStep):
@@ -19,7 +20,7 @@ class IndexerStep(MlaStep):
     def __init__(self, seqs, *, topk, heads=32, dim=128, coarse=False, **options):
         self.topk, self.coarse = topk, coarse
         super().__init__(seqs, heads=heads, dims=(dim, dim), **options)
-        self.out = self.memory.array(len(self.q), topk, dtype=torch.int32)
+        self.out = self.memory.array(len(self.q), topk, dtype=torch.int32).fill_(UNWRITTEN)
         self.weights = self.memory.array(len(self.q), heads)
         for seq, (query_len, kv_len) in enumerate(seqs):
             random = torch.Generator().manual_seed(kv_len)

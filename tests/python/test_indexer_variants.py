@@ -7,7 +7,7 @@ import torch
 
 import octavo
 from support import DTYPE, DTYPES, raw
-from test_indexer import IndexerStep
+from test_indexer import UNWRITTEN, IndexerStep
 
 pytestmark = pytest.mark.any_device
 
@@ -25,7 +25,7 @@ class VariantStep(IndexerStep):
         options |= {"shard": (self.ratio - 1, self.ratio, 1), "coarse": True}
         super().__init__(seqs, topk=topk, heads=heads, dim=dim, **options)
         shape = (heads, topk) if self.block else (topk + choice.get("tail", 0),)
-        self.out = self.memory.array(len(self.q), *shape, dtype=torch.int32)
+        self.out = self.memory.array(len(self.q), *shape, dtype=torch.int32).fill_(UNWRITTEN)
         self.weighted = weighted
         if not weighted:
             self.weights.fill_(1)

@@ -114,14 +114,14 @@ def test_a_constant_row_does_not_shrink(kv_format, dim):
 @each_format
 @pytest.mark.parametrize("bad", [math.nan, -math.inf])
 @pytest.mark.parametrize("name", "qkv")
-@pytest.mark.parametrize("tokens", [3, 40])
-def test_what_is_not_finite_reaches_only_the_rows_that_see_it(kv_format, bad, name, tokens):
+@pytest.mark.parametrize(("tokens", "at"), [(3, 2), (40, 1)])
+def test_what_is_not_finite_reaches_only_the_rows_that_see_it(kv_format, bad, name, tokens, at):
     arrays = {name: normal(tokens, 2, 48, seed=seed) for seed, name in enumerate("qkv")}
     clean, _ = attend(kv_format, **arrays)
-    arrays[name][1, 1, 20] = bad
+    arrays[name][at, 1, 20] = bad
     out, lse = attend(kv_format, **arrays)
     spoilt = torch.zeros(tokens, 2, dtype=torch.bool)
-    spoilt[1 : 2 if name == "q" else None, 1] = True
+    spoilt[at : at + 1 if name == "q" else None, 1] = True
     assert out[spoilt].isnan().all()
     assert torch.equal(lse.isfinite(), ~spoilt | (name == "v"))
     assert raw(out[~spoilt]) == raw(clean[~spoilt])
@@ -151,3 +151,13 @@ def test_a_power_of_two_scales_the_output_and_changes_nothing_else(kv_format, si
     out, lse = attend(kv_format, q, k, v)
     scaled, same = attend(kv_format, q / size, k * size, v * size)
     assert (raw(scaled), raw(same)) == (raw(out * size), raw(lse))
+
+
+@pytest.mark.cpu_only
+def test_a_query_too_small_to_scale_up_fully_still_scores():
+    """32,767 over its largest channel is more than float32 holds."""
+    q, k, v = (normal(9, 1, 32, seed=seed).float() for seed in range(3))
+    out, lse = attend("int8", q, k, v)
+    tiny = attend("int8", q * 2.0**-118, k * 2.0**118, v)
+    # Its integers have about 11 bits, in place of 16.
+    torch.testing.assert_close(tiny, (out, lse), rtol=0, atol=2.0**-8)

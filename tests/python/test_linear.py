@@ -50,7 +50,7 @@ def test_empty_sizes(rows, inputs, outputs):
     assert torch.equal(octavo.linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias))
 
 
-X, WEIGHT = draw(3, 4), draw(4, 4)
+X, WEIGHT, OUT = draw(3, 4), draw(4, 4), draw(3, 4)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,7 @@ X, WEIGHT = draw(3, 4), draw(4, 4)
         ({"out": draw(3, 4).half()}, TypeError, "out is float16, but must be float32"),
         ({"out": X}, ValueError, "out overlaps x"),
         ({"out": WEIGHT[:3]}, ValueError, "out overlaps weight"),
+        ({"out": OUT, "bias": OUT[2]}, ValueError, "out overlaps bias"),
     ],
 )
 def test_bad_input_is_named_and_nothing_is_written(change, error, message):

@@ -101,6 +101,14 @@ def test_latents_are_gathered_for_a_projection_that_is_more_than_its_weight(gath
     assert gathers == {1}
 
 
+@SLOW
+def test_sinks(monkeypatch):
+    model = tiny_model("gpt_oss")
+    # With its own list of flash kernels, it would refuse the name.
+    monkeypatch.setattr(type(model), "_compatible_flash_implementations", None)
+    check_against_eager(model, random_prompts(30, 3))
+
+
 def test_requests_that_share_pages(gathers):
     prefix, ending = random_prompts(32, 5)
     check_against_eager(tiny_model("llama"), [prefix + ending, prefix, prefix, prefix[:20]])
