@@ -34,12 +34,12 @@ def spoil_padding(rng, *arrays):
 
 def serve_and_write_nothing_else(draw, step):
     """append must restore the very bytes that `serve` erased, and run write only its results."""
-    before = step.memory.snapshot()
+    before, results = step.memory.snapshot(), (step.out, step.lse)
+    unwritten = [x.view(torch.uint8).clone() for x in results]
     draw.serve(step)
-    results = step.out, step.lse
     step.out, step.lse = (x.clone() for x in results)
-    for x in results:
-        x.view(torch.uint8).fill_(0xFF)
+    for x, earlier in zip(results, unwritten, strict=True):
+        x.view(torch.uint8).copy_(earlier)
     assert step.memory.snapshot() == before
     draw.room.check_guards()
 
