@@ -249,7 +249,7 @@ def test_a_mixed_batch_matches_the_reference(layer):
     ids=repr,
 )
 def test_model_sizes_and_limits(layer):
-    Case(layer, [(1, 1), (35, 0)], slots=3).check()
+    Case(layer, [(1, 1), (51, 0)], slots=3).check()
 
 
 @each_layer_and_dtype
@@ -283,11 +283,11 @@ def test_bits_depend_on_neither_batch_nor_threads_nor_limits(layer):
     ids=repr,
 )
 def test_bits_do_not_depend_on_how_threads_bundle_the_heads(layer):
-    # Bundles of 5, 8, 4 and 1 heads: some cross a group of 5, and some leave a short one.
+    # Bundles of 15, 8, 4 and 1 heads: some cross a group of 5, and some leave a short one.
     bits = []
     for threads in (1, 2, 4, 15):
         octavo.set_num_threads(threads)
-        case = Case(layer, [(35, 0), (1, 1)], slots=2)
+        case = Case(layer, [(51, 0), (1, 1)], slots=2)
         case = case.run() if bits else case.check()
         bits.append([case.bits(0), case.bits(1)])
     assert bits[1:] == bits[:-1]
@@ -296,11 +296,11 @@ def test_bits_do_not_depend_on_how_threads_bundle_the_heads(layer):
 @each_layer
 def test_bits_depend_on_neither_chunks_nor_saves(layer):
     whole = Case(layer, [(70, 0)]).run()
-    saves = [{0: 1, 30: 0, 31: 2, 69: 3}.get(t, -1) for t in range(70)]
+    saves = [{0: 1, 46: 0, 47: 2, 69: 3}.get(t, -1) for t in range(70)]
     saving = Case(layer, [(70, 0)], save_slots=saves).check()
     assert (raw(saving.out), raw(saving.state[3])) == (raw(whole.out), raw(whole.state[0]))
     chunked = Case(layer, [(70, 0)])
-    for start, end in itertools.pairwise([0, 1, 31, 32, 70]):
+    for start, end in itertools.pairwise([0, 1, 47, 48, 70]):
         chunked.call(slice(start, end), query_lens=[end - start])
         assert raw(chunked.state[0]) == raw(saving.state[saves[end - 1]])
     assert chunked.bits(0) == whole.bits(0)

@@ -22,12 +22,13 @@
 namespace octavo::cpu {
 namespace {
 
-constexpr int kTurnTokens = 32;
+constexpr int kTurnTokens = 48;
 constexpr int kLineFloats = kCacheLine / sizeof(float);
 
-// A bundle's states should stay in or near L2.
-constexpr std::int64_t kBundleFloats = (640 << 10) / sizeof(float);
-constexpr std::int64_t kMaxBundleHeads = 8;
+// Rows of 16 heads of 128 fill a page of memory. Large states are bundled less, to bound the
+// scratch.
+constexpr std::int64_t kBundleFloats = (1200 << 10) / sizeof(float);
+constexpr std::int64_t kMaxBundleHeads = 16;
 
 // A head's sizes, and the layout of a workspace: a row of zeros, the tokens' arrays, and the
 // states.
