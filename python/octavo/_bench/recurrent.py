@@ -120,8 +120,9 @@ def octavo_recurrent(shape: RecurrentShape, pool: Pool) -> Call:
 
 
 def footprint(shape: RecurrentShape) -> Footprint:
-    """The state of each head of each sequence."""
-    return Footprint.whole(shape.bytes, shape.bytes // shape.batch // shape.state[0], updated=True)
+    """A piece is a quarter of a head's state, so that as many threads can work as in the kernel."""
+    head_bytes = shape.bytes // shape.batch // shape.state[0]
+    return Footprint.whole(shape.bytes, head_bytes // 4, updated=True)
 
 
 def torch_recurrent(shape: RecurrentShape, pool: Pool) -> dict[str, Call]:

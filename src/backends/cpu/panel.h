@@ -25,7 +25,7 @@ inline int wide_panel_rows(const Kernels& kernels, std::int64_t rows) {
 inline constexpr int kScoreFloats = (kTileKeys + kSpareRows) * kMaxPanelRows;
 inline constexpr int kNarrowScoreFloats = (kTileKeys + kSpareRows) * kNarrowPanelRows;
 
-/// With more narrow panels for a head, QK alone takes steps enough for the prefetcher.
+/// With more panels than this for a head, QK steps the prefetcher often enough, and PV does not.
 inline constexpr int kMaxSteppingPanels = 3;
 
 }  // namespace octavo::cpu

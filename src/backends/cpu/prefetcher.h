@@ -1,9 +1,9 @@
 // Fetches the next keys and values from memory while the current ones are multiplied.
 //
 // A burst of prefetches stalls on the few misses that a core can have in flight. So the
-// microkernels call fetch() at an even pace, and the driver says what lies ahead. K and V advance
-// together, each in both halves of a tile: four streams draw more bandwidth than one or two. A
-// latent has no V, so the second half of its tile takes that place.
+// microkernels call fetch() at an even pace, and the driver says what lies ahead. Four streams draw
+// more bandwidth than one or two: both halves of a tile of K and of V, or, where one cache is
+// fetched alone, its four quarters. `value` then stands for the second half of that cache.
 #pragma once
 
 #include <cstdint>

@@ -90,17 +90,17 @@ MemoryProbe::MemoryProbe(std::span<std::uint8_t> memory, std::int64_t layer_byte
   }
 }
 
-std::uint64_t MemoryProbe::read(Walk walk) { return touch<false>(walk); }
+std::uint64_t MemoryProbe::read(Pace pace) { return touch<false>(pace); }
 
-void MemoryProbe::update(Walk walk) { touch<true>(walk); }
+void MemoryProbe::update(Pace pace) { touch<true>(pace); }
 
 template <bool kUpdate>
-std::uint64_t MemoryProbe::touch(Walk walk) {
+std::uint64_t MemoryProbe::touch(Pace pace) {
   const Check check("MemoryProbe");
-  if (walk.streams != 4 && walk.streams != 8)
-    check.fail("streams is ", walk.streams, ", but must be 4 or 8");
-  check.range("lines_ahead", walk.lines_ahead, 0, kShareBytes / kLineBytes);
-  const auto walk_one = walk.streams == 4 ? walk_share<4, kUpdate> : walk_share<8, kUpdate>;
+  if (pace.streams != 4 && pace.streams != 8)
+    check.fail("streams is ", pace.streams, ", but must be 4 or 8");
+  check.range("lines_ahead", pace.lines_ahead, 0, kShareBytes / kLineBytes);
+  const auto walk_one = pace.streams == 4 ? walk_share<4, kUpdate> : walk_share<8, kUpdate>;
 
   const std::int64_t layers = std::ssize(memory_) / layer_bytes_;
   std::uint8_t* layer = memory_.data() + (calls_ % layers * layer_bytes_);
@@ -114,12 +114,12 @@ std::uint64_t MemoryProbe::touch(Walk walk) {
   // Only the last share has pieces left over from its streams.
   const auto start = [&](std::int64_t share) -> std::int64_t {
     if (share == shares) return std::ssize(list);
-    return std::ssize(list) / walk.streams * share / shares * walk.streams;
+    return std::ssize(list) / pace.streams * share / shares * pace.streams;
   };
   std::atomic<std::uint64_t> sum{0};
   workers.for_each(shares, [&](std::int64_t share, int) {
     const auto own = list.subspan(start(share), start(share + 1) - start(share));
-    sum += walk_one(layer, own, piece_bytes_, walk.lines_ahead);
+    sum += walk_one(layer, own, piece_bytes_, pace.lines_ahead);
   });
   return sum;
 }

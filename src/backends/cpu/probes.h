@@ -19,12 +19,12 @@ void multiply_registers(std::int64_t flops, bool bfloat16);
 /// Moves the memory that a kernel must move, on all threads, and computes nothing.
 ///
 /// Memory is cut into layers, and a layer into pieces, such as pages or rows. Each call takes the
-/// next layer and the next list of pieces, and touches one byte of each cache line of those pieces.
+/// next layer and the next list of pieces, and touches those pieces a cache line apart.
 class MemoryProbe {
  public:
   /// How each thread walks its share of a list. The fastest way depends on the processor and on
   /// the size of a piece.
-  struct Walk {
+  struct Pace {
     int streams;      ///< The pieces that it walks at once: 4 or 8.
     int lines_ahead;  ///< How far ahead it prefetches in each stream, or 0 for not at all.
   };
@@ -33,13 +33,13 @@ class MemoryProbe {
               std::vector<std::vector<std::int64_t>> lists);
 
   /// Returns the sum of the bytes that it touched.
-  std::uint64_t read(Walk walk);
+  std::uint64_t read(Pace pace);
   /// Flips the lowest bit of each byte that it touches, so that every line is written back.
-  void update(Walk walk);
+  void update(Pace pace);
 
  private:
   template <bool kUpdate>
-  std::uint64_t touch(Walk walk);
+  std::uint64_t touch(Pace pace);
 
   std::span<std::uint8_t> memory_;
   std::int64_t layer_bytes_;

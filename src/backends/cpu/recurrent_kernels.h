@@ -15,7 +15,7 @@ struct Matrix {
   std::ptrdiff_t stride;
 };
 
-/// The arrays of a ScanToken are padded with zeros to a multiple of this many floats.
+/// A ScanToken's arrays hold a multiple of this many floats. Inputs are filled up with zeros.
 inline constexpr int kTokenPadding = 32;
 
 /// One token of one head, in the terms of Scan.

@@ -76,7 +76,8 @@ class Driver {
   }
 
  private:
-  // QK and PV can fetch for each other if they read the cache itself, and take about as long.
+  // QK can prefetch what PV reads, and PV the next keys, if neither stages its tile and both take
+  // about as long.
   [[nodiscard]] Walk choose_walk() const {
     if (spec_.latent || k_dim_ != v_dim_ || steps_in_qk_alone() || products_.stage_keys != nullptr)
       return Walk::kBoth;

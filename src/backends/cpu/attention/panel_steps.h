@@ -53,7 +53,7 @@ struct PanelSteps {
     return hidden;
   }
 
-  /// There can be a `carry` only if no key is `hidden`.
+  /// With `hidden` keys, PV may run query by query, so there can then be no `carry`.
   void add_values(const Operands& tile, int head, const Panel& panel, KeyRange keys,
                   const float* scores, KeyRange hidden, Carry carry = {}) const {
     const std::int64_t index = rows.index_of(head, panel);

@@ -123,7 +123,7 @@ class Scanner {
   }
 
  private:
-  // Whether the head before it leaves other queries and keys in the workspace than it needs.
+  // Whether a head must read its queries and keys: it starts a bundle or a group.
   [[nodiscard]] bool has_new_keys(std::int64_t head) const {
     return head % bundle_ == 0 || head % group_ == 0;
   }
