@@ -28,11 +28,13 @@ def plot(report: Report, title: str, path: Path) -> None:
     for column, axes in enumerate(figure.subplots(1, columns, squeeze=False)[0]):
         own = rows[column * height : (column + 1) * height]
         names, shares, leads, colors = ([row[i] for row in own] for i in range(4))
-        bars = axes.barh(names, shares, color=colors)
-        axes.barh(names, np.divide(shares, leads), height=0.3, color=_TORCH_COLOR)
-        axes.bar_label(bars, [f"{lead:.1f}x" for lead in leads], padding=2, fontsize=8)
+        theirs = np.divide(shares, leads)
+        axes.barh(names, shares, color=colors)
+        axes.barh(names, theirs, height=0.3, color=_TORCH_COLOR)
+        for row, (end, lead) in enumerate(zip(np.maximum(shares, theirs), leads, strict=True)):
+            axes.text(end + 0.01, row, f"{lead:.2f}x", va="center", fontsize=8)
         axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
-        axes.set(xlim=(0, widest + 0.12), ylim=(height - 0.4, -0.6))
+        axes.set(xlim=(0, widest + 0.15), ylim=(height - 0.4, -0.6))
         axes.set_xlabel("share of the limit, and lead over torch")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.tick_params(axis="y", labelsize=8)
