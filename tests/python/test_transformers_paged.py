@@ -96,9 +96,11 @@ def test_sliding_layers(gathers, window, lengths, gathered):
 @SLOW
 def test_latents_are_gathered_for_a_projection_that_is_more_than_its_weight(gathers):
     model = tiny_model("deepseek_v3")
-    model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *call: 2 * call[2])
+    wrapped, hooked = (layer.self_attn.kv_b_proj for layer in model.model.layers)
+    wrapped.forward = lambda x, forward=wrapped.forward: 2 * forward(x)
+    hooked.register_forward_hook(lambda *call: 2 * call[2])
     check_against_eager(model, random_prompts(30, 4))
-    assert gathers == {1}
+    assert gathers == {0, 1}
 
 
 @SLOW

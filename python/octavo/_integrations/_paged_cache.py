@@ -50,6 +50,7 @@ def _absorbs(module: Any) -> bool:
         getattr(expand, "__module__", "").startswith("transformers.models.")
         and type(linear) is torch.nn.Linear
         and type(linear.weight) is torch.nn.Parameter  # Neither quantized nor sharded.
+        and "forward" not in vars(linear)  # Accelerate and some adapters wrap it there.
         and linear.bias is None
         and not (linear.weight.is_meta or linear._forward_hooks or linear._forward_pre_hooks)
         and linear.in_features % HEAD_DIM_STEP == module.qk_rope_head_dim % HEAD_DIM_STEP == 0
