@@ -1,6 +1,7 @@
 """`octavo same-bits`."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -101,6 +102,25 @@ def test_bad_input_is_not_taken_for_a_difference(cli, folder, arguments, message
     code, out, error = cli("same-bits", "-m", folder, *arguments)
     assert (code, out) == (2, "")
     assert message in error
+
+
+def test_a_missing_extra_is_not_taken_for_a_difference(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    hint = "octavo: this command needs torch: pip install 'octavo[models]'\n"
+    assert cli("same-bits") == (2, "", hint)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "status"), [(PagedModel, "forward", 2), (ways, "stock_differences", 0)]
+)
+def test_a_crash_is_not_taken_for_a_difference(cli, folder, monkeypatch, owner, name, status):
+    def crash(*_, **__):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(owner, name, crash)
+    code, out, error = cli("same-bits", PROMPT, "-m", folder, "-n", 16)
+    assert code == status
+    assert "out of memory" in out + error
 
 
 @pytest.mark.parametrize("changed", [0, 2])

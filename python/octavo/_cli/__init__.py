@@ -10,16 +10,11 @@ import typer
 import octavo
 from octavo._cli.audit import audit
 from octavo._cli.bench import bench
+from octavo._cli.failures import user_error
 from octavo._cli.generate import generate
 from octavo._cli.info import info
 from octavo._cli.same_bits import same_bits
 from octavo._cli.score import score
-from octavo._cli.terminal import printable
-
-_EXTRAS = {
-    **dict.fromkeys(("torch", "transformers", "psutil", "jinja2"), "models"),
-    "matplotlib": "plot",
-}
 
 app = typer.Typer(
     help="Paged attention for LLM serving.",
@@ -64,10 +59,7 @@ def main() -> None:
         if isinstance(stop.__context__, BrokenPipeError):
             sys.exit(128 + signal.SIGPIPE)
         raise
-    except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        if package not in _EXTRAS:
+    except Exception as error:
+        if (message := user_error(error)) is None:
             raise
-        sys.exit(f"octavo: this command needs {package}: pip install 'octavo[{_EXTRAS[package]}]'")
-    except (OSError, ValueError) as error:
-        sys.exit("octavo: " + printable(" ".join(str(error).split())))
+        sys.exit(message)

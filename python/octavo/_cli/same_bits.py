@@ -1,6 +1,7 @@
 """`octavo same-bits`."""
 
 import sys
+import traceback
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,10 +9,12 @@ import typer
 import octavo
 from octavo._cli.caveats import Caveats
 from octavo._cli.devices import Threads, use_threads
+from octavo._cli.failures import user_error
 from octavo._cli.options import DType, KvDType, Model
 from octavo._cli.prompts import Prompt, naming_places
 from octavo._cli.terminal import printable_line, quote, shorten
 from octavo._core import MAX_KV_LEN
+from octavo._errors import first_line
 
 if TYPE_CHECKING:
     from octavo._cli.ways import Outcome
@@ -65,13 +68,17 @@ def same_bits(
             print(f"  {name:<10}  {outcome.digest}  {outcome.evidence}")
     except BrokenPipeError:
         raise
-    except (OSError, ValueError) as error:
-        print("octavo:", printable_line(" ".join(str(error).split())), file=sys.stderr)
+    except Exception as error:  # Uncaught, it would give status 1, which means a difference.
+        print(user_error(error) or traceback.format_exc().rstrip(), file=sys.stderr)
         raise typer.Exit(_UNKNOWN) from None
 
     if status := _judge(outcomes):
         raise typer.Exit(status)
-    changed = stock_differences(request, outcomes["alone"].tokens)
+    try:
+        changed = stock_differences(request, outcomes["alone"].tokens)
+    except Exception as error:  # The contrast does not count in the status.
+        print(printable_line(f"Stock transformers could not score it: {first_line(error)}"))
+        return
     print(f"In stock transformers, padding it into a batch changes {changed} of the log-probs.")
 
 
