@@ -1,4 +1,4 @@
-"""A real model through the runner: throughput, speculation, and what a narrow cache costs."""
+"""A real model through the runner: throughput, speculation, and what a quantized cache costs."""
 
 import time
 from collections.abc import Callable, Iterator
