@@ -16,7 +16,7 @@
 namespace octavo::cpu {
 namespace {
 
-// A slab stays in L1 until it is used, unless that would leave the kernels too few keys.
+// A slab is at most the size of a small L1, unless that would leave the kernels too few keys.
 constexpr std::int64_t kSlabBytes = 32 << 10;
 constexpr int kMinSlabKeys = kMaxLanes;
 
