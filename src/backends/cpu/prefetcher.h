@@ -76,6 +76,12 @@ struct Prefetcher {
     at.value_twin = span.value_twin;
   }
 
+  /// Every line that holds one of `bytes` bytes from `start` on.
+  [[gnu::always_inline]] static void prefetch_lines(std::uintptr_t start, std::uintptr_t bytes) {
+    for (std::uintptr_t at = start / kCacheLine * kCacheLine; at < start + bytes; at += kCacheLine)
+      prefetch(at);
+  }
+
   // The builtin would be bunched with its neighbours by the compiler; this stays in place.
   [[gnu::always_inline]] static void prefetch(std::uintptr_t address) {
 #if defined(__x86_64__) && defined(__clang__)

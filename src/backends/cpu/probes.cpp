@@ -5,12 +5,11 @@
 #include <utility>
 
 #include "backends/cpu/dispatch.h"
+#include "backends/cpu/prefetcher.h"
 #include "backends/cpu/workers.h"
 
 namespace octavo::cpu {
 namespace {
-
-constexpr std::int64_t kLineBytes = 64;
 
 // Several shares a thread, so that a slow thread holds a probe up no more than it does attention.
 // Each share starts its streams anew, so a share of memory is not much smaller than kShareBytes.
@@ -22,7 +21,7 @@ template <int kCount, bool kPrefetch, bool kUpdate>
 std::uint64_t walk_streams(std::uint8_t* layer, std::span<const std::int64_t> pieces,
                            std::int64_t piece_bytes, int lines_ahead) {
   const std::int64_t run = std::ssize(pieces) / kCount;
-  const std::int64_t lines = ceil_div(piece_bytes, kLineBytes);
+  const std::int64_t lines = ceil_div(piece_bytes, kCacheLine);
   std::uint64_t sum = 0;
   // Touches `count` lines from `line` of each stream's piece, and prefetches as many of another.
   const auto touch = [&](std::int64_t piece, std::int64_t line, std::int64_t later_piece,
@@ -31,12 +30,12 @@ std::uint64_t walk_streams(std::uint8_t* layer, std::span<const std::int64_t> pi
     const std::uint8_t* later[kCount];
     for (int stream = 0; stream < kCount; ++stream) {
       const std::int64_t* own = pieces.data() + (stream * run);
-      now[stream] = layer + (own[piece] * piece_bytes) + (line * kLineBytes);
+      now[stream] = layer + (own[piece] * piece_bytes) + (line * kCacheLine);
       later[stream] =
-          layer + (own[std::min(later_piece, run - 1)] * piece_bytes) + (later_line * kLineBytes);
+          layer + (own[std::min(later_piece, run - 1)] * piece_bytes) + (later_line * kCacheLine);
     }
     std::uint64_t own_sum = 0;
-    for (std::int64_t i = 0; i < count * kLineBytes; i += kLineBytes) {
+    for (std::int64_t i = 0; i < count * kCacheLine; i += kCacheLine) {
 #pragma GCC unroll 8
       for (int stream = 0; stream < kCount; ++stream) {
         if constexpr (kPrefetch) __builtin_prefetch(later[stream] + i);
@@ -99,7 +98,7 @@ std::uint64_t MemoryProbe::touch(Pace pace) {
   const Check check("MemoryProbe");
   if (pace.streams != 4 && pace.streams != 8)
     check.fail("streams is ", pace.streams, ", but must be 4 or 8");
-  check.range("lines_ahead", pace.lines_ahead, 0, kShareBytes / kLineBytes);
+  check.range("lines_ahead", pace.lines_ahead, 0, kShareBytes / kCacheLine);
   const auto walk_one = pace.streams == 4 ? walk_share<4, kUpdate> : walk_share<8, kUpdate>;
 
   const std::int64_t layers = std::ssize(memory_) / layer_bytes_;

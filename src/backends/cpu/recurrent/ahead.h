@@ -10,10 +10,7 @@ namespace octavo::cpu::OCTAVO_TARGET {
 inline void prefetch_rows(const ScanBlock& block, int token, int strip = 0, int strips = 1) {
   for (int array = strip; array < block.arrays_ahead; array += strips) {
     const RowsAhead& rows = block.rows_ahead[array];
-    const std::uintptr_t start = rows.first + (token * rows.stride);
-    const std::uintptr_t end = start + rows.bytes;
-    for (std::uintptr_t at = start / kCacheLine * kCacheLine; at < end; at += kCacheLine)
-      Prefetcher::prefetch(at);
+    Prefetcher::prefetch_lines(rows.first + (token * rows.stride), rows.bytes);
   }
 }
 

@@ -21,10 +21,7 @@ constexpr int kBlockChannels = 512;
 constexpr int kTokensAhead = 4;
 
 void prefetch_row(const std::byte* row, DType dtype, std::int64_t count) {
-  const auto start = reinterpret_cast<std::uintptr_t>(row);
-  const std::uintptr_t end = start + (count * dtype_size(dtype));
-  for (std::uintptr_t at = start / kCacheLine * kCacheLine; at < end; at += kCacheLine)
-    Prefetcher::prefetch(at);
+  Prefetcher::prefetch_lines(reinterpret_cast<std::uintptr_t>(row), count * dtype_size(dtype));
 }
 
 template <std::ptrdiff_t kBytes>
